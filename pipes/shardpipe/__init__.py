@@ -1,0 +1,1 @@
+"""Exact, fast, resumable data pipelines for PyTorch."""
