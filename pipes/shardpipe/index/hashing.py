@@ -1,0 +1,39 @@
+"""One 64-bit hash for ints and int64 tensors. Its values are part of the state format."""
+
+from typing import overload
+
+from torch import Tensor
+
+Key = int | Tensor
+
+
+def wrap(value: Key) -> Key:
+    """Overflow an int the way an int64 tensor does."""
+    return value if isinstance(value, Tensor) else (value + 2**63) % 2**64 - 2**63
+
+
+def _fold(value: Key, bits: int) -> Key:
+    return value ^ ((value >> bits) & (2 ** (64 - bits) - 1))
+
+
+@overload
+def combine(*parts: int) -> int: ...
+@overload
+def combine(*parts: Key) -> Key: ...
+def combine(*parts: Key) -> Key:
+    """Hash a sequence of integers to a signed 64-bit key; tensors broadcast.
+
+    Each part takes one SplitMix64 step, so `combine(a, b) == extend(combine(a), b)`.
+    """
+    key: Key = 0
+    for part in parts:
+        key = extend(key, part)
+    return key
+
+
+def extend(key: Key, part: Key) -> Key:
+    """The key of one more part after those that made `key`."""
+    key = wrap(key + wrap(wrap(part + 1) * wrap(0x9E3779B97F4A7C15)))
+    key = wrap(_fold(key, 30) * wrap(0xBF58476D1CE4E5B9))
+    key = wrap(_fold(key, 27) * wrap(0x94D049BB133111EB))
+    return _fold(key, 31)
