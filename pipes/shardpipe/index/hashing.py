@@ -13,7 +13,7 @@ def wrap(value: Key) -> Key:
 
 
 def _fold(value: Key, bits: int) -> Key:
-    return value ^ ((value >> bits) & (2 ** (64 - bits) - 1))
+    return value ^ ((value >> bits) & ((1 << (64 - bits)) - 1))
 
 
 @overload
@@ -31,9 +31,15 @@ def combine(*parts: Key) -> Key:
     return key
 
 
+@overload
+def extend(key: int, part: int) -> int: ...
+@overload
+def extend(key: Key, part: Tensor) -> Tensor: ...
+@overload
+def extend(key: Key, part: Key) -> Key: ...
 def extend(key: Key, part: Key) -> Key:
     """The key of one more part after those that made `key`."""
-    key = wrap(key + wrap(wrap(part + 1) * wrap(0x9E3779B97F4A7C15)))
+    key = wrap(wrap(key) + wrap(wrap(part + 1) * wrap(0x9E3779B97F4A7C15)))
     key = wrap(_fold(key, 30) * wrap(0xBF58476D1CE4E5B9))
     key = wrap(_fold(key, 27) * wrap(0x94D049BB133111EB))
     return _fold(key, 31)

@@ -7,6 +7,7 @@ so nothing leaves `range(n)`: there is no retry loop, no branch and no host sync
 
 import operator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import overload
 
 import torch
@@ -17,7 +18,7 @@ from shardpipe.index.hashing import Key, combine, extend
 MAX_SIZE = 2**62
 _SORTED = 128  # up to here a grid is too small to mix, and a table is cheap
 _NARROW = 2**40  # up to here a row or column number leaves an int32 hash bits to spare
-_PIECE = 2**15  # positions whose temporaries stay in a CPU's cache
+_PIECE = 2**15  # fits a CPU's cache, and keeps torch out of OpenMP, which hangs after a fork
 _MULTIPLIERS = {
     torch.int32: (0x7FEB352D, 0x2C1B3C6D),
     torch.int64: (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D),
@@ -29,57 +30,77 @@ def permute(index: Tensor, n: int, key: Key, *, inverse: bool = False) -> Tensor
 
     A tensor `key` has the shape of `index`, and gives each position a permutation of its own.
     """
-    if n <= _SORTED:
-        return _by_sorting(index, n, key, inverse)
-    if index.is_cpu and index.numel() > _PIECE and not isinstance(key, Tensor):
-        result = torch.empty(index.shape, dtype=torch.int64)
-        pieces = zip(index.reshape(-1).split(_PIECE), result.view(-1).split(_PIECE), strict=True)
-        for piece, out in pieces:
-            out.copy_(_by_rotating(piece, n, key, inverse))
-        return result
-    return _by_rotating(index, n, key, inverse)
+    fill = _by_sorting if n <= _SORTED else _by_rotating
+    result = index.new_empty(index.shape, dtype=torch.int64)
+    count = index.numel()
+    step = _PIECE if index.is_cpu else max(count, 1)
+    with torch.inference_mode():  # skips bookkeeping that costs as much as a small operation
+        flat, out = index.reshape(-1), result.view(-1)
+        if isinstance(key, Tensor):
+            key = key.expand(index.shape).reshape(-1)
+        for start in range(0, count, step):
+            piece = slice(start, start + step)
+            piece_key = key[piece] if isinstance(key, Tensor) else key
+            fill(out[piece], flat[piece], n, piece_key, inverse)
+    return result
 
 
-def _by_sorting(index: Tensor, n: int, key: Key, inverse: bool) -> Tensor:
-    which: Key = 0
+def _by_sorting(out: Tensor, index: Tensor, n: int, key: Key, inverse: bool) -> None:
+    keys: list[Key] = [key]
     if isinstance(key, Tensor):
-        key, which = key.unique_consecutive(return_inverse=True)
-        key = torch.as_tensor(key)[:, None]
-    ranks = torch.as_tensor(extend(key, torch.arange(n, device=index.device)[None]))  # (keys, n)
-    table = ranks.argsort()
-    return (table.argsort() if inverse else table)[which, index]
+        distinct, run = key.unique_consecutive(return_inverse=True)
+        keys = list(distinct[:, None].split(_PIECE // n if index.is_cpu else len(run)))
+        index = index.add(run, alpha=n)
+    numbers = torch.arange(n, device=index.device)
+    tables = [extend(some, numbers).argsort() for some in keys]  # (keys, n) each
+    if inverse:
+        tables = [table.argsort() for table in tables]
+    torch.index_select(torch.cat(tables).view(-1), 0, index, out=out)
 
 
-def _by_rotating(index: Tensor, n: int, key: Key, inverse: bool) -> Tensor:
-    dtype, bits = (torch.int32, 32) if n <= _NARROW else (torch.int64, 64)
-    # Two positions move together while they share rows and columns, which is likelier on a small
-    # grid. More rounds make up for it.
-    rounds = 6 if n > 2**20 else 8 if n > 2**14 else 12
-    k = n.bit_length() // 2
-    # Operands of the lanes' own dtype save a conversion in every operation.
-    constants = (k, 2**k - 1, n >> k, n % 2**k, bits // 2, bits - k, 2, bits - 1)
-    shift, mask, full_rows, rest, half, top, spare, sign, first, second = torch.tensor(
-        constants + _MULTIPLIERS[dtype], dtype=dtype
-    )
-    keys = [extend(key, turn) >> (64 - bits) for turn in range(rounds)]
-    round_keys = torch.as_tensor(keys if isinstance(key, int) else torch.stack(keys)).to(dtype)  # type: ignore[arg-type]
+def _rounds(n: int) -> int:
+    # Two positions move together while they share rows and columns: likelier on a small grid.
+    return 6 if n > 2**20 else 8 if n > 2**14 else 12
 
-    row, column = (index >> k).to(dtype), (index & (2**k - 1)).to(dtype)
-    turns = list(enumerate(round_keys))
-    for turn, round_key in reversed(turns) if inverse else turns:
-        amount = (row if turn % 2 else column) ^ round_key
-        amount *= first
-        amount ^= amount >> half
-        amount *= second
+
+@lru_cache(maxsize=256)
+def _constants(n: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Host scalars of the working dtype: any device takes them, with no copy or conversion."""
+    k, bits = n.bit_length() // 2, dtype.itemsize * 8
+    values = (k, 2**k - 1, n >> k, n % 2**k, bits // 2, bits - k, 2, *_MULTIPLIERS[dtype])
+    return torch.tensor(values, dtype=dtype, device="cpu").unbind()
+
+
+def _round_keys(key: Key, rounds: int, dtype: torch.dtype) -> list[Tensor]:
+    device = key.device if isinstance(key, Tensor) else "cpu"
+    keys = (extend(key, turn) >> (64 - dtype.itemsize * 8) for turn in range(rounds))
+    return [torch.as_tensor(each, dtype=dtype, device=device) for each in keys]
+
+
+_cached_round_keys = lru_cache(maxsize=256)(_round_keys)
+
+
+def _by_rotating(out: Tensor, index: Tensor, n: int, key: Key, inverse: bool) -> None:
+    dtype = torch.int32 if n <= _NARROW else torch.int64
+    rounds = _rounds(n)
+    keys = (_round_keys if isinstance(key, Tensor) else _cached_round_keys)(key, rounds, dtype)
+    shift, mask, full_rows, rest, half, top, spare, first, second = _constants(n, dtype)
+    direction = -1 if inverse else 1
+
+    row = torch.bitwise_right_shift(index, shift, out=out).to(dtype, copy=True)
+    column = index.to(dtype, copy=True).bitwise_and_(mask)
+    amount, scratch = torch.empty_like(row), torch.empty_like(row)
+    for turn in range(rounds)[::direction]:
+        torch.bitwise_xor(row if turn % 2 else column, keys[turn], out=amount).mul_(first)
+        amount.bitwise_xor_(torch.bitwise_right_shift(amount, half, out=scratch)).mul_(second)
         if turn % 2:
-            amount >>= top
-            amount &= (row - full_rows).bitwise_right_shift_(sign)  # the short row stays put
-            column.add_(amount, alpha=-1 if inverse else 1).bitwise_and_(mask)
+            is_full = torch.lt(row, full_rows, out=scratch)  # the short row stays put
+            amount.bitwise_right_shift_(top).mul_(is_full)
+            column.add_(amount, alpha=direction).bitwise_and_(mask)
         else:
-            amount >>= spare
-            height = full_rows - (column - rest).bitwise_right_shift_(sign)
-            row.add_(amount, alpha=-1 if inverse else 1).remainder_(height)
-    return row.long().bitwise_left_shift_(shift).add_(column)
+            height = torch.lt(column, rest, out=scratch).add_(full_rows)
+            row.add_(amount.bitwise_right_shift_(spare), alpha=direction).remainder_(height)
+    out.copy_(row).bitwise_left_shift_(shift).add_(column)
 
 
 @dataclass(frozen=True)
@@ -128,7 +149,8 @@ class Permutation:
             raise TypeError(f"Permutation takes integer positions, got {index.dtype}")
         index = index.long()
         if index.is_cpu and index.numel():  # on another device, looking would synchronise
-            for bound in map(int, index.aminmax()):
+            pieces = index.reshape(-1).split(_PIECE)
+            for bound in (int(end) for piece in pieces for end in piece.aminmax()):
                 if not 0 <= bound < self.n:
                     raise ValueError(f"position {bound} is outside range({self.n})")
         return permute(index, self.n, combine(self.seed), inverse=inverse)
