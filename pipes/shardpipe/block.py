@@ -1,0 +1,273 @@
+"""Blocks: runs of rows, held as columns until someone asks for the rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise, repeat
+from typing import Any, Self, TypeAlias, final
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints: TypeAlias = NDArray[np.int64]
+
+
+class Block(ABC):
+    """A sequence of rows. How rows are cut into blocks never shows in any output."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def rows(self) -> list[Any]:
+        """The rows as users see them. The caller must not change the list."""
+
+    @abstractmethod
+    def cut(self, start: int, stop: int) -> Block:
+        """The rows from `start` to `stop`, which are within bounds."""
+
+    @abstractmethod
+    def take(self, index: Ints) -> Block:
+        """The rows with these numbers."""
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """A quick estimate of the memory held."""
+
+    def form(self) -> Hashable:
+        """Equal for blocks that `extended` can put end to end."""
+        return type(self)
+
+    @abstractmethod
+    def extended(self, others: Sequence[Self]) -> Block: ...
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Objects(Block):
+    """Any Python objects."""
+
+    items: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def rows(self) -> list[Any]:
+        return self.items
+
+    def cut(self, start: int, stop: int) -> Block:
+        return Objects(self.items[start:stop])
+
+    def take(self, index: Ints) -> Block:
+        items = self.items
+        return Objects([items[i] for i in index.tolist()])
+
+    def nbytes(self) -> int:
+        return _weigh(self.items, depth=5)
+
+    def extended(self, others: Sequence[Self]) -> Block:
+        return Objects(list(chain(self.items, *(other.items for other in others))))
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Dense(Block):
+    """The slices of a tensor's first axis; Python scalars if it has no other."""
+
+    tensor: Tensor
+
+    def __len__(self) -> int:
+        return self.tensor.shape[0]
+
+    def rows(self) -> list[Any]:
+        return self.tensor.tolist() if self.tensor.ndim == 1 else list(self.tensor.unbind())
+
+    def cut(self, start: int, stop: int) -> Block:
+        return Dense(self.tensor[start:stop])
+
+    def take(self, index: Ints) -> Block:
+        return Dense(self.tensor[torch.from_numpy(index)])
+
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def form(self) -> Hashable:
+        return self.tensor.dtype, self.tensor.shape[1:], self.tensor.device
+
+    def extended(self, others: Sequence[Self]) -> Block:
+        return Dense(torch.cat([block.tensor for block in [self, *others]]))
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Columns(Block):
+    """Rows that are dicts, or tuples or lists keyed by position. There is at least one column."""
+
+    columns: dict[Any, Block]
+    kind: type = dict
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def rows(self) -> list[Any]:
+        if self.kind is dict and len(self.columns) == 1:
+            ((name, column),) = self.columns.items()
+            return [{name: value} for value in column.rows()]
+        rows: Iterator[Any] = zip(*(column.rows() for column in self.columns.values()), strict=True)
+        if self.kind is dict:
+            rows = map(zip, repeat(tuple(self.columns)), rows)
+        return list(map(self.kind, rows))
+
+    def cut(self, start: int, stop: int) -> Block:
+        return Columns(
+            {k: column.cut(start, stop) for k, column in self.columns.items()}, self.kind
+        )
+
+    def take(self, index: Ints) -> Block:
+        return Columns({k: column.take(index) for k, column in self.columns.items()}, self.kind)
+
+    def nbytes(self) -> int:
+        return sum(column.nbytes() for column in self.columns.values())
+
+    def form(self) -> Hashable:
+        return self.kind, tuple(self.columns)
+
+    def extended(self, others: Sequence[Self]) -> Block:
+        blocks = [self, *others]
+        return Columns({k: join([b.columns[k] for b in blocks]) for k in self.columns}, self.kind)
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Ragged(Block):
+    """Runs of `values`: lists of rows or, if `stacked`, slices of a `Dense` block's tensor."""
+
+    values: Block
+    offsets: Ints  # (rows + 1,), from 0 to len(values)
+    stacked: bool = False
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def rows(self) -> list[Any]:
+        bounds = pairwise(self.offsets.tolist())
+        if self.stacked:
+            assert isinstance(self.values, Dense)
+            # Plain views share a version counter, so that writing to one batch would make
+            # autograd refuse another.
+            sizes = [stop - start for start, stop in bounds]
+            return list(torch.unsafe_split_with_sizes(self.values.tensor, sizes))
+        items = self.values.rows()
+        return [items[start:stop] for start, stop in bounds]
+
+    def cut(self, start: int, stop: int) -> Block:
+        offsets = self.offsets[start : stop + 1]
+        values = self.values.cut(int(offsets[0]), int(offsets[-1]))
+        return Ragged(values, offsets - offsets[0], self.stacked)
+
+    def take(self, index: Ints) -> Block:
+        starts = self.offsets[index]
+        offsets = offsets_of(self.offsets[index + 1] - starts)
+        return Ragged(self.values.take(spans(starts, offsets)), offsets, self.stacked)
+
+    def nbytes(self) -> int:
+        return self.values.nbytes()
+
+    def form(self) -> Hashable:
+        return Ragged, self.stacked and self.values.form()
+
+    def extended(self, others: Sequence[Self]) -> Block:
+        blocks = [self, *others]
+        offsets = offsets_of(np.concatenate([np.diff(block.offsets) for block in blocks]))
+        return replace(self, values=join([block.values for block in blocks]), offsets=offsets)
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Mixed(Block):
+    """Rows of unlike blocks, interleaved. Each keeps its type whatever its neighbours are."""
+
+    parts: Sequence[Block]
+    which: Ints  # (rows,): the part whose next row comes here
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def rows(self) -> list[Any]:
+        parts = [iter(part.rows()) for part in self.parts]
+        return [next(parts[i]) for i in self.which.tolist()]
+
+    def cut(self, start: int, stop: int) -> Block:
+        return self.take(np.arange(start, stop))
+
+    def take(self, index: Ints) -> Block:
+        which = self.which[index]
+        used = np.unique(which)
+        parts = [
+            self.parts[i].take(np.cumsum(self.which == i)[index[which == i]] - 1) for i in used
+        ]
+        return Mixed(parts, used.searchsorted(which)) if len(parts) > 1 else join(parts)
+
+    def nbytes(self) -> int:
+        return sum(part.nbytes() for part in self.parts)
+
+    def extended(self, others: Sequence[Self]) -> Block:
+        return _join_unlike((self, *others))
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """The rows of all these blocks, end to end."""
+    blocks = [block for block in blocks if len(block)]
+    if len(blocks) < 2:
+        return blocks[0] if blocks else Objects([])
+    if len({block.form() for block in blocks}) == 1:
+        return blocks[0].extended(blocks[1:])
+    return _join_unlike(blocks)
+
+
+def _join_unlike(blocks: Sequence[Block]) -> Block:
+    groups: dict[Hashable, list[Block]] = {}
+    which = []
+    for block in blocks:
+        mixed = block if isinstance(block, Mixed) else Mixed([block], np.zeros(len(block), int))
+        for part in mixed.parts:
+            groups.setdefault(part.form(), []).append(part)
+        forms = list(groups)
+        which.append(np.array([forms.index(part.form()) for part in mixed.parts])[mixed.which])
+    return Mixed([join(group) for group in groups.values()], np.concatenate(which))
+
+
+def offsets_of(lengths: NDArray[Any]) -> Ints:
+    """Where runs of these lengths start, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: Ints, offsets: Ints) -> Ints:
+    """Runs of consecutive numbers from each start, with the lengths that `offsets` gives."""
+    return np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(offsets[-1])
+
+
+def _weigh(value: Any, depth: int) -> int:
+    if isinstance(value, int | float) or not depth:
+        return 32
+    if isinstance(value, str | bytes | bytearray):
+        return 48 + len(value)
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, list | tuple):
+        sample = value[:: len(value) // (2 if isinstance(value, list) else 16) + 1]
+        return 64 + len(value) * sum(_weigh(x, depth - 1) for x in sample) // max(len(sample), 1)
+    if isinstance(value, Tensor):
+        return 128 + value.numel() * value.element_size()
+    if isinstance(value, np.ndarray | np.generic):
+        return 128 + value.nbytes
+    # An unknown object may hold anything, such as an image or an open file.
+    return 8 if value is None else 2**15

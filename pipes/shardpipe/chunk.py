@@ -1,0 +1,108 @@
+"""Chunks: the blocks of a streamed plan, each able to say where it stands."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from shardpipe.block import Block, Ints, join
+
+# A JSON-safe place in a stream, which only the stage that made it can read. None is the start.
+Mark: TypeAlias = Any
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """A block that is never empty. The rest is lazy, because it is seldom asked for."""
+
+    block: Block
+    mark: Callable[[int], Mark]  # resumes after this many of the rows
+    where: Callable[[int], str]  # this row's place in the data
+    keys: Callable[[], Tensor]  # (rows,): what each row's randomness is made from
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def cut(self, start: int, stop: int) -> Chunk:
+        if stop - start == len(self):
+            return self
+        return Chunk(
+            self.block.cut(start, stop),
+            lambda i: self.mark(start + i),
+            lambda i: self.where(start + i),
+            lambda: self.keys()[start:stop],
+        )
+
+    def derive(self, block: Block, parents: Ints, mark: Callable[[int], Mark]) -> Chunk:
+        """A chunk whose row i comes from row `parents[i]` of this one."""
+        return Chunk(
+            block,
+            mark,
+            lambda i: self.where(int(parents[i])),
+            lambda: self.keys()[torch.from_numpy(parents)],
+        )
+
+    def take(self, rows: Ints, mark: Callable[[int], Mark]) -> Chunk:
+        return self.derive(self.block.take(rows), rows, mark)
+
+    def keep(self, rows: Ints) -> Chunk:
+        """Some of the rows, in their order; a resume goes on right after the last one used."""
+        return self.take(rows, lambda i: self.mark(int(rows[i - 1]) + 1 if i else 0))
+
+    def under(self, label: Any) -> Chunk:
+        """The same rows, with marks of the form `[label, mark]`."""
+        return Chunk(self.block, lambda i: [label, self.mark(i)], self.where, self.keys)
+
+    def counted(self, before: int) -> Chunk:
+        """The same rows, with marks of the form `[rows so far, mark]`."""
+        return Chunk(self.block, lambda i: [before + i, self.mark(i)], self.where, self.keys)
+
+
+def joined(chunks: list[Chunk]) -> Chunk:
+    """One chunk with the rows of several."""
+    if len(chunks) == 1:
+        return chunks[0]
+    starts = list(accumulate(map(len, chunks), initial=0))
+
+    def mark(i: int) -> Mark:
+        k = max(bisect_left(starts, i) - 1, 0)
+        return chunks[k].mark(i - starts[k])
+
+    def where(i: int) -> str:
+        k = bisect_right(starts, i) - 1
+        return chunks[k].where(i - starts[k])
+
+    block = join([chunk.block for chunk in chunks])
+    return Chunk(block, mark, where, lambda: torch.cat([chunk.keys() for chunk in chunks]))
+
+
+def regroup(chunks: Iterable[Chunk], size: int, *, flush: bool = False) -> Iterator[Chunk]:
+    """The same rows in chunks of a multiple of `size`, but for the last.
+
+    With `flush`, rows that are waiting when the input fails still come out before the error.
+    """
+    waiting: list[Chunk] = []
+    count = 0
+    try:
+        for chunk in chunks:
+            count += len(chunk)
+            if count < size:
+                waiting.append(chunk)
+                continue
+            count %= size
+            used = len(chunk) - count
+            ready = joined([*waiting, chunk.cut(0, used)])
+            waiting = [chunk.cut(used, len(chunk))] if count else []
+            yield ready
+    except Exception:
+        if flush and waiting:
+            yield joined(waiting)
+        raise
+    if waiting:
+        yield joined(waiting)

@@ -1,0 +1,303 @@
+"""The node protocol. A plan is a tree of frozen nodes, and the runtime owns all recursion.
+
+An indexed node says how long it is (`length`), which inputs make which outputs (`locate`) and how
+(`apply`). Each has a pass-through default, so a shuffle writes only `locate` and a map only
+`apply`. A node that changes the order also writes `stream`, for inputs that have no positions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import (
+    Any,
+    ClassVar,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
+
+import torch
+from torch import Tensor
+
+from shardpipe.block import Block, Ints
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import call_site
+from shardpipe.index.hashing import Key
+
+# So large that no stage's arithmetic makes it look finite. A size of None is unknown.
+ENDLESS = 2**1000
+Size: TypeAlias = int | None
+C = TypeVar("C", bound=type)
+
+
+class At(NamedTuple):
+    """Positions in a node's order, with their epoch: one for all, or one each."""
+
+    positions: Tensor  # (rows,) int64
+    epoch: Key
+
+    def moved(self, positions: Tensor) -> At:
+        return At(positions, self.epoch)
+
+    def select(self, rows: slice | Tensor) -> At:
+        epoch = self.epoch if isinstance(self.epoch, int) else self.epoch[rows]
+        return At(self.positions[rows], epoch)
+
+
+class Pull(NamedTuple):
+    """What a node needs from one input: output i is made of `at[offsets[i]:offsets[i + 1]]`."""
+
+    at: At
+    offsets: Ints | None = None  # None for one input row per output
+
+
+class Work(Protocol):
+    """What `apply` may know about the outputs that it is making."""
+
+    @property
+    def at(self) -> At:
+        """Their positions; only in an indexed plan."""
+
+    @property
+    def offsets(self) -> Sequence[Ints | None]:
+        """One entry for each input, as in `Pull`."""
+
+    @property
+    def keys(self) -> Tensor:
+        """A hash of the node's `key` and each one's epoch and place in the global order."""
+
+
+class Flow(Protocol):
+    """What `stream` may ask of the runtime."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def limit(self) -> int:
+        """The most rows to ask of a user's code at a time."""
+
+    def open(self, node: Node, mark: Mark, epoch: int | None = None) -> Iterator[Chunk]:
+        """The outputs of any node, indexed or not, from `mark` on."""
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def stage(cls: C) -> C:
+    """Declare a node class."""
+    return dataclass(frozen=True, eq=False, repr=False)(cls)  # type: ignore[return-value]
+
+
+@stage
+class Node:
+    """One step of a plan. Check arguments in `__post_init__`, which runs again on every copy."""
+
+    inputs: tuple[Node, ...]
+    site: str = field(default_factory=call_site, kw_only=True)
+
+    one_to_one: ClassVar[bool] = False  # output i is made from input i alone
+    keeps_order: ClassVar[bool] = False  # outputs come in the order of the inputs that make them
+    streams: ClassVar[bool] = False  # outputs cannot be found by position
+
+    @property
+    def input(self) -> Node:
+        return self.inputs[0]
+
+    def on(self, *inputs: Node) -> Self:
+        """This node over other inputs."""
+        return replace(self, inputs=inputs)
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all upstream of it, sources first."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    # What it is
+
+    def __repr__(self) -> str:
+        """The call that made it, for `explain` and errors."""
+        return self.identity or f"{type(self).__name__.lower()}()"
+
+    @property
+    def identity(self) -> str | None:
+        """What it adds to the data or the order. A state fits the plans that agree on these."""
+        return None
+
+    @property
+    def calls_user(self) -> bool:
+        return False
+
+    @cached_property
+    def key(self) -> int | None:
+        """Its own part of `work.keys`, if `apply` reads them."""
+        return None
+
+    @cached_property
+    def indexed(self) -> bool:
+        return not self.streams and all(node.indexed for node in self.inputs)
+
+    # How long it is
+
+    def length(self, *sizes: Size) -> Size:
+        """How many outputs inputs of these sizes give. It must not fall when they grow."""
+        return sizes[0]
+
+    @cached_property
+    def size(self) -> Size:
+        """The number of outputs on this rank."""
+        return self.capped(self.length(*(node.size for node in self.inputs)))
+
+    @cached_property
+    def spread(self) -> tuple[Size, Size]:
+        """The fewest and the most outputs on any rank."""
+        least, most = ([node.spread[end] for node in self.inputs] for end in (0, 1))
+        return self.capped(self.length(*least)), self.capped(self.length(*most))
+
+    @staticmethod
+    def capped(size: Size) -> Size:
+        return ENDLESS if size and size > 2**500 else size
+
+    @cached_property
+    def ranks(self) -> int:
+        """The number of shards that it is one of."""
+        return max((node.ranks for node in self.inputs), default=1)
+
+    @cached_property
+    def strict(self) -> bool:
+        """Whether it is one of several shards that must take equally many steps."""
+        return any(node.strict for node in self.inputs)
+
+    @cached_property
+    def even(self) -> bool:
+        """Whether all ranks are sure to get equally many outputs."""
+        least, most = self.spread
+        if least is not None and most is not None:
+            return least == most
+        return self.ranks == 1 or (not self.streams and all(node.even for node in self.inputs))
+
+    @cached_property
+    def salt(self) -> int:
+        """A number that tells the shards apart, and is 0 if there is only one."""
+        return sum(node.salt for node in self.inputs)
+
+    @cached_property
+    def settled(self) -> bool:
+        """Whether `size` is final, or still waits for the ranks to be found."""
+        return all(node.settled for node in self.inputs)
+
+    @cached_property
+    def fan(self) -> int:
+        """About how many source rows make one output."""
+        return max((node.fan for node in self.inputs), default=1)
+
+    # How it runs
+
+    def prepare(self) -> None:
+        """Get ready for a pass, or raise."""
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        return [Pull(at)] * len(self.inputs)
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        """The outputs. Raise `Interrupted` to have the ones before a bad row delivered."""
+        return blocks[0]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        """The outputs from `mark` on. The runtime does this for indexed and one-to-one nodes."""
+        raise NotImplementedError
+
+    def where(self, position: int) -> str:
+        """A source's name for one of its rows."""
+        return f"row {position}"
+
+    # How it resumes on other ranks or with another batch size. Batches and shards regroup one
+    # global order. While only order-keeping nodes follow them, progress is a position in it.
+
+    @cached_property
+    def regrouped(self) -> bool:
+        return self.keeps_order and self.input.regrouped
+
+    @cached_property
+    def extent(self) -> int:
+        """The length of the global order."""
+        return self.input.extent if self.regrouped else self.size or 0
+
+    @cached_property
+    def behind(self) -> int:
+        """How many outputs the position that it resumed from stands for."""
+        return self.input.behind if self.regrouped else 0
+
+    def position(self, count: int) -> int | None:
+        """How far all ranks have come once each has `count` outputs, or all but `-count`.
+
+        None if the rows that they have used are not a prefix of one global order.
+        """
+        if self.regrouped:
+            return self.input.position(count)
+        if self.ranks > 1 or self.size is None:
+            return None
+        return min(count, self.size) if count >= 0 else self.size + count
+
+    def resumed(self, position: int) -> Node:
+        """What remains after `position`."""
+        if self.regrouped:
+            return self.on(self.input.resumed(position))
+        return Remainder((self,), position)
+
+
+@stage
+class Remainder(Node):
+    """What follows `count` outputs; in a stream, `count` outputs after `mark`."""
+
+    count: int
+    mark: Mark = None
+
+    keeps_order = True
+
+    def length(self, *sizes: Size) -> Size:
+        if sizes[0] is None or (self.mark is not None and sizes[0] != ENDLESS):
+            return None
+        return max(sizes[0] - self.count, 0)
+
+    @cached_property
+    def behind(self) -> int:
+        return self.count
+
+    @cached_property
+    def regrouped(self) -> bool:
+        return False
+
+    def position(self, count: int) -> int | None:
+        return self.input.position(self.count + count if count >= 0 else count)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        return [Pull(at.moved(at.positions + self.count))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        skip = self.count if mark is None else 0
+        for chunk in flow.open(self.input, self.mark if mark is None else mark):
+            if skip < len(chunk):
+                yield chunk.cut(skip, len(chunk))
+            skip = max(skip - len(chunk), 0)
+
+
+@stage
+class RowStage(Node):
+    """A node whose output i is made from input i alone. It writes only `apply`."""
+
+    one_to_one = keeps_order = True
+
+
+def positions(start: int, stop: int, epoch: int) -> At:
+    return At(torch.arange(start, stop), epoch)
+
+
+def shown(name: str, *args: Any, **options: Any) -> str:
+    """A call as text, without the options that are None or False."""
+    named = (f"{k}={v!r}" for k, v in options.items() if v is not None and v is not False)
+    return f"{name}({', '.join([*map(str, args), *named])})"

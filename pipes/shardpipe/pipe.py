@@ -1,0 +1,368 @@
+"""The fluent class. Each method checks its arguments and forwards to a node or to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, final, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import IterableDataset, default_collate
+
+from shardpipe.errors import function, integer
+from shardpipe.index import Layout
+from shardpipe.node import Node
+from shardpipe.runtime.session import Session
+from shardpipe.stages import sharding
+from shardpipe.stages.batch import batched
+from shardpipe.stages.collate import Collate
+from shardpipe.stages.columns import Selection
+from shardpipe.stages.combine import Cycle, Zip, concatenated
+from shardpipe.stages.expand import Filter, Judge, flat_mapped, mapped_batches, unbatched
+from shardpipe.stages.order import Reindex, Slice, sliced
+from shardpipe.stages.rows import Map, RandomMap, SeededMap
+from shardpipe.stages.running import Prefetch, Progress
+from shardpipe.stages.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
+from shardpipe.stages.shuffle import Shuffle, split
+from shardpipe.stages.transform import Transform
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+P = ParamSpec("P")
+Column = Hashable | Sequence[Hashable]
+
+
+@final
+class Pipe(IterableDataset[T]):
+    """A plan, and where its next pass starts. A stage returns a new Pipe, which starts afresh.
+
+    >>> import shardpipe as sp
+    >>> list(sp.arange(7).map(lambda x: x * 10).batch(3))
+    [[0, 10, 20], [30, 40, 50], [60]]
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._session = node, Session(node)
+
+    def __getstate__(self) -> Session:
+        return self._session
+
+    def __setstate__(self, session: Session) -> None:
+        self._node, self._session = session.plan, session
+
+    def __repr__(self) -> str:
+        return f"<Pipe {' -> '.join(map(repr, self._node.walk()))}>"
+
+    # Order
+
+    def shuffle(
+        self,
+        *,
+        seed: int = 0,
+        buffer_size: int = 10_000,
+        lanes: int | None = None,
+        unbatch_level: int = 0,
+    ) -> Pipe[T]:
+        """A new order in each epoch, the same on every rank.
+
+        A finite, indexed pipe is shuffled whole; any other, `buffer_size` rows at a time.
+        `lanes` concerns formats that are read a block at a time, and no other source.
+        """
+        if lanes is not None:
+            integer(lanes, "shuffle(lanes)", 1)
+        node = unbatched(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
+        size = integer(buffer_size, "shuffle(buffer_size)", 1)
+        return Pipe(Shuffle((node,), integer(seed, "shuffle(seed)"), size))
+
+    def header(self, limit: int | None = 10) -> Pipe[T]:
+        """The first `limit` outputs, or all for None."""
+        if limit is None:
+            return Pipe(self._node)
+        return Pipe(Slice((self._node,), None, integer(limit, "header(limit)", 0)))
+
+    def skip(self, n: int) -> Pipe[T]:
+        """All but the first `n` outputs, in every epoch."""
+        return Pipe(Slice((self._node,), integer(n, "skip(n)", 0), None))
+
+    def cycle(self, count: int | None = None) -> Pipe[T]:
+        """The pipe `count` times over, or without end, with new randomness each time round."""
+        count = None if count is None else integer(count, "cycle(count)", 0)
+        return Pipe(Cycle((self._node,), count))
+
+    def concat(self, *others: Pipe[U]) -> Pipe[T | U]:
+        """This pipe, then the others."""
+        return Pipe(concatenated(_nodes("concat", self, *others)))
+
+    def __add__(self, other: Pipe[U]) -> Pipe[T | U]:  # type: ignore[override]
+        return self.concat(other)
+
+    def zip(self, *others: Pipe[Any]) -> Pipe[tuple[Any, ...]]:
+        """Tuples of one output from each pipe, until the shortest ends."""
+        return Pipe(Zip(_nodes("zip", self, *others)))
+
+    @overload
+    def random_split(
+        self,
+        weights: Mapping[Any, float],
+        seed: int = 0,
+        total_length: int | None = None,
+        target: None = None,
+    ) -> list[Pipe[T]]: ...
+    @overload
+    def random_split(
+        self,
+        weights: Mapping[Any, float],
+        seed: int = 0,
+        total_length: int | None = None,
+        *,
+        target: str | int,
+    ) -> Pipe[T]: ...
+    def random_split(
+        self,
+        weights: Mapping[Any, float],
+        seed: int = 0,
+        total_length: int | None = None,
+        target: Hashable = None,
+    ) -> list[Pipe[T]] | Pipe[T]:
+        """One pipe for each weight, or only `target`'s. A row stays on its side in every epoch.
+
+        >>> import shardpipe as sp
+        >>> train, valid = sp.arange(10).random_split({"train": 8, "valid": 2})
+        >>> len(train), len(valid), set(train) & set(valid)
+        (8, 2, set())
+        """
+        sides = split(self._node, weights, seed, total_length)
+        if target is not None and target not in sides:
+            raise KeyError(f"random_split's target {target!r} is not among {list(sides)}")
+        return [Pipe(side) for side in sides.values()] if target is None else Pipe(sides[target])
+
+    def reindex(self, order: Layout | Tensor | NDArray[Any] | Sequence[int]) -> Pipe[T]:
+        """Output t is row `layout(t)`, or row `indices[t]`; a bool mask keeps the rows it marks.
+
+        >>> import shardpipe as sp
+        >>> list(sp.arange(6).reindex(sp.Layout((3, 2), (1, 3))))
+        [0, 3, 1, 4, 2, 5]
+        """
+        return Pipe(Reindex.by(self._node, order))
+
+    # Sharding
+
+    def sharding_filter(
+        self,
+        sharding_group_filter: int | None = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Uneven | None = None,
+        contiguous: bool = False,
+    ) -> Pipe[T]:
+        """This rank's rows: those with `i % world_size == rank`, or one `contiguous` range.
+
+        The rank comes from the arguments, else from torch.distributed, else from torchrun's
+        variables. `uneven` says what to do when `batch` cannot give all ranks equal steps.
+
+        >>> import shardpipe as sp
+        >>> list(sp.arange(6).sharding_filter(rank=1, world_size=2))
+        [1, 3, 5]
+        """
+        group = None if sharding_group_filter is None else sharding.group_of(sharding_group_filter)
+        given = sharding.given_share(mesh, rank, world_size)
+        return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous)))
+
+    def apply_sharding(
+        self, num_of_instances: int, instance_id: int, sharding_group: int = DEFAULT
+    ) -> None:
+        """Set a group's split by hand, as in torch, for every pipe that has these filters."""
+        sharding.apply_sharding(self._node, num_of_instances, instance_id, sharding_group)
+
+    def unsharded(self) -> Pipe[T]:
+        """Say that every rank is meant to get all rows."""
+        return Pipe(Unsharded((self._node,)))
+
+    # Rows
+
+    @overload
+    def map(self, fn: Callable[[T], U], *, seed: int | None = None) -> Pipe[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Any],
+        input_col: Column,
+        output_col: Column = None,
+        *,
+        seed: int | None = None,
+    ) -> Pipe[Any]: ...
+    def map(
+        self,
+        fn: Callable[..., Any],
+        input_col: Column = None,
+        output_col: Column = None,
+        *,
+        seed: int | None = None,
+    ) -> Pipe[Any]:
+        """Call `fn` on each row or its `input_col`. The result replaces that, or is `output_col`.
+
+        With `seed`, the global generators of torch, NumPy and `random` are set for each row, and
+        put back afterwards.
+        """
+        args = (self._node,), "map", function(fn, "map(fn)"), Selection.of(input_col, output_col)
+        return Pipe(Map(*args) if seed is None else SeededMap(*args, integer(seed, "map(seed)")))
+
+    def random_map(self, fn: Callable[[T, np.random.Generator], U], seed: int = 0) -> Pipe[U]:
+        """Call `fn(row, rng)`. The generator depends on the seed, the epoch and the row's place."""
+        fn, seed = function(fn, "random_map(fn)"), integer(seed, "random_map(seed)")
+        return Pipe(RandomMap((self._node,), "random_map", fn, seed=seed))
+
+    def map_batches(
+        self, fn: Callable[..., Iterable[U]], batch_size: int, input_col: Column = None
+    ) -> Pipe[U]:
+        """Call `fn` on lists of rows, or of their `input_col`, and give the items it returns."""
+        fn, size = (
+            function(fn, "map_batches(fn)"),
+            integer(batch_size, "map_batches(batch_size)", 1),
+        )
+        return Pipe(mapped_batches(self._node, fn, size, Selection.of(input_col)))
+
+    def filter(self, filter_fn: Callable[..., Any], input_col: Column = None) -> Pipe[T]:
+        """Keep the rows for which `filter_fn` returns True."""
+        fn = function(filter_fn, "filter(filter_fn)")
+        return Pipe(Filter((Judge((self._node,), "filter", fn, Selection.of(input_col)),)))
+
+    def flatmap(
+        self, fn: Callable[..., Iterable[U]] | None = None, input_col: Column = None
+    ) -> Pipe[U]:
+        """The items of what `fn` returns for each row, or of the row itself."""
+        fn = None if fn is None else function(fn, "flatmap(fn)")
+        return Pipe(flat_mapped(self._node, fn, Selection.of(input_col)))
+
+    # Batches
+
+    def batch(
+        self,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        wrapper_class: Callable[[list[T]], list[T]] = list,
+        *,
+        global_size: int | None = None,
+    ) -> Pipe[list[T]]:
+        """Lists of `batch_size` rows, or of `global_size` divided by the ranks.
+
+        After `sharding_filter`, the last two batches are cut so that all ranks take equal steps.
+        """
+        node: Node = batched(self._node, batch_size, global_size, drop_last)
+        if wrapper_class is not list:
+            node = Map((node,), "batch", function(wrapper_class, "batch(wrapper_class)"))
+        return Pipe(node)
+
+    def collate(
+        self,
+        conversion: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+    ) -> Pipe[Any]:
+        """Turn each list of rows into tensors, or give it to a function of your own.
+
+        >>> import shardpipe as sp
+        >>> sp.from_sequence([{"x": 1, "s": "a"}, {"x": 2, "s": "b"}]).batch(2).collate()[0]
+        {'x': tensor([1, 2]), 's': ['a', 'b']}
+        """
+        if (fn := conversion if collate_fn is None else collate_fn) in (None, default_collate):
+            return Pipe(Collate((self._node,)))
+        return Pipe(Map((self._node,), "collate", function(fn, "collate(collate_fn)")))
+
+    def unbatch(self, unbatch_level: int = 1) -> Pipe[Any]:
+        """The rows of each list, `unbatch_level` deep; -1 for all the way."""
+        return Pipe(unbatched(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
+
+    # Extending
+
+    def pipe(
+        self, fn: Callable[Concatenate[Self, P], U], /, *args: P.args, **kwargs: P.kwargs
+    ) -> U:
+        """`fn(self, ...)`, so that a chain of your own reads like a stage."""
+        return fn(self, *args, **kwargs)
+
+    def transform(self, fn: Callable[[Any], Iterable[U]]) -> Pipe[U]:
+        """Apply any function from an iterable to an iterable, such as a torch DataPipe's class.
+
+        >>> import itertools, shardpipe as sp
+        >>> list(sp.arange(5).transform(itertools.accumulate))
+        [0, 1, 3, 6, 10]
+        """
+        return Pipe(Transform((self._node,), function(fn, "transform(fn)")))
+
+    # Running
+
+    def prefetch(
+        self,
+        buffer_size: int | None = None,
+        *,
+        threads: int | None = None,
+        processes: int | None = None,
+        start_method: str | None = None,
+    ) -> Pipe[T]:
+        """Run the stages so far in the background, about `buffer_size` outputs ahead.
+
+        The default is one thread. Outputs, their order and the state do not change.
+        """
+        return Pipe(Prefetch((self._node,), buffer_size, threads, processes, start_method))
+
+    def progress(self, **options: Any) -> Pipe[T]:
+        """Show a bar of the outputs delivered, on the first rank. `options` go to tqdm."""
+        return Pipe(Progress((self._node,), options))
+
+    def __iter__(self) -> Iterator[T]:
+        """A pass. It begins the next epoch at its first `next`."""
+        return self._session.iterate()
+
+    def __len__(self) -> int:
+        """This rank's outputs in a whole epoch; a TypeError if unknown or endless."""
+        return self._session.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Pipe[T]: ...
+    def __getitem__(self, index: int | slice) -> T | Pipe[T]:
+        """One output of the coming epoch, which this does not begin; or a slice, as a Pipe."""
+        if isinstance(index, slice):
+            return Pipe(sliced(self._node, index))
+        return self._session.get(index)  # type: ignore[no-any-return]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next one. A loaded state wins, unless it is from an earlier epoch."""
+        self._session.set_epoch(epoch)
+
+    def seek(self, step: int) -> Self:
+        """Make the next pass start at its output number `step`."""
+        self._session.seek(step)
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last output delivered, as a small JSON-safe dict."""
+        return self._session.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass start where a state, or a list of every rank's, was saved."""
+        self._session.load_state_dict(state_dict)
+
+    def explain(self) -> str:
+        """The stages as this rank would run them, with their lengths and what is guaranteed."""
+        return self._session.explain()
+
+
+def _nodes(caller: str, *pipes: Pipe[Any]) -> tuple[Node, ...]:
+    for pipe in pipes:
+        if not isinstance(pipe, Pipe):
+            raise TypeError(
+                f"{caller} takes Pipes, got a {type(pipe).__name__}; "
+                "wrap it with from_sequence or from_iterable"
+            )
+    return tuple(pipe._node for pipe in pipes)

@@ -1,0 +1,1 @@
+"""What runs a plan: ranks, epochs, state, threads and processes."""

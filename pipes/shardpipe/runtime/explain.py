@@ -1,0 +1,62 @@
+"""A plan in words: its stages, their lengths, and what it guarantees."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from shardpipe.node import ENDLESS, Node
+from shardpipe.pretty import Doc, text, vcat
+from shardpipe.runtime.bind import check_tail
+from shardpipe.runtime.pools import why_inline
+from shardpipe.runtime.state import layout_of
+from shardpipe.stages.rows import Map
+from shardpipe.stages.running import Prefetch
+from shardpipe.stages.split import Shard
+
+
+def explain(plan: Node, problem: str | None = None) -> str:
+    """`problem` says why the plan could not be fitted to this job's ranks."""
+    rows = [("stage", "outputs", "kind", "built at"), *_rows(plan, 0)]
+    widths = [max(len(row[i]) for row in rows) for i in range(3)]
+    table = vcat(
+        f"{name:<{widths[0]}}  {size:>{widths[1]}}  {kind:<{widths[2]}}  {site}"
+        for name, size, kind, site in rows
+    )
+    notes = [text("cannot run: ") >> problem] if problem else _notes(plan)
+    return str(table + "" + vcat(notes))
+
+
+def _rows(node: Node, depth: int) -> Iterator[tuple[str, str, str, str]]:
+    name, inputs = repr(node), node.inputs
+    if node.streams and inputs and isinstance(inputs[0], Map) and name == f"{inputs[0].name}()":
+        name, inputs = repr(inputs[0]), inputs[0].inputs  # one call made both
+    for source in inputs:
+        yield from _rows(source, depth + (len(inputs) > 1))
+    size = (
+        "unknown" if node.size is None else "endless" if node.size == ENDLESS else f"{node.size:,}"
+    )
+    kind = "indexed" if node.indexed else "streamed"
+    yield "  " * depth + name, size, kind, os.path.basename(node.site)
+
+
+def _notes(plan: Node) -> Iterator[Doc]:
+    try:
+        check_tail(plan)
+    except ValueError as error:
+        yield text("cannot run: ") >> str(error)
+    else:
+        if plan.ranks > 1:
+            yield text("steps: ") >> ("equal on all ranks" if plan.even else "may differ by rank")
+    elastic = not plan.indexed or plan.position(1) is not None
+    how = "by seek" if plan.indexed else "exact, if the functions and iterables are deterministic"
+    if tied := layout_of(plan, elastic=elastic):
+        reason = "because a later stage reorders, repeats, joins or drops rows"
+        yield text("resume: ") >> vcat([how, f"only with the same {', '.join(tied)},", reason])
+    else:
+        yield text("resume: ") >> f"{how}; with any world size and batch size"
+    for node in plan.walk():
+        if isinstance(node, Shard) and node.ranks > 1 and not node.input.indexed:
+            yield text("cost: ") >> "every rank runs the streamed stages before sharding_filter"
+        if isinstance(node, Prefetch) and (why := why_inline(node, plan)):
+            yield text("cost: ") >> f"{node!r} runs in the caller: {why}"

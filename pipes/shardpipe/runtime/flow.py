@@ -1,0 +1,160 @@
+"""Running a plan as a stream of chunks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import count
+from typing import NamedTuple, NoReturn
+
+from torch import Tensor
+
+from shardpipe.block import Block
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import add_context
+from shardpipe.index.hashing import combine
+from shardpipe.node import Node, positions
+from shardpipe.pace import Pace
+from shardpipe.runtime.pools import Pools
+from shardpipe.runtime.task import Failure, Given, Step, Task, locate, over, row_keys
+from shardpipe.runtime.topology import as_every_worker
+from shardpipe.stages.running import Prefetch
+from shardpipe.stages.split import Turns
+
+_LOCATED_ROWS = 2**15  # enough to hide the fixed cost of each tensor operation
+
+
+class _Job(NamedTuple):
+    """A task, and the means to describe its outputs as a chunk does."""
+
+    task: Task
+    mark: Callable[[int], Mark]
+    where: Callable[[int], str]
+    keys: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Opens nodes. An indexed node's mark is the number of its outputs used."""
+
+    epoch: int
+    limit: int
+    pools: Pools
+    in_worker: bool = False
+    prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
+
+    def open(self, node: Node, mark: Mark, epoch: int | None = None) -> Iterator[Chunk]:
+        if epoch is not None:
+            return replace(self, epoch=epoch).open(node, mark)
+        if node.indexed:
+            return self._run(self._located(node, mark or 0), list(node.walk()), node.fan)
+        if isinstance(node, Prefetch) and self.pools.get(node):
+            limit = min(self.limit, max((node.buffer_size or 2**20) // 2, 1) * node.fan)
+            chunks = replace(self, prefetch=node, limit=limit).open(node.input, mark)
+            return self.pools.read_ahead(chunks, node.buffer_size or 0)
+        if node.one_to_one:
+            stages = [node]
+            while (source := stages[0].input).one_to_one and not source.indexed:
+                if self.pools.get(source):
+                    break
+                stages.insert(0, source)
+            return self._run(_mapped(stages, self.open(source, mark)), stages, node.fan)
+        if isinstance(node, Turns) and self.in_worker:
+            return self._repeated(node.stream(self, mark))
+        return node.stream(self, mark)
+
+    def _located(self, node: Node, first: int) -> Iterator[_Job]:
+        size, most = node.size or 0, max(_LOCATED_ROWS // node.fan, 1)
+        for start in range(first, size, most):
+            at = positions(start, min(start + most, size), self.epoch)
+            task = locate(node, at)
+            yield _Job(task, start.__add__, task.where, cache(partial(row_keys, node, at)))
+
+    def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node], fan: int) -> Iterator[Chunk]:
+        """Run jobs in slices. Pools get their parts of the next slices before these are due."""
+        calls_user = any(node.calls_user for node in nodes)
+        outer = self.prefetch if calls_user else None
+        pooled = {node: pool for node in (*nodes, outer) if node and (pool := self.pools.get(node))}
+        workers = max((pool.workers for pool in pooled.values()), default=0)
+        pieces = max(workers, 1) if calls_user else 1
+        most = (self.limit * pieces if calls_user else _LOCATED_ROWS) // fan
+        buffered = 0  # outputs
+        for node in pooled:
+            if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
+                buffered = max(buffered, node.buffer_size * node.fan // fan)
+                most = min(most, max(node.buffer_size // 2, workers) * node.fan // fan)
+        pace = Pace(most, growth=2 if calls_user else _LOCATED_ROWS)
+
+        def submit(node: Node, task: Task) -> Task:
+            pool = pooled.get(node)
+            return pool.submit(task, min(pieces, pool.workers)) if pool else task
+
+        def slices() -> Iterator[tuple[_Job, int, Task]]:
+            for job in jobs:
+                start = 0
+                while start < job.task.count:
+                    task = job.task.cut(start, min(start + pace.size, job.task.count))
+                    if outer:
+                        task = Step(outer, task.count, [task], [None])
+                    yield job, start, task.launched(submit) if pooled else task
+                    start += task.count
+
+        def enough(counts: list[int]) -> bool:
+            split = sum(min(pieces, outputs * fan) for outputs in counts)
+            return sum(counts) >= buffered and len(counts) > 1 and split >= 2 * workers
+
+        for job, start, task in _ahead(slices(), enough) if pooled else slices():
+            block, weight, failure = task.run()
+            if len(block):
+                yield _chunk(job, start, block)
+            if failure:
+                fail(failure, failure.place or job.where(start + len(block)))
+            pace.record(task.count, weight)
+
+    def _repeated(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        for number in count():
+            with as_every_worker(combine(self.epoch, number)):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+
+def _mapped(stages: Sequence[Node], chunks: Iterator[Chunk]) -> Iterator[_Job]:
+    for chunk in chunks:
+        task: Task = Given(chunk.block, len(chunk))
+        keys = cache(chunk.keys)
+        for node in stages:
+            task = over(node, task, keys)
+        yield _Job(task, chunk.mark, chunk.where, keys)
+
+
+def _chunk(job: _Job, start: int, block: Block) -> Chunk:
+    _, mark, where, keys = job
+    stop = start + len(block)
+    return Chunk(
+        block, lambda i: mark(start + i), lambda i: where(start + i), lambda: keys()[start:stop]
+    )
+
+
+def _ahead(
+    slices: Iterator[tuple[_Job, int, Task]], enough: Callable[[list[int]], bool]
+) -> Iterator[tuple[_Job, int, Task]]:
+    """Stay ahead of the consumer. An error upstream waits for its turn."""
+    waiting: deque[tuple[_Job, int, Task]] = deque()
+    try:
+        for item in slices:
+            waiting.append(item)
+            while enough([task.count for _, _, task in waiting][1:]):
+                yield waiting.popleft()
+    except Exception:
+        yield from waiting
+        raise
+    yield from waiting
+
+
+def fail(failure: Failure, place: str) -> NoReturn:
+    add_context(failure.error, f"in {failure.stage}, on {place}")
+    raise failure.error

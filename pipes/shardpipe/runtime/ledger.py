@@ -1,0 +1,173 @@
+"""Where a pipe's next pass starts, agreed between a process and its DataLoader workers.
+
+Workers are copies, and persistent ones never see their parent's objects change. So once a process
+has had children, its pipes keep their places in one nameless file, which its workers lock and edit.
+The first worker to begin a pass claims the place for all the workers started with it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pickle
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from shardpipe.runtime.state import Place
+from shardpipe.runtime.topology import find_worker
+
+_CLAIMS_KEPT = 64
+
+
+@dataclass
+class _Entry:
+    coming: Place
+    by_workers: bool = False  # whether workers began the latest pass
+    claims: dict[tuple[int, ...], Place] = field(default_factory=dict)
+
+
+class _Parent(NamedTuple):
+    """A DataLoader starts its workers in a row, so `birth` less a worker's id names the launch."""
+
+    file: int
+    thread: int
+    birth: int
+
+
+class _Process:
+    def __init__(self, parent: _Parent | None = None) -> None:
+        self.parent, self.lock, self.births = parent, threading.RLock(), dict[int, int]()
+        self.file: int | None = None
+
+    def shared_file(self) -> int:
+        with self.lock:
+            if self.file is None:
+                with tempfile.TemporaryFile() as file:
+                    self.file = os.dup(file.fileno())
+            return self.file
+
+
+_process = _Process()
+_ledgers: WeakValueDictionary[int, Ledger] = WeakValueDictionary()
+
+
+@contextmanager
+def _entries(file: int) -> Iterator[dict[int, _Entry]]:
+    with _process.lock:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        try:
+            data = os.pread(file, os.fstat(file).st_size, 0)
+            entries = pickle.loads(data) if data else {}
+            yield entries
+            os.pwrite(file, pickle.dumps(entries), 0)
+        finally:
+            fcntl.lockf(file, fcntl.LOCK_UN)
+
+
+def _before_fork() -> None:
+    if not _ledgers:
+        return
+    thread = threading.get_ident()
+    _process.births[thread] = _process.births.get(thread, 0) + 1
+    # A child that is no worker, such as a rank, goes on from its own copies.
+    with _entries(_process.shared_file()) as entries:
+        for key in list(entries):
+            if ledger := _ledgers.get(key):
+                ledger.entry = entries[key]
+            else:
+                del entries[key]
+
+
+def _after_fork() -> None:
+    global _process
+    file, thread = _process.file, threading.get_ident()
+    birth = _process.births.get(thread, 0)
+    _process = _Process(None if file is None else _Parent(file, thread, birth))
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+class Ledger:
+    def __init__(
+        self, coming: Place, key: int | None = None, parent: _Parent | None = None
+    ) -> None:
+        self.entry, self._parent = _Entry(coming), parent
+        self._key = uuid.uuid4().int if key is None else key
+        self._spawns = 0
+        # In a worker: the passes opened and begun, and what it was told for itself alone.
+        self._opened = self._begun = 0
+        self._own: dict[int, Place] = {}
+        _ledgers[self._key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not get_spawning_popen():
+            return Ledger, (self.peek(),)
+        self._spawns += 1
+        return _spawned, (self.peek(), self._key, DupFd(_process.shared_file()), self._spawns)
+
+    @contextmanager
+    def _edit(self) -> Iterator[_Entry]:
+        parent = (self._parent or _process.parent) if find_worker() else None
+        file = parent.file if parent else _process.file
+        if file is None:
+            with _process.lock:
+                yield self.entry
+        else:
+            with _entries(file) as entries:
+                self.entry = entries.setdefault(self._key, self.entry)
+                yield self.entry
+
+    def _claim(self, number: int) -> tuple[int, ...] | None:
+        worker, parent = find_worker(), self._parent or _process.parent
+        return (parent.thread, parent.birth - worker.id, number) if worker and parent else None
+
+    def open(self) -> int:
+        """The number of a new pass, which may never begin."""
+        self._opened += 1
+        return self._opened
+
+    def peek(self) -> Place:
+        number = max(self._opened, self._begun + 1)
+        with self._edit() as entry:
+            return self._own.get(number) or entry.claims.get(
+                self._claim(number) or (), entry.coming
+            )
+
+    def take(self, number: int) -> Place:
+        """Begin a pass."""
+        self._begun, claim = number, self._claim(number)
+        with self._edit() as entry:
+            entry.by_workers = claim is not None
+            if known := self._own.pop(number, None) or entry.claims.get(claim or ()):
+                return known
+            place, entry.coming = entry.coming, Place(entry.coming.epoch + 1)
+            if claim:
+                entry.claims = dict([*entry.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
+            return place
+
+    def put(self, place: Place) -> None:
+        """Set where the next pass starts; in a worker, only that worker's."""
+        with self._edit() as entry:
+            if self._claim(0):
+                self._own, place = {self._opened + 1: place}, Place(place.epoch + 1)
+            else:
+                entry.by_workers = False
+            entry.coming = place
+
+    @property
+    def left_to_workers(self) -> bool:
+        with self._edit() as entry:
+            return entry.by_workers and not find_worker()
+
+
+def _spawned(coming: Place, key: int, file: Any, birth: int) -> Ledger:
+    return Ledger(coming, key, _Parent(file.detach(), 0, birth))

@@ -1,0 +1,146 @@
+"""Carrying plans, tasks and their outcomes to other processes."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import traceback
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from shardpipe.node import Node
+from shardpipe.runtime.task import Failure
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Takes lambdas. A script's own classes go by name, so that they stay the same classes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        main = sys.modules["__main__"]
+        own = isinstance(value, type) and getattr(main, value.__qualname__, None) is value
+        if own and (hasattr(main, "__file__") or not get_spawning_popen()):
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+class _PlanPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, without_streams: bool) -> None:
+        if get_spawning_popen():  # tensors go to shared memory, as a DataLoader sends them
+            self.dispatch_table = ChainMap(ForkingPickler(file).dispatch_table, self.dispatch_table)  # type: ignore[has-type]
+        super().__init__(file)
+        self._without_streams = without_streams
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._without_streams and isinstance(value, Node) and value.streams:
+            return type(None), ()
+        return super().reducer_override(value)
+
+
+class Portable:
+    """Pickles `value` with its lambdas, and unpickles as `value` itself.
+
+    A pool's process runs no streamed node, so `without_streams` leaves their iterators behind.
+    """
+
+    def __init__(self, value: Any, without_streams: bool = False) -> None:
+        self.value, self._without_streams = value, without_streams
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _PlanPickler(file := io.BytesIO(), self._without_streams).dump(self.value)
+        return pickle.loads, (file.getvalue(),)
+
+
+class _MessagePickler(_Pickler):
+    def __init__(
+        self, file: io.BytesIO, numbers: Mapping[int, int], on_buffer: Callable[[Any], bool]
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=on_buffer)
+        self._numbers = numbers
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.is_cpu and value.layout == torch.strided:
+            if value.numel() and not value.requires_grad and not value.is_quantized:
+                # torch would send all of the storage that a slice views, and slowly.
+                flat = value.resolve_conj().resolve_neg().reshape(-1)
+                flat = flat if flat.stride() == (1,) else flat.clone().as_strided_(flat.shape, (1,))
+                data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+                return _tensor, (data, value.dtype, tuple(value.shape))
+        elif isinstance(value, Node):
+            return _node, (self._numbers[id(value)],)
+        elif isinstance(value, Future):  # of a pool further upstream
+            return _finished, (value.result(),)
+        elif isinstance(value, Failure):
+            return Failure, (_sendable(value.error), value.stage, value.place)
+        elif isinstance(value, Iterator) and hasattr(value, "close"):  # a generator or a file
+            return iter, (list(value),)
+        return super().reducer_override(value)
+
+
+NODES: list[Node] = []  # in a pool's process, the nodes that its tasks name by number
+
+
+def _node(number: int) -> Node:
+    return NODES[number]
+
+
+def _finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape)
+
+
+def _sendable(error: Exception) -> Any:
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    if frames:
+        error.add_note(f"  raised in a prefetch process, at:\n{frames.rstrip()}")
+    try:
+        if pickle.loads(cloudpickle.dumps(error)).args == error.args:
+            return error
+    except Exception:  # its __init__ takes other arguments than it passes on
+        pass
+    return _Rebuilt(error)
+
+
+class _Rebuilt:
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _error(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(fields)
+    return error
+
+
+def dumps(message: Any, nodes: Mapping[int, int]) -> list[Any]:
+    """A pickle, then the large buffers that it leaves out. `nodes` has their numbers by id."""
+    buffers: list[Any] = []
+
+    def on_buffer(buffer: pickle.PickleBuffer) -> bool:
+        if not (inline := buffer.raw().nbytes < 2**14):
+            buffers.append(buffer.raw())
+        return inline
+
+    _MessagePickler(file := io.BytesIO(), nodes, on_buffer).dump(message)
+    return [file.getbuffer(), *buffers]
+
+
+def loads(parts: Sequence[Any]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])

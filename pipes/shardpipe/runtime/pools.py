@@ -1,0 +1,135 @@
+"""The threads and processes of one pass."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count, pairwise
+from queue import SimpleQueue
+
+import torch
+from torch.utils.data import get_worker_info
+
+from shardpipe.chunk import Chunk
+from shardpipe.index.hashing import combine
+from shardpipe.node import Node
+from shardpipe.runtime.processes import Process
+from shardpipe.runtime.task import Outcome, Pending, Task
+from shardpipe.runtime.topology import NESTED
+from shardpipe.stages.rows import SeededMap
+from shardpipe.stages.running import Prefetch
+
+_log = logging.getLogger("shardpipe")
+
+
+def _threads(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "shardpipe", partial(NESTED.set, True))
+
+
+class Pool:
+    """Runs what lies upstream of one `prefetch`. Each process is driven by two threads."""
+
+    def __init__(self, node: Prefetch, seed: int) -> None:
+        self.node, self.workers = node, node.workers
+        self.threads = _threads(self.workers * (2 if node.processes else 1))
+        self.processes: list[Process] = []
+        self._idle: SimpleQueue[Process] = SimpleQueue()
+        self._seeds = map(partial(combine, seed), count())
+
+    def start(self, nodes: list[Node]) -> None:
+        for _ in range(self.node.processes or 0):
+            self.processes.append(Process(self.node, nodes))
+        for process in self.processes * 2:
+            self._idle.put(process)
+
+    def submit(self, task: Task, pieces: int) -> Pending:
+        pieces = min(pieces, task.count)
+        cuts = pairwise(task.count * number // pieces for number in range(pieces + 1))
+        parts = [task.cut(start, stop) for start, stop in cuts]
+        futures = [self.threads.submit(self._run, part, next(self._seeds)) for part in parts]
+        return Pending(task, futures, task.count)
+
+    def _run(self, task: Task, seed: int) -> Outcome:
+        if not self.processes:
+            return task.run()
+        process = self._idle.get()
+        try:
+            return process.run(task, seed)
+        finally:
+            self._idle.put(process)
+
+
+class Pools:
+    """A context. Copies of one `prefetch`, and those made by one line in a loop, share a pool."""
+
+    def __init__(self, plan: Node, epoch: int) -> None:
+        self._plan, self._pid = plan, os.getpid()
+        self._seed = combine(torch.initial_seed(), plan.salt, epoch)
+        self._pools: dict[Node, Pool] = {}
+        self._readers: set[ThreadPoolExecutor] = set()
+
+    def __enter__(self) -> Pools:
+        served: dict[Pool, list[Node]] = {}
+        for node in self._plan.walk():
+            if isinstance(node, Prefetch) and node.workers:
+                if reason := why_inline(node, self._plan):
+                    _log.info("%r at %s runs in the caller: %s", node, node.site, reason)
+                    continue
+                alike = (
+                    p for p in served if (p.node.site, repr(p.node)) == (node.site, repr(node))
+                )
+                pool = next(alike, None) or Pool(node, combine(self._seed, len(served)))
+                self._pools[node] = pool
+                served.setdefault(pool, []).extend(node.walk())
+        try:
+            for pool, nodes in served.items():
+                pool.start(nodes)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if os.getpid() != self._pid:  # a fork's copy of an unfinished pass
+            return
+        pools = set(self._pools.values())
+        processes = [process for pool in pools for process in pool.processes]
+        executors = [*(pool.threads for pool in pools), *self._readers]
+        for executor in executors:
+            executor.shutdown(wait=False, cancel_futures=True)
+        for process in processes:
+            process.kill()
+        for executor in executors:
+            executor.shutdown(wait=not NESTED.get())  # the collector may run this on one of them
+        for process in processes:
+            process.close()
+
+    def get(self, node: Node) -> Pool | None:
+        return self._pools.get(node)
+
+    def read_ahead(self, chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
+        """Pull `chunks` on a thread of their own, at least two and about `rows` rows ahead."""
+        self._readers.add(reader := _threads(1))
+        ahead = deque(reader.submit(next, chunks, None) for _ in range(2))
+        while chunk := ahead.popleft().result():
+            while len(ahead) < max(2, min(rows // len(chunk), 2 * len(ahead) + 2)):
+                ahead.append(reader.submit(next, chunks, None))
+            yield chunk
+        reader.shutdown()
+        self._readers.discard(reader)
+
+
+def why_inline(node: Prefetch, plan: Node) -> str | None:
+    """Why this `prefetch` must leave its work to the caller, if it must."""
+    if node.processes and multiprocessing.current_process().daemon:
+        return "a DataLoader's worker cannot have processes of its own"
+    if get_worker_info() and not plan.indexed:
+        return "workers that share a stream must draw the same random numbers"
+    if not node.processes and any(isinstance(n, SeededMap) for n in node.walk()):
+        return "map(seed=) sets generators that all threads share; use processes or random_map"
+    return None

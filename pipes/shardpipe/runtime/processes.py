@@ -1,0 +1,113 @@
+"""A process that runs tasks. Data goes over a socket, so nothing is left in shared memory."""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.block import Objects
+from shardpipe.errors import add_context
+from shardpipe.node import Node
+from shardpipe.runtime import pickling
+from shardpipe.runtime.task import Failure, Outcome, Task
+from shardpipe.runtime.topology import NESTED
+from shardpipe.seeding import seed_generators
+from shardpipe.stages.running import Prefetch
+
+
+class Process:
+    """Two threads may call `run` at once, so that the next task is there when one ends."""
+
+    def __init__(self, owner: Prefetch, nodes: Sequence[Node]) -> None:
+        self._name = f"{owner!r} at {owner.site}"
+        self._numbers = {id(node): number for number, node in enumerate(nodes)}
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._socket, theirs = socket.socketpair()
+        context: Any = multiprocessing.get_context(owner.start_method)
+        args = theirs, self._socket, pickling.Portable(nodes, without_streams=True)
+        self._process = context.Process(target=_serve, args=args, daemon=True)
+        with theirs:
+            try:
+                self._process.start()
+            except Exception as error:
+                self._socket.close()
+                add_context(error, f"while starting a process for {self._name}")
+                raise
+
+    def run(self, task: Task, seed: int) -> Outcome:
+        try:
+            message = pickling.dumps((task, seed), self._numbers)
+        except Exception as error:
+            add_context(error, f"while sending rows to a process of {self._name}; use threads")
+            raise
+        try:
+            with self._sending:
+                _send(self._socket, message)
+                self._receiving.acquire()
+            try:
+                parts = _receive(self._socket)
+            finally:
+                self._receiving.release()
+        except (EOFError, OSError):
+            self._process.join(1)
+            raise RuntimeError(
+                f"a process of {self._name} ended with code {self._process.exitcode}; "
+                "-9 often means that the machine ran out of memory"
+            ) from None
+        return pickling.loads(parts)  # type: ignore[no-any-return]
+
+    def kill(self) -> None:
+        self._process.kill()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._process.join()
+        self._socket.close()
+
+
+def _serve(parent: socket.socket, parents_end: socket.socket, nodes: Any) -> None:
+    parents_end.close()  # or the parent's death would go unnoticed
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    torch.set_num_threads(1)  # OpenMP hangs after a fork
+    NESTED.set(True)
+    pickling.NODES[:] = nodes.value if isinstance(nodes, pickling.Portable) else nodes
+    with parent, suppress(EOFError, OSError):
+        while True:
+            task, seed = pickling.loads(_receive(parent))
+            seed_generators(seed)  # or all processes would draw the same numbers, in every epoch
+            outcome = task.run()
+            try:
+                message = pickling.dumps(outcome, {})
+            except Exception as error:
+                failure = Failure(error, "prefetch(), sending rows from a process", task.where(0))
+                message = pickling.dumps(Outcome(Objects([]), 0, failure), {})
+            _send(parent, message)
+
+
+def _send(peer: socket.socket, parts: list[Any]) -> None:
+    peer.sendall(np.array([len(parts), *map(len, parts)], np.int64).data)
+    for part in parts:
+        peer.sendall(part)
+
+
+def _receive(peer: socket.socket) -> list[Any]:
+    count = int(_read(peer, 8).view(np.int64)[0])
+    return [_read(peer, size) for size in _read(peer, 8 * count).view(np.int64).tolist()]
+
+
+def _read(peer: socket.socket, size: int) -> Any:
+    data, filled = np.empty(size, np.uint8), 0
+    while filled < size:
+        if not (count := peer.recv_into(data.data[filled:], 0, socket.MSG_WAITALL)):
+            raise EOFError
+        filled += count
+    return data

@@ -1,0 +1,84 @@
+"""One pass over a plan, by one rank or worker."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cache
+
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.node import Node, Remainder
+from shardpipe.runtime.bind import Binding, check_tail, deal
+from shardpipe.runtime.flow import Flow
+from shardpipe.runtime.pools import Pools
+from shardpipe.runtime.state import Place, check_layout, layout_of
+from shardpipe.runtime.topology import Ranks
+from shardpipe.stages.sharding import Share
+
+# Rows asked of a user's code at a time. A DataLoader holds few outputs, so bursts would stall it.
+_ROWS, _ROWS_IN_WORKER = 256, 32
+
+
+class Pass:
+    """`mark(used)` is the mark after the latest output delivered; the caller keeps both current."""
+
+    def __init__(
+        self, plan: Node, start: Place, find_ranks: Callable[[], Ranks], worker: Share | None
+    ) -> None:
+        self.start, self.worker = start, worker if worker and worker.total > 1 else None
+        self._in_worker = worker is not None
+        self.mark: Callable[[int], Mark] | None = None
+        self.used = 0
+
+        # A place that one process saved is in its order, so workers can only take turns at it.
+        binding = Binding(plan, find_ranks, None if start.begun else worker)
+        self._found = binding.found
+        self._whole = node = binding.plan
+        if start.begun and start.layout is not None:
+            check_layout(start.layout, node, elastic=not start.steps)
+        if start.position:
+            if not node.indexed or start.position > node.extent:
+                raise ValueError(f"the state's position, {start.position}, is not in this pipe")
+            node = node.resumed(start.position)
+        check_tail(node)
+        self._resumed = node
+        if start.steps or start.mark is not None:
+            node = Remainder((node,), start.steps, start.mark)
+        self.plan = deal(node, self.worker) if self.worker and not binding.dealt else node
+        if start.worker:
+            check_layout(start.worker["layout"], self.plan, elastic=False)
+
+    def chunks(self) -> Generator[Chunk, None, None]:
+        if self._found and not (self.worker and self.worker.id):
+            _log_once(self._found)
+        for node in self.plan.walk():
+            node.prepare()
+        epoch, limit = self.start.epoch, _ROWS_IN_WORKER if self._in_worker else _ROWS
+        with Pools(self.plan, epoch) as pools:
+            flow = Flow(epoch, limit, pools, in_worker=self.worker is not None)
+            yield from flow.open(self.plan, self.start.worker and self.start.worker["mark"])
+
+    def place(self) -> Place:
+        start = self.start
+        mark = self.mark(self.used) if self.mark else start.worker and start.worker["mark"]
+        if self.worker:
+            own = {"layout": layout_of(self.plan, elastic=False), "mark": mark}
+            return replace(self._with_layout(start), worker=own)
+        if not self.plan.indexed:
+            return self._with_layout(start if mark is None else Place(start.epoch, mark=mark))
+        steps = start.steps + (mark or 0)
+        position = self._resumed.position(steps) if steps else start.position
+        if position is None:
+            return self._with_layout(Place(start.epoch, start.position, steps=steps))
+        return self._with_layout(Place(start.epoch, position))
+
+    def _with_layout(self, place: Place) -> Place:
+        layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
+        return replace(place, layout=layout)
+
+
+@cache
+def _log_once(ranks: Ranks) -> None:
+    message = "sharding_filter: rank %d of %d, from %s"
+    logging.getLogger("shardpipe").info(message, ranks.share.id, ranks.share.total, ranks.source)

@@ -1,0 +1,97 @@
+"""Saved state: where a pass starts, and whether a plan is the one that it was saved from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+from shardpipe.chunk import Mark
+from shardpipe.node import Node, shown
+from shardpipe.stages.batch import Batch
+from shardpipe.stages.split import Shard, Turns
+
+FORMAT = 1
+_KINDS: dict[str, Any] = {
+    "epoch": int,
+    "position": int,
+    "mark": object,
+    "steps": int,
+    "layout": list,
+    "worker": dict | None,
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A place in an epoch: from `position` in the global order or from `mark`, `steps` further."""
+
+    epoch: int = 0
+    position: int = 0
+    mark: Mark = None
+    steps: int = 0
+    layout: list[str] | None = None  # the splits and batches that it holds for; None if unsaved
+    worker: dict[str, Any] | None = None  # one worker's `layout`, and its `mark` from there on
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.position or self.steps or self.mark is not None)
+
+
+def order_of(plan: Node) -> list[str]:
+    return [identity for node in plan.walk() if (identity := node.identity)]
+
+
+def layout_of(plan: Node, *, elastic: bool) -> list[str]:
+    """The splits and batches that give a place its meaning.
+
+    Those at the end of a plan only regroup one order, so that an `elastic` place can ignore them.
+    """
+    indexed = plan.indexed
+    while elastic and (plan.regrouped if indexed else plan.keeps_order and not plan.indexed):
+        plan = plan.input
+    return [
+        # Indexed ranks keep step, so one rank's place serves all.
+        shown("sharding_filter", world_size=n.ranks, uneven=n.uneven, contiguous=n.contiguous)
+        if indexed and isinstance(n, Shard)
+        else repr(n)
+        for n in plan.walk()
+        if isinstance(n, Shard | Turns | Batch)
+    ]
+
+
+def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
+    if saved != (now := layout_of(plan, elastic=elastic)):
+        raise ValueError(
+            f"this state holds only for {' -> '.join(saved) or 'an unsplit pipe'}, and the pipe "
+            f"now runs {' -> '.join(now) or 'unsplit'}. Resume with those ranks, workers and batch "
+            "sizes, each rank from its own state; explain() tells what ties a state to them"
+        )
+
+
+def dump(place: Place, order: list[str]) -> dict[str, Any]:
+    fields = asdict(replace(place, layout=place.layout or []))
+    return {"format": FORMAT, **fields, "order": list(order)}
+
+
+def parse(state: Any, order: list[str]) -> Place:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError(f"expected what Pipe.state_dict() returns, got {state!r:.200}")
+    if state["format"] != FORMAT:
+        raise ValueError(
+            f"the state has format {state['format']!r}, and this shardpipe reads format {FORMAT}; "
+            "upgrade shardpipe"
+        )
+    for name, kind in {**_KINDS, "order": list}.items():
+        value: Any = state.get(name)
+        if name not in state or not isinstance(value, kind) or (kind is int and value < 0):
+            raise ValueError(f"the state is damaged: its {name!r} is {value!r:.200}")
+    for saved, now in zip_longest(state["order"], order, fillvalue="nothing"):
+        if saved != now:
+            raise ValueError(
+                f"the state is from other data or another order: it has {saved} where this pipe "
+                f"has {now}. Build the pipe as it was, or start afresh with set_epoch()"
+            )
+    return Place(**{name: copy.deepcopy(state[name]) for name in _KINDS})

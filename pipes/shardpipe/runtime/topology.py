@@ -1,0 +1,71 @@
+"""Who is running a pipe: which rank, and which DataLoader worker."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipe.seeding import kept_generators, seed_generators
+from shardpipe.stages.sharding import WHOLE, Share, share_of
+
+# True while a pipe runs its user's code. A pipe used there is part of one row, and is not split.
+NESTED = ContextVar("nested", default=False)
+
+
+class Ranks(NamedTuple):
+    share: Share
+    source: str
+    accelerate: bool  # whether Accelerate would split a loader again
+
+
+def find_ranks() -> Ranks:
+    state = sys.modules.get("accelerate.state")
+    accelerate = state is not None and state.is_initialized()
+    if dist.is_available() and dist.is_initialized():
+        return Ranks(Share(dist.get_world_size(), dist.get_rank()), "torch.distributed", accelerate)
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if world_size in ("", "1"):
+        return Ranks(WHOLE, "a single process", accelerate)
+    if not (rank.isdecimal() and world_size.isdecimal()):
+        raise ValueError(
+            f"cannot tell the rank from RANK={rank!r} and WORLD_SIZE={world_size!r}; start the "
+            "process group first, or pass sharding_filter(rank=..., world_size=...)"
+        )
+    share = share_of(int(world_size), int(rank), "WORLD_SIZE", "RANK")
+    return Ranks(share, "RANK and WORLD_SIZE", accelerate)
+
+
+def find_worker() -> Share | None:
+    """This process's share, if it is one of several copies that a DataLoader iterates."""
+    info = get_worker_info()
+    if info is None or NESTED.get() or not isinstance(info.dataset, IterableDataset):
+        return None
+    return Share(info.num_workers, info.id)
+
+
+@contextmanager
+def as_every_worker(key: int) -> Iterator[None]:
+    """Make user code that all workers repeat do the same in each.
+
+    Otherwise an iterable that shuffles or splits itself would be split again, and lose rows.
+    """
+    info = get_worker_info()
+    assert info is not None
+    own = {"id": info.id, "num_workers": info.num_workers, "seed": info.seed}
+    common = {"id": 0, "num_workers": 1, "seed": info.seed - info.id}
+    try:
+        for name, value in common.items():
+            object.__setattr__(info, name, value)
+        with kept_generators():
+            seed_generators(key ^ common["seed"])
+            yield
+    finally:
+        for name, value in own.items():
+            object.__setattr__(info, name, value)

@@ -1,0 +1,1 @@
+"""The nodes that start a plan, one format to a file."""

@@ -1,0 +1,1 @@
+"""The nodes that transform a plan, one family to a file."""

@@ -1,0 +1,234 @@
+"""Stages that put pipes end to end or side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.block import Block, Columns, join, offsets_of
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.index.hashing import Key, extend, wrap
+from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, Work, shown, stage
+from shardpipe.stages.shuffle import Shuffle
+
+
+@stage
+class Concat(Node):
+    def __post_init__(self) -> None:
+        if any(node.size == ENDLESS for node in self.inputs[:-1]):
+            raise ValueError("concat never gets past an endless pipe; limit it with header()")
+
+    @property
+    def identity(self) -> str:
+        return f"concat({len(self.inputs)} pipes)"
+
+    def length(self, *sizes: Size) -> Size:
+        if None in sizes:
+            return ENDLESS if ENDLESS in sizes else None
+        return sum(size or 0 for size in sizes)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        starts = offsets_of(np.array([node.size for node in self.inputs[:-1]], np.int64))
+        which = starts.searchsorted(at.positions.numpy(), "right") - 1
+        pulls = []
+        for number, start in enumerate(starts.tolist()):
+            mask = which == number
+            own = at.select(torch.from_numpy(mask))
+            pulls.append(Pull(own.moved(own.positions - start), offsets_of(mask)))
+        return pulls
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        block = join(blocks)
+        if len(block) in map(len, blocks):
+            return block
+        outputs = [np.flatnonzero(np.diff(o)) for o in work.offsets if o is not None]
+        return block.take(np.concatenate(outputs).argsort())
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        first, inner = mark or (0, None)
+        for number in range(first, len(self.inputs)):
+            for chunk in flow.open(self.inputs[number], inner if number == first else None):
+                yield replace(chunk.under(number), keys=partial(_keys_of_part, chunk, number))
+
+
+def _keys_of_part(chunk: Chunk, number: int) -> Tensor:
+    return torch.as_tensor(extend(chunk.keys(), number))
+
+
+def concatenated(nodes: Sequence[Node]) -> Concat:
+    """Flat, so that calling `concat` in a loop builds no deep tree."""
+    parts = (node.inputs if isinstance(node, Concat) else (node,) for node in nodes)
+    return Concat(tuple(node for part in parts for node in part))
+
+
+@stage
+class Zip(Node):
+    """Tuples of one row from each input, for as long as all have one."""
+
+    def __post_init__(self) -> None:
+        for first, second in combinations(map(_shuffles, self.inputs), 2):
+            if not first or not second or first[-1].seed != second[-1].seed:
+                continue
+            a, b = first[-1], second[-1]
+            comparable = a.size == b.size or None in (a.size, b.size)
+            if comparable and (a.identity, a.depth) != (b.identity, b.depth):
+                raise ValueError(
+                    f"zip cannot keep {a!r} at {a.site} in step with {b!r} at {b.site}: they "
+                    "share a seed but not an order. Zip first and shuffle after it, or give "
+                    "them different seeds if the rows need not match"
+                )
+
+    @property
+    def identity(self) -> str:
+        return f"zip({len(self.inputs)} pipes)"
+
+    def length(self, *sizes: Size) -> Size:
+        return None if None in sizes else min(size or 0 for size in sizes)
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return Columns(dict(enumerate(blocks)), tuple)
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        marks = mark or [None] * len(self.inputs)
+        streams = [flow.open(node, inner) for node, inner in zip(self.inputs, marks, strict=True)]
+        held: dict[int, tuple[Chunk, int]] = {}  # each input's chunk, and its rows used
+        while True:
+            for number, stream in enumerate(streams):
+                if number not in held or held[number][1] == len(held[number][0]):
+                    if not (chunk := next(stream, None)):
+                        return
+                    held[number] = chunk, 0
+            count = min(len(chunk) - used for chunk, used in held.values())
+            parts = [chunk.cut(used, used + count) for chunk, used in held.values()]
+            held = {number: (chunk, used + count) for number, (chunk, used) in held.items()}
+            block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
+            yield replace(parts[0], block=block, mark=partial(_marks, parts))
+
+
+def _marks(chunks: list[Chunk], count: int) -> Mark:
+    return [chunk.mark(count) for chunk in chunks]
+
+
+def _shuffles(node: Node) -> list[Shuffle]:
+    """The shuffles since the last source or meeting of pipes."""
+    found = _shuffles(node.input) if len(node.inputs) == 1 else []
+    return [*found, node] if isinstance(node, Shuffle) else found
+
+
+@stage
+class Cycle(Node):
+    """The input `count` times over, each time as an epoch of its own."""
+
+    count: int | None
+
+    keeps_order = True
+
+    @property
+    def identity(self) -> str:
+        return shown("cycle", count=self.count)
+
+    def length(self, *sizes: Size) -> Size:
+        if sizes[0] is None:
+            return ENDLESS if self.count is None else None
+        return sizes[0] * (ENDLESS if self.count is None else self.count)
+
+    def inner_epoch(self, epoch: Key, turn: Key) -> Key:
+        return wrap(epoch * (self.count or 2**32) + turn)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        size = self.input.size or 1
+        if size == ENDLESS:
+            return [Pull(At(at.positions, self.inner_epoch(at.epoch, 0)))]
+        turn: Key = at.positions // size
+        if isinstance(turn, Tensor) and turn.is_cpu and turn.numel():
+            low, high = map(int, turn.aminmax())
+            turn = low if low == high else turn  # one key is cheaper than a key for each
+        return [Pull(At(at.positions % size, self.inner_epoch(at.epoch, turn)))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        turn, inner = mark or (0, None)
+        while self.count is None or turn < self.count:
+            empty = inner is None
+            for chunk in flow.open(self.input, inner, int(self.inner_epoch(flow.epoch, turn))):
+                empty = False
+                yield chunk.under(turn)
+            if empty and self.count is None:
+                raise ValueError(f"cycle() at {self.site} has no rows to repeat")
+            turn, inner = turn + 1, None
+
+    @cached_property
+    def extent(self) -> int:
+        if not self.regrouped:
+            return self.size or 0
+        return self.input.extent * (ENDLESS if self.count is None else self.count)
+
+    def position(self, count: int) -> int | None:
+        if not self.regrouped:
+            return super().position(count)
+        if not self.input.even or not self.input.size or not self.size:
+            return None
+        turn, count = divmod(min(count, self.size), self.input.size)
+        within = self.input.position(count)
+        return None if within is None else turn * self.input.extent + within
+
+    def resumed(self, position: int) -> Node:
+        if not self.regrouped:
+            return super().resumed(position)
+        turn, within = divmod(position, self.input.extent)
+        if turn == self.count:
+            turn, within = turn - 1, self.input.extent
+        return _ResumedCycle((self.input.resumed(within), self), turn)
+
+
+@stage
+class _ResumedCycle(Concat):
+    """The rest of round `turn`, then the cycle's later rounds."""
+
+    turn: int
+
+    keeps_order = True
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def _cycle(self) -> Cycle:
+        assert isinstance(self.inputs[1], Cycle)
+        return self.inputs[1]
+
+    @property
+    def _later(self) -> int:
+        """The cycle's first output after this round."""
+        return (self.turn + 1) * (self._cycle.input.size or 0)
+
+    def length(self, *sizes: Size) -> Size:
+        first, whole = (size or 0 for size in sizes)
+        rounds = self._cycle.count
+        return first + (whole and whole - (self.turn + 1) * whole // (rounds or ENDLESS))
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        first, later = super().locate(at)
+        epoch = self._cycle.inner_epoch(first.at.epoch, self.turn)
+        return [
+            Pull(At(first.at.positions, epoch), first.offsets),
+            Pull(later.at.moved(later.at.positions + self._later), later.offsets),
+        ]
+
+    @cached_property
+    def behind(self) -> int:
+        return self.turn * (self._cycle.input.spread[1] or 0) + self.input.behind
+
+    def position(self, count: int) -> int | None:
+        size = self.input.size or 0
+        if not self.input.even or not self._cycle.input.even:
+            return None
+        if count >= size:
+            return self._cycle.position(self._later + count - size)
+        within = self.input.position(count)
+        return None if within is None else self.turn * self._cycle.input.extent + within

@@ -1,0 +1,192 @@
+"""Stages that turn a row into none, one or many. They make a plan streamed.
+
+Each leaves its user's function to a one-to-one stage just upstream, which a pool can run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import Interrupted, add_context, each
+from shardpipe.index.hashing import extend
+from shardpipe.node import ENDLESS, Flow, Node, Size, Work, stage
+from shardpipe.pace import Pace
+from shardpipe.stages.batch import Batch
+from shardpipe.stages.columns import Selection
+from shardpipe.stages.rows import Map
+
+
+@stage
+class Expanding(Node):
+    streams = True
+
+    def length(self, *sizes: Size) -> Size:
+        return sizes[0] if sizes[0] in (0, ENDLESS) else None
+
+
+@stage
+class Judge(Map):
+    """Pairs each row with whether to keep it."""
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        failure = None
+        try:
+            verdicts = self.selection.call(self.fn, blocks[0])
+        except Interrupted as stop:
+            verdicts, failure = stop.done.rows(), stop.cause
+        try:
+            if set(map(type, verdicts)) != {bool}:
+                verdicts = each(_verdict, verdicts)
+        except Interrupted as stop:
+            verdicts, failure = stop.done.rows(), stop.cause
+        mask = Dense(torch.from_numpy(np.frombuffer(bytearray(verdicts), bool)))
+        if failure:
+            raise Interrupted(Columns({0: blocks[0].cut(0, len(mask)), 1: mask}, tuple), failure)
+        return Columns({0: blocks[0], 1: mask}, tuple)
+
+
+def _verdict(value: Any) -> bool:
+    if isinstance(value, bool | np.bool_) or (
+        isinstance(value, Tensor) and value.dtype == torch.bool and value.numel() == 1
+    ):
+        return bool(value)
+    raise ValueError(f"filter's function must return True or False, got {value!r}; use bool()")
+
+
+@stage
+class Filter(Expanding):
+    """Its input is a `Judge`."""
+
+    @property
+    def identity(self) -> str:
+        return "filter()"
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        for chunk in flow.open(self.input, mark):
+            assert isinstance(chunk.block, Columns)
+            rows, mask = chunk.block.columns.values()
+            assert isinstance(mask, Dense)
+            kept = np.flatnonzero(mask.tensor.numpy())
+            if len(kept):
+                yield Chunk(rows, chunk.mark, chunk.where, chunk.keys).keep(kept)
+
+
+@stage
+class Flatten(Expanding):
+    """The items of each row, which may be a long or endless iterator."""
+
+    name: str
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name}()"
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        used, inner = mark or (0, None)  # items used of the first row
+        pace = Pace(flow.limit)
+        for chunk in flow.open(self.input, inner):
+            block = chunk.block
+            if isinstance(block, Ragged) and not block.stacked:
+                if len(block.values) > used:
+                    items = _items(chunk, block.values, 0, 0, block.offsets)
+                    yield items.cut(used, len(items))
+            else:
+                yield from self._lazily(chunk, used, pace)
+            used = 0
+
+    def _lazily(self, chunk: Chunk, used: int, pace: Pace) -> Iterator[Chunk]:
+        items: list[Any] = []
+        first, ends = 0, [0]  # `items` starts in row `first`, after `used` of its items
+
+        def ready() -> Chunk:
+            return _items(chunk, Objects(items), first, used, np.array([*ends, len(items)]))
+
+        for number, row in enumerate(chunk.block.rows()):
+            try:
+                if self.name == "unbatch":
+                    _check_batch(row)
+                rest = islice(row, 0 if number else used, None)
+                while True:
+                    items.extend(islice(rest, pace.size - len(items)))
+                    if len(items) < pace.size:
+                        break
+                    yield (full := ready())
+                    pace.record(len(items), full.block.nbytes())
+                    used = (0 if number > first else used) + len(items) - ends[-1]
+                    items, first, ends = [], number, [0]
+            except Exception as error:
+                if items:
+                    yield ready()
+                add_context(error, f"in {self!r} at {self.site}, on {chunk.where(number)}")
+                raise
+            ends.append(len(items))
+        if items:
+            yield ready()
+
+
+def _items(chunk: Chunk, block: Block, first: int, used: int, offsets: Ints) -> Chunk:
+    parents = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    ordinals = np.arange(len(parents)) - offsets[parents] + used * (parents == 0)
+    parents += first
+
+    def mark(count: int) -> Mark:
+        last = max(count - 1, 0)
+        return [int(ordinals[last]) + (count > 0), chunk.mark(int(parents[last]))]
+
+    def keys() -> Tensor:
+        return torch.as_tensor(extend(chunk.keys()[parents], torch.from_numpy(ordinals)))
+
+    return Chunk(block, mark, lambda i: chunk.where(int(parents[i])), keys)
+
+
+def _check_batch(row: Any) -> None:
+    if not isinstance(row, list):
+        raise IndexError(
+            f"unbatch takes lists, got a {type(row).__name__}; "
+            "lower unbatch_level, or unbatch before collate"
+        )
+
+
+def _leaves(row: Any) -> list[Any]:
+    return [leaf for item in row for leaf in _leaves(item)] if isinstance(row, list) else [row]
+
+
+def unbatched(node: Node, levels: int) -> Node:
+    """Take `levels` of lists apart; -1 for all."""
+    if levels == -1:
+        node, levels = Map((node,), "unbatch", _leaves), 1
+    for _ in range(levels):
+        node = Flatten((node,), "unbatch")
+    return node
+
+
+@stage
+class Call(Map):
+    """The function's results alone, whatever columns it reads."""
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return Objects(self.selection.call(self.fn, blocks[0]))
+
+
+def flat_mapped(node: Node, fn: Callable[..., Any] | None, selection: Selection) -> Node:
+    if fn is not None or selection.inputs:
+        node = Call((node,), "flatmap", fn or _picked, selection)
+    return Flatten((node,), "flatmap")
+
+
+def mapped_batches(node: Node, fn: Callable[..., Any], size: int, selection: Selection) -> Node:
+    if selection.inputs:
+        node = Call((node,), "map_batches", _picked, selection)
+    return Flatten((Map((Batch((node,), size, False),), "map_batches", fn),), "map_batches")
+
+
+def _picked(*columns: Any) -> Any:
+    return columns[0] if len(columns) == 1 else columns

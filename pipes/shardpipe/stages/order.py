@@ -1,0 +1,153 @@
+"""Stages that pick rows by position."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import integer
+from shardpipe.index import Layout
+from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, stage
+
+
+@stage
+class Slice(Node):
+    """`pipe[start:stop:step]`, with Python's meaning."""
+
+    start: int | None
+    stop: int | None
+    step: int = 1
+
+    keeps_order = True
+
+    def __post_init__(self) -> None:
+        if self.step == 0:
+            raise ValueError("the step of a slice cannot be 0")
+        if self._from_end and (not self.input.indexed or self.input.size == ENDLESS):
+            raise ValueError(
+                f"{self!r} counts from the end, which needs a finite, indexed pipe; "
+                "slice before the streamed stage, or use bounds from the start"
+            )
+
+    @property
+    def identity(self) -> str:
+        if self.step == 1 and not self._from_end and (self.start is None) != (self.stop is None):
+            return f"header({self.stop})" if self.start is None else f"skip({self.start})"
+        start, stop = ("" if bound is None else bound for bound in (self.start, self.stop))
+        return f"[{start}:{stop}:{self.step}]"
+
+    @property
+    def _from_end(self) -> bool:
+        return min(self.start or 0, self.stop or 0, self.step) < 0
+
+    def _kept(self, size: int) -> range:
+        if self.regrouped and (done := self.input.behind):
+            stop = None if self.stop is None else max(self.stop - max(done, self.start or 0), 0)
+            return range(size)[:stop]
+        return range(size)[self.start : self.stop : self.step]
+
+    def length(self, *sizes: Size) -> Size:
+        if sizes[0] is None:
+            return None
+        kept = self._kept(sizes[0])
+        return max(-((kept.start - kept.stop) // kept.step), 0)  # len() stops at 2^63
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        kept = self._kept(self.input.size or 0)
+        return [Pull(at.moved(at.positions * kept.step + kept.start))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        seen, inner = mark or (0, None)
+        start, stop = self.start or 0, ENDLESS if self.stop is None else self.stop
+        chunks = flow.open(self.input, inner)
+        while max(seen, start) < stop and (chunk := next(chunks, None)):
+            first = start - seen if seen < start else (start - seen) % self.step
+            rows = np.arange(first, min(stop - seen, len(chunk)), self.step)
+            if len(rows):
+                yield chunk.counted(seen).keep(rows)
+            seen += len(chunk)
+
+    @cached_property
+    def regrouped(self) -> bool:
+        return self.step == 1 and not self._from_end and self.input.regrouped
+
+    @cached_property
+    def behind(self) -> int:
+        return max(self.input.behind - (self.start or 0), 0) if self.regrouped else 0
+
+    def position(self, count: int) -> int | None:
+        if not self.regrouped or count < 0:
+            return super().position(count)
+        kept = self._kept(ENDLESS)
+        return self.input.position(min(kept.start + count, kept.stop))
+
+
+@stage
+class Reindex(Node):
+    """Output t is input `order(t)` or `order[t]`."""
+
+    order: Layout | Tensor
+    mask_length: int | None = None
+
+    @staticmethod
+    def by(node: Node, order: Any) -> Reindex:
+        if isinstance(order, Layout):
+            return Reindex((node,), order)
+        array = np.array(order.cpu().numpy() if isinstance(order, Tensor) else order)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+            raise TypeError(
+                "reindex takes a Layout, or a 1-D sequence of integers or bools; "
+                f"got {array.dtype} values of shape {array.shape}"
+            )
+        if array.dtype == bool:
+            return Reindex((node,), torch.from_numpy(np.flatnonzero(array)), len(array))
+        return Reindex((node,), torch.from_numpy(array.astype(np.int64, copy=False)))
+
+    def __post_init__(self) -> None:
+        size = self.input.size
+        if size is None or not self.input.indexed:
+            raise TypeError(
+                "reindex needs an indexed pipe; put it before filter, flatmap and other "
+                "streamed stages, and use from_sequence in place of from_iterable"
+            )
+        if self.input.settled and self.mask_length not in (None, size):
+            raise ValueError(f"reindex got a mask of {self.mask_length} values for {size} rows")
+        if isinstance(self.order, Layout):
+            low, high = self.order.bounds()
+        else:
+            low, high = map(int, self.order.aminmax()) if len(self.order) else (0, -1)
+        if low < 0 or high >= size:
+            raise IndexError(
+                f"reindex asks for row {low if low < 0 else high}, "
+                f"but the pipe's rows are range({size})"
+            )
+
+    @cached_property
+    def identity(self) -> str:
+        if isinstance(self.order, Layout):
+            return f"reindex({self.order!r})"
+        digest = hashlib.sha256(self.order.numpy().data).hexdigest()[:12]
+        return f"reindex({len(self.order)} rows, digest {digest})"
+
+    def length(self, *sizes: Size) -> Size:
+        return self.order.size() if isinstance(self.order, Layout) else len(self.order)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        order = self.order
+        rows = order(at.positions) if isinstance(order, Layout) else order[at.positions]
+        return [Pull(at.moved(rows))]
+
+
+def sliced(node: Node, bounds: slice) -> Slice:
+    start, stop, step = (
+        None if bound is None else integer(bound, "a slice's bound")
+        for bound in (bounds.start, bounds.stop, bounds.step)
+    )
+    return Slice((node,), start, stop, 1 if step is None else step)

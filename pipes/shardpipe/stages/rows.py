@@ -1,0 +1,72 @@
+"""Stages that call a function on each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardpipe.block import Block
+from shardpipe.errors import name_of
+from shardpipe.index.hashing import combine
+from shardpipe.node import RowStage, Work, shown, stage
+from shardpipe.seeding import kept_generators, seed_generators
+from shardpipe.stages.columns import Selection
+
+
+@stage
+class Map(RowStage):
+    """`name` is the method that made it: several are a map, or begin with one."""
+
+    name: str
+    fn: Callable[..., Any]
+    selection: Selection = Selection()
+
+    def __repr__(self) -> str:
+        return shown(self.name, name_of(self.fn), *map(repr, self.selection.inputs))
+
+    @property
+    def calls_user(self) -> bool:
+        return True
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return self.selection.mapped(self.fn, blocks[0])
+
+
+@stage
+class _KeyedMap(Map):
+    seed: int = 0
+
+    @cached_property
+    def key(self) -> int:
+        # Two in a row must differ even if their seeds do not.
+        return combine(self.seed, sum(isinstance(node, _KeyedMap) for node in self.input.walk()))
+
+    def _seeds(self, work: Work) -> list[int]:
+        return work.keys.numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
+
+
+@stage
+class RandomMap(_KeyedMap):
+    """Calls `fn(row, rng)`."""
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        def call(row: Any, seed: int) -> Any:
+            return self.fn(row, np.random.Generator(np.random.PCG64(seed)))
+
+        return self.selection.mapped(call, blocks[0], self._seeds(work))
+
+
+@stage
+class SeededMap(_KeyedMap):
+    """Seeds the global generators for each row, so it must never run beside other threads."""
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        def call(*args: Any) -> Any:
+            seed_generators(args[-1])
+            return self.fn(*args[:-1])
+
+        with kept_generators():
+            return self.selection.mapped(call, blocks[0], self._seeds(work))

@@ -1,0 +1,149 @@
+"""Random orders and random splits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property, partial
+from itertools import accumulate
+from numbers import Real
+
+import numpy as np
+import torch
+
+from shardpipe.chunk import Chunk, Mark, regroup
+from shardpipe.errors import integer
+from shardpipe.index.hashing import Key, combine, extend
+from shardpipe.index.permutation import MAX_SIZE, permute
+from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, shown, stage
+
+_SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
+
+
+@stage
+class Shuffle(Node):
+    """A permutation of all rows or, where that cannot be, of each `buffer_size` in turn."""
+
+    seed: int
+    buffer_size: int
+    pinned: bool = False  # the same in every epoch
+
+    def __post_init__(self) -> None:
+        if not self.windowed and (self.size or 0) > MAX_SIZE:
+            raise ValueError(f"shuffle takes up to 2**62 rows, got {self.size}")
+
+    @property
+    def windowed(self) -> bool:
+        return not self.input.indexed or self.input.size == ENDLESS
+
+    @property
+    def identity(self) -> str:
+        return shown("shuffle", seed=self.seed, buffer_size=self.windowed and self.buffer_size)
+
+    @cached_property
+    def depth(self) -> int:
+        """The shuffles upstream. Two in a row must differ even if their seeds do not."""
+        return sum(isinstance(node, Shuffle) for node in self.input.walk())
+
+    def _key(self, epoch: Key) -> Key:
+        return combine(self.seed, self.depth, 0 if self.pinned else epoch)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        key = self._key(at.epoch)
+        if not self.windowed:
+            return [Pull(at.moved(permute(at.positions, self.size or 0, key)))]
+        window, within = at.positions // self.buffer_size, at.positions % self.buffer_size
+        within = permute(within, self.buffer_size, extend(key, window))
+        return [Pull(at.moved(window * self.buffer_size + within))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        number, used, inner = mark or (0, 0, None)
+        for chunk in regroup(flow.open(self.input, inner), self.buffer_size):
+            for start in range(0, len(chunk), self.buffer_size):
+                window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
+                key = extend(self._key(flow.epoch), number)
+                order = permute(torch.arange(used, len(window)), len(window), key)
+                yield window.take(order.numpy(), partial(_window_mark, window, number, used))
+                number, used = number + 1, 0
+
+
+def _window_mark(window: Chunk, number: int, used: int, count: int) -> Mark:
+    if used + count == len(window):
+        return [number + 1, 0, window.mark(len(window))]
+    return [number, used + count, window.mark(0)]
+
+
+@stage
+class Split(Node):
+    """The rows that a fixed permutation of `range(total)` has from `start` to `stop`."""
+
+    seed: int
+    total: int
+    start: int
+    stop: int
+
+    @property
+    def identity(self) -> str:
+        return shown("random_split", f"{self.start}:{self.stop} of {self.total}", seed=self.seed)
+
+    def length(self, *sizes: Size) -> Size:
+        return self.stop - self.start
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        rows = permute(at.positions + self.start, self.total, combine(self.seed, _SPLIT))
+        return [Pull(at.moved(rows))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        seen, inner = mark or (0, None)
+        for chunk in flow.open(self.input, inner):
+            rows = torch.arange(seen, min(seen + len(chunk), self.total))
+            drawn = permute(rows, self.total, combine(self.seed, _SPLIT), inverse=True).numpy()
+            kept = np.flatnonzero((self.start <= drawn) & (drawn < self.stop))
+            if len(kept):
+                yield chunk.counted(seen).keep(kept)
+            seen += len(chunk)
+            if seen > self.total:
+                break
+        if seen != self.total:
+            raise ValueError(
+                f"{self!r} at {self.site} was given total_length={self.total}, "
+                f"but the pipe has {'more' if seen > self.total else seen} rows"
+            )
+
+
+def split(
+    node: Node, weights: Mapping[Hashable, float], seed: int, total: int | None
+) -> dict[Hashable, Node]:
+    """One plan for each weight. Together they hold each row once."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(
+            f'random_split takes weights like {{"train": 9, "valid": 1}}, got {weights}'
+        )
+    values = weights.values()
+    if not all(isinstance(w, Real) and 0 <= w < math.inf for w in values) or not any(values):
+        raise ValueError(f"random_split needs weights of 0 or more, not all 0; got {weights}")
+    if not node.settled:
+        raise ValueError("random_split must come before sharding_filter, or it varies with ranks")
+    if node.size == ENDLESS or (total is None and node.size is None):
+        raise TypeError("random_split needs a finite pipe; if it is streamed, pass total_length=")
+    total = integer(node.size if total is None else total, "random_split(total_length)", 0)
+    if node.size not in (None, total):
+        raise ValueError(f"random_split got total_length={total} for a pipe of {node.size} rows")
+
+    sums = list(accumulate((Fraction(float(w)) for w in values), initial=Fraction()))
+    cuts = [round(total * part / sums[-1]) for part in sums]
+    # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
+    shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
+    pinned = _pin(node)
+    sides: dict[Hashable, Node] = {}
+    for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):
+        side = Split((pinned,), integer(seed, "random_split(seed)"), total, start, stop)
+        sides[name] = shuffles[-1].on(side) if shuffles else side
+    return sides
+
+
+def _pin(node: Node) -> Node:
+    node = node.on(*map(_pin, node.inputs))
+    return replace(node, pinned=True) if isinstance(node, Shuffle) else node

@@ -1,0 +1,181 @@
+"""The splits of a pass among ranks and among workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from shardpipe.block import Block, Dense
+from shardpipe.chunk import Chunk, Mark, regroup
+from shardpipe.node import At, Flow, Node, Pull, RowStage, Size, Work, shown, stage
+from shardpipe.stages.columns import Selection
+from shardpipe.stages.sharding import Share, Uneven
+
+PAD = "__pad__"
+
+
+@stage
+class Shard(Node):
+    """One rank's rows: those whose position in the whole epoch is `id` modulo `total`."""
+
+    share: Share
+    uneven: Uneven | None
+    contiguous: bool = False
+    batch: int = 1  # padding fills batches of this many rows
+
+    keeps_order = True
+
+    def __repr__(self) -> str:
+        part = f"{self.share.id} of {self.share.total}"
+        return shown("sharding_filter", part, uneven=self.uneven, contiguous=self.contiguous)
+
+    @property
+    def _turn(self) -> int:
+        """This rank's first position. A resume does not change whose a row is."""
+        return (self.share.id - self.input.behind) % self.share.total
+
+    def _count(self, size: Size, turn: int) -> Size:
+        if size is None:
+            return None
+        total = self.share.total
+        if self.uneven == "pad":
+            count = -(-size // (total * self.batch)) * self.batch
+        else:
+            count = size // total + (self.uneven != "drop" and turn < size % total)
+        return self.capped(count)
+
+    def length(self, *sizes: Size) -> Size:
+        return self._count(sizes[0], self._turn)
+
+    @property
+    def real(self) -> int:
+        """The outputs that are not padding."""
+        whole, rest = divmod(self.input.size or 0, self.share.total)
+        return whole + (self._turn < rest)
+
+    @cached_property
+    def spread(self) -> tuple[Size, Size]:
+        least, most = self.input.spread
+        return self._count(least, self.share.total - 1), self._count(most, 0)
+
+    @cached_property
+    def even(self) -> bool:
+        least, most = self.spread
+        return least == most if most is not None else self.ranks == 1 or self.uneven == "drop"
+
+    @cached_property
+    def ranks(self) -> int:
+        return self.share.total
+
+    @cached_property
+    def strict(self) -> bool:
+        return self.ranks > 1 and self.uneven != "allow"
+
+    @cached_property
+    def salt(self) -> int:
+        return self.input.salt * self.share.total + self.share.id
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        size = self.input.size or 0
+        if self.contiguous:
+            whole, rest = divmod(size, self.share.total)
+            rows = at.positions + (self._turn * whole + min(self._turn, rest))
+        else:
+            rows = at.positions * self.share.total + self._turn
+        if self.uneven == "pad" and size < 2**63:
+            rows = rows.clamp(max=size - 1)
+        return [Pull(at.moved(rows))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        return _deal(flow, self.input, mark, self.share, 1, drop=self.uneven == "drop")
+
+    @cached_property
+    def regrouped(self) -> bool:
+        return not self.contiguous
+
+    @cached_property
+    def behind(self) -> int:
+        return -(-self.input.behind // self.share.total)
+
+    def position(self, count: int) -> int | None:
+        if self.contiguous:
+            return None
+        return self.input.position(min(count, self.spread[1] or 0) * self.share.total)
+
+
+@stage
+class Turns(Node):
+    """One worker's rows: the workers take `run` of them each in turn."""
+
+    share: Share
+    run: int = 1
+
+    keeps_order = True
+
+    def __repr__(self) -> str:
+        return f"worker({self.share.id} of {self.share.total})"
+
+    def length(self, *sizes: Size) -> Size:
+        if sizes[0] is None:
+            return None
+        rounds, rest = divmod(sizes[0], self.share.total * self.run)
+        return rounds * self.run + min(max(rest - self.share.id * self.run, 0), self.run)
+
+    @cached_property
+    def regrouped(self) -> bool:
+        return False
+
+    @cached_property
+    def salt(self) -> int:
+        return self.input.salt * self.share.total + self.share.id
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        turn = at.positions // self.run * self.share.total + self.share.id
+        return [Pull(at.moved(turn * self.run + at.positions % self.run))]
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        return _deal(flow, self.input, mark, self.share, self.run, drop=False)
+
+
+def _deal(
+    flow: Flow, node: Node, mark: Mark, share: Share, run: int, drop: bool
+) -> Iterator[Chunk]:
+    """Marks fall at the ends of whole rounds, so that they are the same for all who take part."""
+    seen, inner = mark or (0, None)
+    cycle = share.total * run
+    for chunk in regroup(flow.open(node, inner), cycle, flush=not drop):
+        if drop and len(chunk) % cycle:
+            return
+        rows = np.flatnonzero(np.arange(seen, seen + len(chunk)) // run % share.total == share.id)
+        counted = chunk.counted(seen)
+        if share.total == 1:
+            yield counted
+        elif len(rows):
+            yield chunk.take(rows, partial(_round_mark, counted, run, cycle))
+        seen += len(chunk)
+
+
+def _round_mark(chunk: Chunk, run: int, cycle: int, count: int) -> Mark:
+    return chunk.mark(min(-(-count // run) * cycle, len(chunk)))
+
+
+@stage
+class FlagPadding(RowStage):
+    """Adds the column that tells padding from data. It follows the maps that follow its shard."""
+
+    def __repr__(self) -> str:
+        return f'flag_padding("{PAD}")'
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        shard = self.input
+        while not isinstance(shard, Shard):
+            shard = shard.input
+        if not all(isinstance(row, dict) for row in blocks[0].cut(0, 1).rows()):
+            raise TypeError(
+                f'uneven="pad" adds the column "{PAD}", so rows must be dicts; '
+                'map them to dicts before batch(), or use uneven="drop"'
+            )
+        flags = work.at.positions >= min(shard.real, 2**63 - 1)
+        return Selection((PAD,)).write(blocks[0], Dense(flags))

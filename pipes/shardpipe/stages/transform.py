@@ -1,0 +1,55 @@
+"""Any function from an iterable to an iterable, as a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import IterDataPipe
+
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import name_of
+from shardpipe.node import ENDLESS, Flow, Node, Size, stage
+from shardpipe.sources.iterable import chunked
+
+
+@stage
+class Transform(Node):
+    """The function's state is its own secret, so a resume replays it from the start."""
+
+    fn: Callable[[Any], Iterable[Any]]
+
+    streams = True
+
+    def __repr__(self) -> str:
+        return f"transform({name_of(self.fn)})"
+
+    @property
+    def identity(self) -> str:
+        return "transform()"
+
+    @property
+    def calls_user(self) -> bool:
+        return True
+
+    def length(self, *sizes: Size) -> Size:
+        return None
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        return chunked(self, lambda: iter(self.fn(Rows(flow, self.input))), flow, mark)
+
+
+class Rows(IterDataPipe[Any]):
+    """A node's outputs. It is a DataPipe because torch's DataPipes accept nothing else."""
+
+    def __init__(self, flow: Flow, node: Node) -> None:
+        self.flow, self.node = flow, node
+
+    def __iter__(self) -> Iterator[Any]:
+        for chunk in self.flow.open(self.node, None):
+            yield from chunk.block.rows()
+
+    def __len__(self) -> int:
+        if self.node.size is None or self.node.size == ENDLESS:
+            raise TypeError("the length of this pipe is unknown")
+        return self.node.size
