@@ -1,0 +1,1 @@
+"""Times shardpipe beside its peers, on data that it makes itself."""

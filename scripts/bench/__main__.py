@@ -1,0 +1,36 @@
+"""The command line: run the named workloads, print the report, and fail on a missed target."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import report, workloads
+
+
+def main() -> int:
+    known = [module.name for module in pkgutil.iter_modules(workloads.__path__)]
+    parser = argparse.ArgumentParser(
+        prog="scripts/benchmark", description="Time shardpipe beside its peers."
+    )
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(known)}")
+    names = parser.parse_args().names or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(known)}")
+
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # before a peer imports a cloud client
+    results = {}
+    for name in dict.fromkeys(names):
+        print(f"Running {name}", file=sys.stderr, flush=True)
+        workload = importlib.import_module(f"{workloads.__name__}.{name}")
+        with tempfile.TemporaryDirectory(prefix="shardpipe-bench-") as folder:
+            results[name] = workload.run(Path(folder))
+    print(report.table(results), report.machine(), sep="\n\n")
+    return int(any(result.met is False for rows in results.values() for result in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

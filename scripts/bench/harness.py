@@ -1,0 +1,134 @@
+"""Checks contenders, times them in turn, and holds ours against the fastest peer."""
+
+import gc
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.report import Result, rate
+
+REPEATS = 5
+SECONDS = 0.8
+
+Batches = Generator[Any, None, None]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`start()` yields batches without end, and `len(batch)` counts the rows of one.
+
+    Contenders of one name are set-ups of one library, of which the fastest is reported.
+    """
+
+    name: str
+    start: Callable[[], Batches]
+    setup: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.setup})" if self.setup else self.name
+
+
+class WrongOutput(Exception):
+    """A contender did not do the workload's job."""
+
+
+def require(condition: object, expected: str) -> None:
+    if not condition:
+        raise WrongOutput(f"expected {expected}")
+
+
+def with_workers(name: str, start: Callable[[int], Batches]) -> list[Contender]:
+    return [Contender(name, partial(start, count), f"{count} workers") for count in (0, 2)]
+
+
+def epochs(loader: Iterable[Any], set_epoch: Callable[[int], None] | None = None) -> Batches:
+    """Pass over `loader` again and again, so that starting an epoch is part of the cost."""
+    for epoch in itertools.count():
+        if set_epoch:
+            set_epoch(epoch)
+        empty = True
+        for batch in loader:
+            empty = False
+            yield batch
+        require(not empty, f"a batch in epoch {epoch}")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def _running(contender: Contender) -> Iterator[Batches]:
+    try:
+        with closing(contender.start()) as batches:
+            yield batches
+    except Exception as error:
+        error.add_note(f"in {contender.label}")
+        raise
+    gc.collect()  # some loaders stop their workers only when collected
+
+
+def _rate(batches: Batches) -> float:
+    next(batches)  # imports and the start of workers are not timed
+    rows, elapsed, start = 0, 0.0, time.perf_counter()
+    while elapsed < SECONDS:
+        rows += len(next(batches))
+        elapsed = time.perf_counter() - start
+    return rows / elapsed
+
+
+def race(
+    ours: Sequence[Contender],
+    peers: Sequence[Contender],
+    *,
+    check: Callable[[Batches], None],
+    target: float,
+    unit: str = "rows",
+) -> list[Result]:
+    """Median rates. The first of `ours` has to reach `target` times the fastest peer."""
+    samples: dict[Contender, list[float]] = {contender: [] for contender in (*ours, *peers)}
+    for contender in samples:
+        with _running(contender) as batches:
+            check(batches)
+    for repeat in range(REPEATS):  # in turn, so that a slow spell of the machine hits them all
+        print(f"  round {repeat + 1} of {REPEATS}", file=sys.stderr, flush=True)
+        for contender, rates in samples.items():
+            with _running(contender) as batches:
+                rates.append(_rate(batches))
+    medians = {contender: statistics.median(rates) for contender, rates in samples.items()}
+    return judge(ours, peers, medians, target, unit)
+
+
+def judge(
+    ours: Sequence[Contender],
+    peers: Sequence[Contender],
+    rates: dict[Contender, float],
+    target: float,
+    unit: str,
+) -> list[Result]:
+    best: dict[str, Contender] = {}
+    for peer in sorted(peers, key=rates.__getitem__, reverse=True):
+        best.setdefault(peer.name, peer)
+    fastest = max(rates[peer] for peer in peers)
+    results = []
+    for contender in (*ours, *best.values()):
+        ratio = rates[contender] / fastest
+        verdict = (f"{target:g}x", ratio >= target) if contender is ours[0] else ("", None)
+        measured = rate(rates[contender], unit)
+        results.append(Result(contender.label, measured, f"{ratio:.2f}x", *verdict))
+    return results

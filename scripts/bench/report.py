@@ -1,0 +1,50 @@
+"""Results as Markdown."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+PACKAGES = ["shardpipe", "torch", "numpy", "torchdata", "webdataset", "grain", "turboloader"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One line of the table; `met` is None where there is no target."""
+
+    name: str
+    measured: str
+    ratio: str = ""
+    target: str = ""
+    met: bool | None = None
+
+
+def rate(per_second: float, unit: str) -> str:
+    for scale, prefix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
+        if per_second >= scale:
+            return f"{per_second / scale:.4g} {prefix} {unit}/s"
+    return f"{per_second:.4g} {unit}/s"
+
+
+def table(results: dict[str, list[Result]]) -> str:
+    verdicts = {True: "met", False: "MISSED", None: ""}
+    rows = [["Workload", "Contender", "Measured", "To fastest peer", "Target", "Verdict"]]
+    for workload, lines in results.items():
+        rows += [[workload, r.name, r.measured, r.ratio, r.target, verdicts[r.met]] for r in lines]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+    return (
+        f"Hardware: {model[1] if model else platform.machine()}, {cores} cores, {memory:.0f} GiB, "
+        f"{platform.system()}.\nVersions: Python {platform.python_version()}, {versions}."
+    )
