@@ -1,0 +1,81 @@
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+SCRIPTS = Path(__file__).parent.parent / "scripts"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    return importlib.import_module
+
+
+def train(folder, *args):
+    command = [sys.executable, SCRIPTS / "train.py", *args]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_training_resumes_on_more_ranks_with_each_row_once(tmp_path):
+    tokens = np.random.default_rng(0).integers(0, 2**16, 3000, dtype=np.uint16)
+    tokens[:1001].tofile(tmp_path / "bare.bin")
+    header = np.zeros(256, np.int32)
+    header[:3] = 20240520, 1, 1999
+    (tmp_path / "headed.bin").write_bytes(header.tobytes() + tokens[1001:].tobytes())
+
+    result = train(tmp_path, "headed.bin", "bare.bin", "--length", "16")
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = 1001 // 16 + 1999 // 16
+    assert f"each of the {rows} rows was delivered exactly once" in result.stdout
+    assert re.findall(r"rank \d of (\d): [1-9]", result.stdout).count("3") == 3
+    assert re.findall(r"step (\d)/4  loss \d", result.stdout) == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["few.bin"], "found 3 rows of 128 tokens"),
+        (["few.bin", "--dtype", "int64"], "not a whole number of int64 tokens"),
+        (["few.bin", "--length", "1"], "--length of 2 or more"),
+        (["absent.bin"], "absent.bin is not a readable file"),
+    ],
+)
+def test_unusable_input_is_a_one_line_error(tmp_path, args, message):
+    np.arange(401, dtype=np.uint16).tofile(tmp_path / "few.bin")
+    result = train(tmp_path, *args)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and message in line
+
+
+@pytest.mark.parametrize(
+    ("delivered", "message"),
+    [
+        ([[0, 1], [2, 3]], "1 missing and 0 surplus"),
+        ([[0, 1], [2, 3], [2, 3], [2, 3]], "0 missing and 1 surplus"),
+        ([[0, 1], [0, 1], [2, 3]], "1 missing and 1 surplus"),
+        ([[1, 0], [2, 3], [2, 3]], "1 missing and 1 surplus"),
+    ],
+)
+def test_the_once_each_check_can_fail(script, delivered, message):
+    require_once_each = script("train").require_once_each
+    rows = np.array([[0, 1], [2, 3], [2, 3]], np.uint16)
+    require_once_each([rows], [rows[2:], rows[:2].astype(np.int64)])
+    with pytest.raises(SystemExit, match=message):
+        require_once_each([rows], [np.array(delivered)])
+
+
+@pytest.mark.parametrize(("rate", "met"), [(59, False), (60, True)])
+def test_the_benchmark_holds_us_to_the_fastest_setup_of_any_peer(script, rate, met):
+    harness = script("bench.harness")
+    ours = harness.Contender("ours", None)
+    peers = [*harness.with_workers("a", print), *harness.with_workers("b", print)]
+    rates = dict(zip([ours, *peers], [rate, 10, 5, 1, 20], strict=True))
+    results = harness.judge([ours], peers, rates, 3, "rows")
+    expected = [("ours", met), ("b (2 workers)", None), ("a (0 workers)", None)]
+    assert [(result.name, result.met) for result in results] == expected
