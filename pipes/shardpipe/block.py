@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, pairwise, repeat
 from typing import Any, Self, TypeAlias, final
 
@@ -41,11 +41,12 @@ class Block(ABC):
         """A quick estimate of the memory held."""
 
     def form(self) -> Hashable:
-        """Equal for blocks that `extended` can put end to end."""
+        """Equal for blocks that `joined` can put end to end."""
         return type(self)
 
+    @classmethod
     @abstractmethod
-    def extended(self, others: Sequence[Self]) -> Block: ...
+    def joined(cls, blocks: Sequence[Self]) -> Block: ...
 
 
 @final
@@ -71,8 +72,9 @@ class Objects(Block):
     def nbytes(self) -> int:
         return _weigh(self.items, depth=5)
 
-    def extended(self, others: Sequence[Self]) -> Block:
-        return Objects(list(chain(self.items, *(other.items for other in others))))
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        return Objects(list(chain.from_iterable(block.items for block in blocks)))
 
 
 @final
@@ -100,8 +102,9 @@ class Dense(Block):
     def form(self) -> Hashable:
         return self.tensor.dtype, self.tensor.shape[1:], self.tensor.device
 
-    def extended(self, others: Sequence[Self]) -> Block:
-        return Dense(torch.cat([block.tensor for block in [self, *others]]))
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        return Dense(torch.cat([block.tensor for block in blocks]))
 
 
 @final
@@ -138,9 +141,10 @@ class Columns(Block):
     def form(self) -> Hashable:
         return self.kind, tuple(self.columns)
 
-    def extended(self, others: Sequence[Self]) -> Block:
-        blocks = [self, *others]
-        return Columns({k: join([b.columns[k] for b in blocks]) for k in self.columns}, self.kind)
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        columns = {k: join([block.columns[k] for block in blocks]) for k in blocks[0].columns}
+        return Columns(columns, blocks[0].kind)
 
 
 @final
@@ -182,10 +186,10 @@ class Ragged(Block):
     def form(self) -> Hashable:
         return Ragged, self.stacked and self.values.form()
 
-    def extended(self, others: Sequence[Self]) -> Block:
-        blocks = [self, *others]
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
         offsets = offsets_of(np.concatenate([np.diff(block.offsets) for block in blocks]))
-        return replace(self, values=join([block.values for block in blocks]), offsets=offsets)
+        return Ragged(join([block.values for block in blocks]), offsets, blocks[0].stacked)
 
 
 @final
@@ -217,8 +221,9 @@ class Mixed(Block):
     def nbytes(self) -> int:
         return sum(part.nbytes() for part in self.parts)
 
-    def extended(self, others: Sequence[Self]) -> Block:
-        return _join_unlike((self, *others))
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        return _join_unlike(blocks)
 
 
 def join(blocks: Sequence[Block]) -> Block:
@@ -227,7 +232,7 @@ def join(blocks: Sequence[Block]) -> Block:
     if len(blocks) < 2:
         return blocks[0] if blocks else Objects([])
     if len({block.form() for block in blocks}) == 1:
-        return blocks[0].extended(blocks[1:])
+        return blocks[0].joined(blocks)
     return _join_unlike(blocks)
 
 

@@ -173,7 +173,9 @@ class Cycle(Node):
             return super().position(count)
         if not self.input.even or not self.input.size or not self.size:
             return None
-        turn, count = divmod(min(count, self.size), self.input.size)
+        if count >= self.size:
+            return self.extent
+        turn, count = divmod(count, self.input.size)
         within = self.input.position(count)
         return None if within is None else turn * self.input.extent + within
 
