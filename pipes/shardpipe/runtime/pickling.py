@@ -9,7 +9,9 @@ import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.heap import Arena
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -38,11 +40,29 @@ class _PlanPickler(_Pickler):
             self.dispatch_table = ChainMap(ForkingPickler(file).dispatch_table, self.dispatch_table)  # type: ignore[has-type]
         super().__init__(file)
         self._without_streams = without_streams
+        self.shared: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if get_spawning_popen() and isinstance(value, torch.UntypedStorage | Arena):
+            # Left to the outer pickler: pipes may share one, whose descriptor can go only once.
+            self.shared.append(value)
+            return _shared, (len(self.shared) - 1,)
         if self._without_streams and isinstance(value, Node) and value.streams:
             return type(None), ()
         return super().reducer_override(value)
+
+
+def _shared(number: int) -> Any:
+    raise NotImplementedError  # `_plan` puts its own in this one's place
+
+
+def _plan(data: bytes, shared: list[Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return shared.__getitem__ if found is _shared else found
+
+    return Unpickler(io.BytesIO(data)).load()
 
 
 class Portable:
@@ -55,8 +75,9 @@ class Portable:
         self.value, self._without_streams = value, without_streams
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _PlanPickler(file := io.BytesIO(), self._without_streams).dump(self.value)
-        return pickle.loads, (file.getvalue(),)
+        pickler = _PlanPickler(file := io.BytesIO(), self._without_streams)
+        pickler.dump(self.value)
+        return _plan, (file.getvalue(), pickler.shared)
 
 
 class _MessagePickler(_Pickler):
@@ -76,12 +97,20 @@ class _MessagePickler(_Pickler):
                 return _tensor, (data, value.dtype, tuple(value.shape))
         elif isinstance(value, Node):
             return _node, (self._numbers[id(value)],)
+        elif isinstance(value, type) and "<locals>" in value.__qualname__:
+            mark = id(value), value.__name__
+            return _local_class, (value.__base__, mark, cloudpickle.dumps(value))
         elif isinstance(value, Future):  # of a pool further upstream
             return _finished, (value.result(),)
         elif isinstance(value, Failure):
             return Failure, (_sendable(value.error), value.stage, value.place)
         elif isinstance(value, Iterator) and hasattr(value, "close"):  # a generator or a file
-            return iter, (list(value),)
+            items: list[Any] = []
+            try:
+                items.extend(value)
+            except Exception as error:
+                return _failing, (items, _sendable(error))
+            return iter, (items,)
         return super().reducer_override(value)
 
 
@@ -90,6 +119,12 @@ NODES: list[Node] = []  # in a pool's process, the nodes that its tasks name by 
 
 def _node(number: int) -> Node:
     return NODES[number]
+
+
+def _local_class(base: type, mark: tuple[int, str], copy: bytes) -> Any:
+    """A class has one address on both sides of a fork. Its copy would not be the same class."""
+    known: list[type] = type.__subclasses__(base)
+    return next((k for k in known if (id(k), k.__name__) == mark), None) or pickle.loads(copy)
 
 
 def _finished(result: Any) -> Future[Any]:
@@ -102,16 +137,27 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
+def _failing(items: list[Any], error: Exception) -> Iterator[Any]:
+    yield from items
+    raise error
+
+
 def _sendable(error: Exception) -> Any:
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    if frames:
-        error.add_note(f"  raised in a prefetch process, at:\n{frames.rstrip()}")
-    try:
+    if error.__traceback__:  # neither that nor the cause is pickled
+        report = "".join(traceback.format_exception(error))
+        error.add_note(f"  raised in a prefetch process:\n{report.rstrip()}")
+    with suppress(Exception):  # its __init__ may take other arguments than it passes on
         if pickle.loads(cloudpickle.dumps(error)).args == error.args:
             return error
-    except Exception:  # its __init__ takes other arguments than it passes on
-        pass
     return _Rebuilt(error)
+
+
+def _or_repr(value: Any) -> Any:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
 
 
 class _Rebuilt:
@@ -119,7 +165,8 @@ class _Rebuilt:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _error, (type(self._error), self._error.args, vars(self._error))
+        fields = {name: _or_repr(value) for name, value in vars(self._error).items()}
+        return _error, (type(self._error), tuple(map(_or_repr, self._error.args)), fields)
 
 
 def _error(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import multiprocessing
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,16 +28,16 @@ from shardpipe.stages.running import Prefetch
 _log = logging.getLogger("shardpipe")
 
 
-def _threads(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, "shardpipe", partial(NESTED.set, True))
+def _threads(workers: int, name: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, name, partial(NESTED.set, True))
 
 
 class Pool:
     """Runs what lies upstream of one `prefetch`. Each process is driven by two threads."""
 
-    def __init__(self, node: Prefetch, seed: int) -> None:
+    def __init__(self, node: Prefetch, seed: int, name: str) -> None:
         self.node, self.workers = node, node.workers
-        self.threads = _threads(self.workers * (2 if node.processes else 1))
+        self.threads = _threads(self.workers * (2 if node.processes else 1), name)
         self.processes: list[Process] = []
         self._idle: SimpleQueue[Process] = SimpleQueue()
         self._seeds = map(partial(combine, seed), count())
@@ -69,6 +70,7 @@ class Pools:
 
     def __init__(self, plan: Node, epoch: int) -> None:
         self._plan, self._pid = plan, os.getpid()
+        self._name = f"shardpipe-{id(self):x}"  # of its threads
         self._seed = combine(torch.initial_seed(), plan.salt, epoch)
         self._pools: dict[Node, Pool] = {}
         self._readers: set[ThreadPoolExecutor] = set()
@@ -83,7 +85,7 @@ class Pools:
                 alike = (
                     p for p in served if (p.node.site, repr(p.node)) == (node.site, repr(node))
                 )
-                pool = next(alike, None) or Pool(node, combine(self._seed, len(served)))
+                pool = next(alike, None) or Pool(node, combine(self._seed, len(served)), self._name)
                 self._pools[node] = pool
                 served.setdefault(pool, []).extend(node.walk())
         try:
@@ -104,8 +106,10 @@ class Pools:
             executor.shutdown(wait=False, cancel_futures=True)
         for process in processes:
             process.kill()
+        # The collector may run this on one of these very threads.
+        outside = not threading.current_thread().name.startswith(self._name)
         for executor in executors:
-            executor.shutdown(wait=not NESTED.get())  # the collector may run this on one of them
+            executor.shutdown(wait=outside)
         for process in processes:
             process.close()
 
@@ -114,11 +118,12 @@ class Pools:
 
     def read_ahead(self, chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
         """Pull `chunks` on a thread of their own, at least two and about `rows` rows ahead."""
-        self._readers.add(reader := _threads(1))
+        self._readers.add(reader := _threads(1, self._name))
         ahead = deque(reader.submit(next, chunks, None) for _ in range(2))
         while chunk := ahead.popleft().result():
-            while len(ahead) < max(2, min(rows // len(chunk), 2 * len(ahead) + 2)):
-                ahead.append(reader.submit(next, chunks, None))
+            # One more at a time, because the first chunks are smaller than those to come.
+            wanted = max(2, min(rows // len(chunk), len(ahead) + 2))
+            ahead.extend([reader.submit(next, chunks, None) for _ in range(wanted - len(ahead))])
             yield chunk
         reader.shutdown()
         self._readers.discard(reader)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.block import Objects
+from shardpipe.block import Block, Objects
 from shardpipe.errors import add_context
 from shardpipe.node import Node
 from shardpipe.runtime import pickling
@@ -71,6 +71,7 @@ class Process:
 
     def close(self) -> None:
         self._process.join()
+        self._process.close()  # a traceback may keep this object for long
         self._socket.close()
 
 
@@ -88,9 +89,21 @@ def _serve(parent: socket.socket, parents_end: socket.socket, nodes: Any) -> Non
             try:
                 message = pickling.dumps(outcome, {})
             except Exception as error:
-                failure = Failure(error, "prefetch(), sending rows from a process", task.where(0))
-                message = pickling.dumps(Outcome(Objects([]), 0, failure), {})
+                good = _sendable_rows(outcome.block)
+                stage = "prefetch(), sending rows from a process"
+                failure = Failure(error, stage, task.where(len(good)))
+                message = pickling.dumps(Outcome(good, 0, failure), {})
             _send(parent, message)
+
+
+def _sendable_rows(block: Block) -> Block:
+    """The rows before the first that does not pickle; none, if the fault does not recur."""
+    for row in range(len(block)):
+        try:
+            pickling.dumps(block.cut(row, row + 1), {})
+        except Exception:
+            return block.cut(0, row)
+    return Objects([])
 
 
 def _send(peer: socket.socket, parts: list[Any]) -> None:
