@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import find_worker
@@ -46,6 +46,12 @@ class _Process:
     def __init__(self, parent: _Parent | None = None) -> None:
         self.parent, self.lock, self.births = parent, threading.RLock(), dict[int, int]()
         self.file: int | None = None
+        self.spawning = WeakKeyDictionary[Any, tuple[Any, int, int]]()
+
+    def count_birth(self) -> tuple[int, int]:
+        thread = threading.get_ident()
+        self.births[thread] = self.births.get(thread, 0) + 1
+        return thread, self.births[thread]
 
     def shared_file(self) -> int:
         with self.lock:
@@ -75,8 +81,7 @@ def _entries(file: int) -> Iterator[dict[int, _Entry]]:
 def _before_fork() -> None:
     if not _ledgers:
         return
-    thread = threading.get_ident()
-    _process.births[thread] = _process.births.get(thread, 0) + 1
+    _process.count_birth()
     # A child that is no worker, such as a rank, goes on from its own copies.
     with _entries(_process.shared_file()) as entries:
         for key in list(entries):
@@ -97,26 +102,24 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 class Ledger:
-    def __init__(
-        self, coming: Place, key: int | None = None, parent: _Parent | None = None
-    ) -> None:
-        self.entry, self._parent = _Entry(coming), parent
+    def __init__(self, coming: Place, key: int | None = None) -> None:
+        self.entry = _Entry(coming)
         self._key = uuid.uuid4().int if key is None else key
-        self._spawns = 0
         # In a worker: the passes opened and begun, and what it was told for itself alone.
         self._opened = self._begun = 0
         self._own: dict[int, Place] = {}
         _ledgers[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not get_spawning_popen():
+        if not (child := get_spawning_popen()):
             return Ledger, (self.peek(),)
-        self._spawns += 1
-        return _spawned, (self.peek(), self._key, DupFd(_process.shared_file()), self._spawns)
+        if child not in _process.spawning:  # it may take several pipes, but a descriptor only once
+            _process.spawning[child] = DupFd(_process.shared_file()), *_process.count_birth()
+        return _spawned, (self.peek(), self._key, *_process.spawning[child])
 
     @contextmanager
     def _edit(self) -> Iterator[_Entry]:
-        parent = (self._parent or _process.parent) if find_worker() else None
+        parent = _process.parent if find_worker() else None
         file = parent.file if parent else _process.file
         if file is None:
             with _process.lock:
@@ -127,7 +130,7 @@ class Ledger:
                 yield self.entry
 
     def _claim(self, number: int) -> tuple[int, ...] | None:
-        worker, parent = find_worker(), self._parent or _process.parent
+        worker, parent = find_worker(), _process.parent
         return (parent.thread, parent.birth - worker.id, number) if worker and parent else None
 
     def open(self) -> int:
@@ -169,5 +172,6 @@ class Ledger:
             return entry.by_workers and not find_worker()
 
 
-def _spawned(coming: Place, key: int, file: Any, birth: int) -> Ledger:
-    return Ledger(coming, key, _Parent(file.detach(), 0, birth))
+def _spawned(coming: Place, key: int, file: Any, thread: int, birth: int) -> Ledger:
+    _process.parent = _Parent(file.detach(), thread, birth)
+    return Ledger(coming, key)

@@ -17,6 +17,8 @@ from shardpipe.stages.sharding import WHOLE, Share, share_of
 
 # True while a pipe runs its user's code. A pipe used there is part of one row, and is not split.
 NESTED = ContextVar("nested", default=False)
+# A DataLoader may be started from such code, and its workers must still split their own pipe.
+os.register_at_fork(after_in_child=lambda: NESTED.set(False))
 
 
 class Ranks(NamedTuple):
