@@ -1,0 +1,105 @@
+"""A torchrun job. Each rank writes what it saw to FOLDER/RANK.json, for the test to judge."""
+
+import itertools
+import json
+import logging
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+
+
+def training():
+    return sp.arange(50).shuffle(seed=7).sharding_filter().batch(global_size=8)
+
+
+def lockstep(batches):
+    """The batches, with a collective in each step: one step too many on any rank would fail."""
+    seen = []
+    for batch in itertools.chain(batches, [None]):
+        going = torch.tensor(int(batch is not None))
+        dist.all_reduce(going)
+        assert int(going) in (0, dist.get_world_size()), "a rank ran out before the others"
+        seen.append(batch)
+    return seen[:-1]
+
+
+def refusal(action):
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
+
+
+def workers(pipe, count=2, method="fork"):
+    return DataLoader(pipe, batch_size=None, num_workers=count, multiprocessing_context=method)
+
+
+def two_ranks(seen, folder):
+    seen["spawned"] = lockstep(workers(sp.arange(12).sharding_filter(), 1, "spawn"))
+    pipe = training()
+    pipe.load_state_dict(json.loads((folder / "state.json").read_text()))
+    seen["resumed"] = [lockstep(pipe), lockstep(pipe)]
+
+    from accelerate import Accelerator
+
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
+    accelerator = Accelerator(cpu=True)
+
+    def prepared(pipe):
+        batches = accelerator.prepare(DataLoader(pipe, batch_size=2))
+        return [row for batch in batches for row in batch.tolist()]
+
+    seen["accelerate"] = refusal(lambda: list(sp.arange(16).sharding_filter()))
+    seen["prepared"] = prepared(sp.arange(16).unsharded())
+
+
+def four_ranks(seen, folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    seen["mesh"] = lockstep(workers(sp.arange(8).sharding_filter(mesh=mesh["dp"])))
+    seen["whole mesh"] = refusal(lambda: sp.arange(8).sharding_filter(mesh=mesh))
+    pipe = training()
+    lockstep(pipe)
+    seen["stopped"] = lockstep(itertools.islice(pipe, 2))
+    seen["state"] = pipe.state_dict()
+
+
+def main(folder):
+    logged = []
+    logger = logging.getLogger("shardpipe")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(lambda record: logged.append(record.getMessage()))
+
+    early = sp.arange(12).sharding_filter()
+    seen = {"variables": list(early)}
+    dist.init_process_group("gloo", timeout=timedelta(seconds=100))
+    os.environ.update(RANK="0", WORLD_SIZE="1")  # from here on, only the group knows
+    torch.manual_seed(dist.get_rank())
+
+    seen["group"], seen["length"] = list(early), len(early)
+    seen["shuffled"] = lockstep(workers(sp.arange(12).shuffle().sharding_filter()))
+    seen["tails"] = [lockstep(sp.arange(n).sharding_filter().batch(3)) for n in range(4, 40)]
+    seen["tail in workers"] = lockstep(workers(sp.arange(25).sharding_filter().batch(3)))
+    seen["dropped"] = lockstep(sp.from_iterable(range(13)).sharding_filter(uneven="drop"))
+    seen["unsharded"] = list(sp.arange(3).unsharded())
+    seen["nested"] = list(sp.arange(4).sharding_filter().map(lambda _: sum(sp.arange(5))))
+    seen["no filter"] = refusal(lambda: next(iter(sp.arange(12))))
+    seen["tail"] = refusal(lambda: next(iter(sp.arange(13).sharding_filter())))
+    seen["stream"] = refusal(lambda: next(iter(early.filter(lambda x: x > 2))))
+    seen["logged"] = logged
+    {2: two_ranks, 4: four_ranks}[dist.get_world_size()](seen, folder)
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
