@@ -36,20 +36,23 @@ class Region:
 
 
 class Records:
-    """Rows of one dtype and shape, `step` bytes apart, in each of several files."""
+    """Rows of one dtype and shape in several files, end to end or `stride` values apart."""
 
-    def __init__(self, files: Sequence[File], regions: Sequence[Region], step: int) -> None:
-        self.mapped, self.regions, self.step = MappedFiles(files), regions, step
-        self.dtype, self.shape = regions[0].dtype, regions[0].shape[1:]
+    def __init__(self, files: Sequence[File], regions: Sequence[Region], stride: int = 0) -> None:
+        self.mapped, self.regions = MappedFiles(files), regions
+        # A file with no rows has whatever type its writer fell back on.
+        first = next((i for i, region in enumerate(regions) if region.shape[0]), 0)
+        self.dtype, self.shape = regions[first].dtype, regions[first].shape[1:]
+        self.step = (stride or math.prod(self.shape)) * self.dtype.itemsize  # bytes
         for file, region in zip(files, regions, strict=True):
-            if (region.dtype, region.shape[1:]) != (self.dtype, self.shape):
+            if region.shape[0] and (region.dtype, region.shape[1:]) != (self.dtype, self.shape):
                 raise ValueError(
                     f"{file.path} has rows of {region.dtype} {region.shape[1:]}, "
-                    f"but {files[0].path} has {self.dtype} {self.shape}"
+                    f"but {files[first].path} has {self.dtype} {self.shape}"
                 )
         self.firsts = offsets_of(np.array([region.shape[0] for region in regions]))
         offsets = np.array([region.offset for region in regions])
-        self._bases = self.mapped.starts[:-1] + offsets - self.firsts[:-1] * step
+        self._bases = self.mapped.starts[:-1] + offsets - self.firsts[:-1] * self.step
         self._fortran = any(region.fortran for region in regions)
 
     def __len__(self) -> int:
@@ -137,8 +140,7 @@ class ReadTokens(Node):
 
 def npy_records(paths: Paths) -> Records:
     files = find_files(paths, (".npy",))
-    regions = [_npy_region(file) for file in files]
-    return Records(files, regions, math.prod(regions[0].shape[1:]) * regions[0].dtype.itemsize)
+    return Records(files, [_npy_region(file) for file in files])
 
 
 def _npy_region(file: File) -> Region:
@@ -172,7 +174,7 @@ def token_windows(paths: Paths, length: int, dtype: DTypeLike, stride: int) -> R
         tokens = _token_region(file, bare)
         count = max((tokens.shape[0] - length) // stride + 1, 0)
         regions.append(Region(tokens.offset, tokens.dtype, (count, length)))
-    return Records(files, regions, stride * regions[0].dtype.itemsize)
+    return Records(files, regions, stride)
 
 
 def _token_region(file: File, bare: np.dtype[Any]) -> Region:

@@ -25,14 +25,17 @@ from shardpipe.pace import Pace
 @stage
 class FromIterable(Node):
     items: Iterable[Any]
-    passes: list[int] = field(default_factory=list)  # shared by all copies of the node
+    # Shared by all copies of the node: the passes that left the iterable away from its start, and
+    # its own state before the first.
+    passes: list[int] = field(default_factory=list)
+    origin: list[Any] = field(default_factory=list)
 
     streams = True
 
     def __post_init__(self) -> None:
         if isinstance(self.items, set | frozenset):
             raise TypeError("a set's order differs between processes; pass sorted(items)")
-        if not hasattr(self.items, "__iter__") and not hasattr(self.items, "__getitem__"):
+        if not any(hasattr(type(self.items), name) for name in ("__iter__", "__getitem__")):
             remedy = "; pass what it returns" if callable(self.items) else ""
             raise TypeError(f"from_iterable needs an iterable, got {self.items!r}{remedy}")
 
@@ -60,14 +63,19 @@ class FromIterable(Node):
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         items: Any = self.items
         stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
-        if isinstance(items, Iterator) and not stateful:
-            if self.passes:
-                raise RuntimeError(
-                    f"from_iterable at {self.site} has an iterator, which an earlier pass has "
-                    "used; pass a list, or an object whose __iter__ starts anew"
-                )
-            self.passes.append(flow.epoch)
-        return chunked(self, partial(iter, items), flow, mark, items if stateful else None)
+        if stateful and not self.origin:
+            self.origin.append(copy.deepcopy(items.state_dict()))
+        elif stateful and self.passes:  # or it would go on after rows that were only read ahead
+            items.load_state_dict(copy.deepcopy(self.origin[0]))
+        elif isinstance(items, Iterator) and self.passes:
+            raise RuntimeError(
+                f"from_iterable at {self.site} has an iterator, which an earlier pass has "
+                "used; pass a list, or an object whose __iter__ starts anew"
+            )
+        self.passes[:] = [flow.epoch]
+        yield from chunked(self, partial(iter, items), flow, mark, items if stateful else None)
+        if not isinstance(items, Iterator):
+            self.passes.clear()
 
 
 def chunked(

@@ -82,6 +82,8 @@ class FromArrays(Node):
                     f"{what} must be a tensor or a NumPy array, got a {type(array).__name__}; "
                     "convert it, or use from_sequence"
                 )
+            if isinstance(array, Tensor) and array.layout != torch.strided:
+                raise TypeError(f"{what} is {array.layout}; use to_dense(), or from_sequence")
             if not array.ndim:
                 raise ValueError(f"{what} has no axis of rows")
         common_length("from_arrays", {name: len(array) for name, array in self.arrays.items()})
@@ -114,8 +116,9 @@ def block_of(array: NDArray[Any]) -> Block:
     if isinstance(array, np.ma.MaskedArray):
         return Objects(array.tolist())
     if array.dtype.kind in "biufc" and array.dtype.char not in "gG":
-        native = array.dtype.newbyteorder("=")
-        return Dense(torch.from_numpy(np.ascontiguousarray(array, native)))
+        # Named by its size, because torch knows only one of the two C types that are uint64.
+        native = np.dtype(f"{array.dtype.kind}{array.dtype.itemsize}")
+        return Dense(torch.from_numpy(np.ascontiguousarray(array, native).view(native)))
     return Objects(array.tolist() if array.dtype.kind in "OSTU" else list(array))
 
 

@@ -1,0 +1,124 @@
+"""Plain iterables."""
+
+import json
+from itertools import islice
+
+import pytest
+
+import shardpipe as sp
+from jobs.parts import drain, loader
+
+
+class Cursor:
+    """Keeps its own place, and goes back to the start when it ends."""
+
+    def __init__(self, n):
+        self.n, self.place, self.read = n, 0, []
+
+    def __iter__(self):
+        while self.place < self.n:
+            self.read.append(self.place)
+            self.place += 1
+            yield self.place - 1
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def state_after(pipe, count):
+    list(islice(pipe, count))
+    return json.loads(json.dumps(pipe.state_dict()))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 100, 5000, 8999, 9000])
+def test_a_stateful_iterable_resumes_through_its_own_state(count):
+    pipe = sp.from_iterable(cursor := Cursor(9000))
+    pipe.load_state_dict(state_after(sp.from_iterable(Cursor(9000)), count))
+    assert list(pipe) == list(range(count, 9000))
+    assert cursor.read[0] >= count - 2000
+    assert list(pipe) == list(range(9000))
+
+
+@pytest.mark.parametrize("count", [0, 1, 50])
+def test_a_state_rewinds_an_iterable_that_has_gone_further(count):
+    pipe = sp.from_iterable(Cursor(2000))
+    state = state_after(sp.from_iterable(Cursor(2000)), count)
+    list(islice(pipe, 700))
+    pipe.load_state_dict(state)
+    assert list(pipe) == list(range(count, 2000))
+
+
+def test_reading_ahead_costs_a_stateful_iterable_no_rows_after_a_break():
+    pipe = sp.from_iterable(Cursor(2000))
+    list(islice(pipe, 700))
+    assert list(pipe) == list(range(2000))
+
+
+def test_a_stateful_iterator_is_rewound_for_each_epoch():
+    class Counter(Cursor):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.place == self.n:
+                raise StopIteration
+            self.place += 1
+            return self.place
+
+    assert list(sp.from_iterable(Counter(3)).cycle(2)) == [1, 2, 3] * 2
+
+
+def test_a_plain_iterable_is_replayed():
+    pipe = sp.from_iterable(x for x in range(9))
+    pipe.load_state_dict(state_after(sp.from_iterable(iter(range(9))), 4))
+    assert list(pipe) == [4, 5, 6, 7, 8]
+
+
+def test_a_used_iterator_is_an_error_and_no_empty_epoch():
+    source = sp.from_iterable(iter("abc"))
+    assert list(source.map(str.upper)) == ["A", "B", "C"]
+    with pytest.raises(RuntimeError, match=r"test_iterable.py:\d+ has an iterator"):
+        list(source)
+
+
+def test_the_length_is_the_iterables_own_or_unknown():
+    assert len(sp.from_iterable({"a": 1, "b": 2}).batch(3)) == 1
+    with pytest.raises(TypeError, match="not known"):
+        len(sp.from_iterable(Cursor(3)))
+
+
+@pytest.mark.parametrize("claimed", [3, 8])
+def test_a_wrong_length_is_reported(claimed):
+    class Liar(Cursor):
+        def __len__(self):
+            return claimed
+
+    with pytest.raises(ValueError, match=rf"len\(\) is {claimed}, but it gave 5"):
+        list(sp.from_iterable(Liar(5)))
+
+
+def test_an_error_follows_the_items_before_it():
+    seen = []
+    with pytest.raises(ZeroDivisionError, match=r"test_iterable.py:\d+, on item 20"):
+        seen.extend(sp.from_iterable(x + 0 // (20 - x) for x in range(30)))
+    assert seen == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("items", "message"), [({1}, "sorted"), (5, "got 5"), (list, "pass what it returns")]
+)
+def test_bad_iterables_are_refused_when_built(items, message):
+    with pytest.raises(TypeError, match=message):
+        sp.from_iterable(items)
+
+
+def test_an_open_file_is_read_alone_and_refused_in_workers(tmp_path):
+    (tmp_path / "lines").write_text("a\nb\n")
+    with open(tmp_path / "lines") as file:
+        with pytest.raises(ValueError, match="open file"):
+            drain(loader(sp.from_iterable(file)))
+        assert list(sp.from_iterable(file)) == ["a\n", "b\n"]
