@@ -32,40 +32,61 @@ def find_files(paths: Paths, suffixes: tuple[str, ...]) -> tuple[File, ...]:
     if not entries:
         raise ValueError("the list of files is empty")
     found = [path for entry in entries for path in _expand(os.fspath(entry), suffixes)]
-    return tuple(File(os.path.abspath(path), os.path.getsize(path)) for path in found)
+    return tuple(File(path, os.path.getsize(path)) for path in found)
 
 
 def _expand(entry: str, suffixes: tuple[str, ...]) -> list[str]:
     if "://" in entry:
         raise ValueError(f"only local files can be read, got a {entry.split('://')[0]}:// URL")
-    entry = os.path.expanduser(entry)
-    literal = os.path.exists(entry)
+    root, rest = _existing_part(os.path.expanduser(entry))
     found: list[str] = []
-    for pattern in [entry] if literal else bracex.expand(entry, limit=_MOST_EXPANDED) or [entry]:
-        if os.path.exists(pattern):
-            matches = [pattern]
-        else:
-            matches = [m for m in glob.glob(pattern, recursive=True) if _is_data(m)]
+    for pattern in bracex.expand(rest, limit=_MOST_EXPANDED) or [rest]:
+        path = os.path.join(root, pattern) if pattern else root
+        matches = _matches(*_existing_part(path))
         files = [file for match in matches for file in _files_in(match, suffixes)]
         if not files and matches:
-            raise FileNotFoundError(f"{pattern} holds no {' or '.join(suffixes)} file")
+            raise FileNotFoundError(f"{path} holds no {' or '.join(suffixes)} file")
         if not files:
-            raise FileNotFoundError(f"no file matches {pattern!r} (from {os.getcwd()})")
+            raise FileNotFoundError(f"no file matches {path!r} (from {os.getcwd()})")
         found += files
     # `**` finds a file both itself and through its folder.
-    return sorted(set(map(os.path.normpath, found)), key=_natural)
+    return sorted(set(map(_absolute, found)), key=_natural)
+
+
+def _existing_part(path: str) -> tuple[str, str]:
+    """The start of a path that exists, and so is no pattern whatever it holds; and the rest."""
+    root = path
+    while root and not os.path.exists(root):
+        root = os.path.dirname(root)
+    return root, path[len(root) :].lstrip(os.sep)
+
+
+def _matches(root: str, pattern: str) -> list[str]:
+    if not pattern:
+        return [root] if root else []
+    spelled = {"", *pattern.split(os.sep)}
+    return [
+        os.path.join(root, match)
+        for match in glob.glob(pattern, root_dir=root or None, recursive=True)
+        if all(name in spelled or _is_data(name) for name in match.split(os.sep))
+    ]
+
+
+def _absolute(path: str) -> str:
+    # Only the system knows where `..` leads after a link.
+    folder, name = os.path.split(path)
+    return os.path.abspath(os.path.join(os.path.realpath(folder), name) if ".." in folder else path)
 
 
 def _files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    inside = [entry.path for entry in os.scandir(path) if _is_data(entry.path)]
+    inside = [entry.path for entry in os.scandir(path) if _is_data(entry.name)]
     wanted = (p for p in inside if os.path.isdir(p) or p.lower().endswith(suffixes))
     return [file for entry in wanted for file in _files_in(entry, suffixes)]
 
 
-def _is_data(path: str) -> bool:
-    name = os.path.basename(path.rstrip(os.sep))
+def _is_data(name: str) -> bool:
     return not name.startswith((".", "_SUCCESS", "_temporary", "__MACOSX"))
 
 

@@ -1,0 +1,57 @@
+"""Mapped files, as the readers use them."""
+
+import mmap
+import os
+import pickle
+import resource
+
+import numpy as np
+import pytest
+
+import shardpipe as sp
+
+
+def test_more_files_than_descriptors(tmp_path):
+    for number in range(2000):
+        np.save(tmp_path / f"{number}.npy", [2 * number, 2 * number + 1])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        rows = list(sp.read_npy(tmp_path).shuffle())
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert rows == list(sp.arange(4000).shuffle())
+
+
+def test_files_that_end_at_or_beside_a_page_border(tmp_path):
+    random, parts = np.random.default_rng(0), []
+    for number, change in enumerate([0, 1, -1, 0]):
+        parts.append(random.integers(256, size=mmap.PAGESIZE + change, dtype="u1"))
+        parts[-1].tofile(tmp_path / f"{number}.bin")
+    batch = sp.read_tokens(tmp_path, 1, "uint8").batch(5 * mmap.PAGESIZE).collate()[0]
+    assert batch["input_ids"].flatten().tolist() == np.concatenate(parts).tolist()
+
+
+def test_a_pickle_holds_no_data_and_needs_no_working_directory(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", np.arange(100_000))
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        pipe = sp.read_npy("a.npy")
+    assert pipe[-1] == 99_999
+    data = pickle.dumps(pipe)
+    assert len(data) < 5000 and pickle.loads(data)[-2] == 99_998
+
+
+def test_a_file_that_changes_between_passes_is_noticed(tmp_path):
+    np.save(path := tmp_path / "a.npy", [1, 2])
+    pipe = sp.read_npy(path)
+    assert list(pipe) == [1, 2]
+    np.save(tmp_path / "b.npy", [3, 4])
+    os.replace(tmp_path / "b.npy", path)
+    assert list(pipe) == [3, 4]
+    np.save(path, [5])
+    with pytest.raises(OSError, match=r"a\.npy had 144 bytes.* 136 now"):
+        list(pipe)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=r"a\.npy"):
+        list(pipe)
