@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import redirect_stdout
 from itertools import islice
@@ -30,16 +31,17 @@ def dump(target: str, limit: int | None, length: int | None, dtype: str, traceba
     from shardpipe.cli.jsonl import to_json
     from shardpipe.cli.target import load_target
 
-    out = sys.stdout.buffer
     try:
-        with redirect_stdout(sys.stderr):  # what the user's code prints is not data
+        # What the user's code prints is not data, even from C or from another process.
+        with open(os.dup(1), "wb") as out, redirect_stdout(sys.stderr):
+            os.dup2(2, 1)
             for output in islice(load_target(target, length, dtype), limit):
                 out.write(to_json(output) + b"\n")
-        out.flush()
     except BrokenPipeError:
         raise  # click ends quietly
     except Exception as error:
         if traceback:
             raise
-        lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])[-1:]]
+        notes = [note for note in getattr(error, "__notes__", []) if "\n" not in note]
+        lines = [f"{type(error).__name__}: {error}", *notes]
         raise click.ClickException(" ".join(" ".join(lines).split())) from None
