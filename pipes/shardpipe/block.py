@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise, repeat
+from itertools import chain, compress, pairwise, repeat
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -67,6 +67,10 @@ class Objects(Block):
 
     def take(self, index: Ints) -> Block:
         items = self.items
+        if len(index) > 256 and len(items) < 8 * len(index) and (index[1:] > index[:-1]).all():
+            mask = np.zeros(len(items), bool)  # a filter's rows: no int object is made for any
+            mask[index] = True
+            return Objects(list(compress(items, mask.tobytes())))
         return Objects([items[i] for i in index.tolist()])
 
     def nbytes(self) -> int:
@@ -261,13 +265,13 @@ def spans(starts: Ints, offsets: Ints) -> Ints:
 
 
 def _weigh(value: Any, depth: int) -> int:
-    if isinstance(value, int | float) or not depth:
+    if isinstance(value, (int, float)) or not depth:
         return 32
-    if isinstance(value, str | bytes | bytearray):
+    if isinstance(value, (str, bytes, bytearray)):
         return 48 + len(value)
     if isinstance(value, dict):
         value = tuple(value.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         sample = value[:: len(value) // (2 if isinstance(value, list) else 16) + 1]
         return 64 + len(value) * sum(_weigh(x, depth - 1) for x in sample) // max(len(sample), 1)
     if isinstance(value, Tensor):

@@ -25,7 +25,8 @@ def test_explain_describes_a_pipe_that_lacks_a_filter(monkeypatch):
 def test_progress_counts_from_the_resumed_step_on_the_first_rank():
     def shown(rank):
         pipe = sp.arange(40).sharding_filter(rank=rank, world_size=2).batch(2)
-        assert len(list(pipe.progress(file=(file := io.StringIO())).seek(4))) == 6
+        file = io.StringIO()
+        assert len(list(pipe.progress(file=file).seek(4))) == 6
         return file.getvalue()
 
     assert "4/10" in shown(0) and "10/10" in shown(0)

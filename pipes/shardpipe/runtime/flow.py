@@ -16,7 +16,7 @@ from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import add_context
 from shardpipe.index.hashing import combine
 from shardpipe.node import Node, positions
-from shardpipe.pace import Pace
+from shardpipe.pace import BURST_ROWS, Pace
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.task import Failure, Given, Step, Task, locate, over, row_keys
 from shardpipe.runtime.topology import as_every_worker
@@ -40,9 +40,9 @@ class Flow:
     """Opens nodes. An indexed node's mark is the number of its outputs used."""
 
     epoch: int
-    limit: int
     pools: Pools
     in_worker: bool = False
+    limit: int = 2**12
     prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
 
     def open(self, node: Node, mark: Mark, epoch: int | None = None) -> Iterator[Chunk]:
@@ -79,13 +79,18 @@ class Flow:
         pooled = {node: pool for node in (*nodes, outer) if node and (pool := self.pools.get(node))}
         workers = max((pool.workers for pool in pooled.values()), default=0)
         pieces = max(workers, 1) if calls_user else 1
-        most = (self.limit * pieces if calls_user else _LOCATED_ROWS) // fan
+        most = (self.limit if calls_user else _LOCATED_ROWS) // fan
+        burst = (
+            BURST_ROWS * (4 * pieces if pooled else 1) // fan
+        )  # a pool's jobs cost more to start
+        if calls_user and not all(pool.processes for pool in pooled.values()):
+            most = min(most, burst)  # leaving a pass has to wait for what threads have begun
         buffered = 0  # outputs
         for node in pooled:
             if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
                 buffered = max(buffered, node.buffer_size * node.fan // fan)
                 most = min(most, max(node.buffer_size // 2, workers) * node.fan // fan)
-        pace = Pace(most, growth=2 if calls_user else _LOCATED_ROWS)
+        pace = Pace(most, burst if calls_user else None)
 
         def submit(node: Node, task: Task) -> Task:
             pool = pooled.get(node)

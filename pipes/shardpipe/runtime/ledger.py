@@ -1,7 +1,7 @@
 """Where a pipe's next pass starts, agreed between a process and its DataLoader workers.
 
-Workers are copies, and persistent ones never see their parent's objects change. So once a process
-has had children, its pipes keep their places in one nameless file, which its workers lock and edit.
+Workers are copies, and persistent ones never see their parent's objects change. So the pipes that
+a process has given to children keep their places in one nameless file, which workers lock and edit.
 The first worker to begin a pass claims the place for all the workers started with it.
 """
 
@@ -79,10 +79,15 @@ def _entries(file: int) -> Iterator[dict[int, _Entry]]:
 
 
 def _before_fork() -> None:
-    if not _ledgers:
-        return
-    _process.count_birth()
-    # A child that is no worker, such as a rank, goes on from its own copies.
+    if _ledgers:
+        _process.count_birth()
+        _refresh()
+        for ledger in list(_ledgers.values()):
+            ledger.copied = True
+
+
+def _refresh() -> None:
+    """Forget dead pipes, and update the copies that a child which is no worker goes on from."""
     with _entries(_process.shared_file()) as entries:
         for key in list(entries):
             if ledger := _ledgers.get(key):
@@ -104,6 +109,7 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 class Ledger:
     def __init__(self, coming: Place, key: int | None = None) -> None:
         self.entry = _Entry(coming)
+        self.copied = key is not None  # whether another process has this ledger too
         self._key = uuid.uuid4().int if key is None else key
         # In a worker: the passes opened and begun, and what it was told for itself alone.
         self._opened = self._begun = 0
@@ -113,7 +119,9 @@ class Ledger:
     def __reduce__(self) -> tuple[Any, ...]:
         if not (child := get_spawning_popen()):
             return Ledger, (self.peek(),)
+        self.copied = True
         if child not in _process.spawning:  # it may take several pipes, but a descriptor only once
+            _refresh()
             _process.spawning[child] = DupFd(_process.shared_file()), *_process.count_birth()
         return _spawned, (self.peek(), self._key, *_process.spawning[child])
 
@@ -121,7 +129,7 @@ class Ledger:
     def _edit(self) -> Iterator[_Entry]:
         parent = _process.parent if find_worker() else None
         file = parent.file if parent else _process.file
-        if file is None:
+        if file is None or not self.copied:
             with _process.lock:
                 yield self.entry
         else:

@@ -16,9 +16,6 @@ from shardpipe.runtime.state import Place, check_layout, layout_of
 from shardpipe.runtime.topology import Ranks
 from shardpipe.stages.sharding import Share
 
-# Rows asked of a user's code at a time. A DataLoader holds few outputs, so bursts would stall it.
-_ROWS, _ROWS_IN_WORKER = 256, 32
-
 
 class Pass:
     """`mark(used)` is the mark after the latest output delivered; the caller keeps both current."""
@@ -27,7 +24,6 @@ class Pass:
         self, plan: Node, start: Place, find_ranks: Callable[[], Ranks], worker: Share | None
     ) -> None:
         self.start, self.worker = start, worker if worker and worker.total > 1 else None
-        self._in_worker = worker is not None
         self.mark: Callable[[int], Mark] | None = None
         self.used = 0
 
@@ -54,9 +50,8 @@ class Pass:
             _log_once(self._found)
         for node in self.plan.walk():
             node.prepare()
-        epoch, limit = self.start.epoch, _ROWS_IN_WORKER if self._in_worker else _ROWS
-        with Pools(self.plan, epoch) as pools:
-            flow = Flow(epoch, limit, pools, in_worker=self.worker is not None)
+        with Pools(self.plan, self.start.epoch) as pools:
+            flow = Flow(self.start.epoch, pools, in_worker=self.worker is not None)
             yield from flow.open(self.plan, self.start.worker and self.start.worker["mark"])
 
     def place(self) -> Place:

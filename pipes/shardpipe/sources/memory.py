@@ -59,6 +59,11 @@ class FromSequence(Node):
         return len(self.items)
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        if (
+            type(span := self.items) is range
+            and max(map(abs, (span.start, span.stop, span.step))) < 2**62
+        ):
+            return Dense(work.at.positions * span.step + span.start)
         rows = work.at.positions.tolist()
         if fetch := getattr(self.items, "__getitems__", None):
             # torch's way to fetch many at once. If it fails, one at a time finds the row.

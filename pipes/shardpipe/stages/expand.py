@@ -43,22 +43,22 @@ class Judge(Map):
         except Interrupted as stop:
             verdicts, failure = stop.done.rows(), stop.cause
         try:
-            if set(map(type, verdicts)) != {bool}:
-                verdicts = each(_verdict, verdicts)
-        except Interrupted as stop:
-            verdicts, failure = stop.done.rows(), stop.cause
-        mask = Dense(torch.from_numpy(np.frombuffer(bytearray(verdicts), bool)))
+            flags = bytearray(verdicts)
+        except (TypeError, ValueError):  # they are not all bools
+            try:
+                flags = bytearray(each(_verdict, verdicts))
+            except Interrupted as stop:
+                flags, failure = bytearray(stop.done.rows()), stop.cause
+        mask = Dense(torch.from_numpy(np.frombuffer(flags, np.uint8) != 0))
         if failure:
             raise Interrupted(Columns({0: blocks[0].cut(0, len(mask)), 1: mask}, tuple), failure)
         return Columns({0: blocks[0], 1: mask}, tuple)
 
 
 def _verdict(value: Any) -> bool:
-    if isinstance(value, bool | np.bool_) or (
-        isinstance(value, Tensor) and value.dtype == torch.bool and value.numel() == 1
-    ):
-        return bool(value)
-    raise ValueError(f"filter's function must return True or False, got {value!r}; use bool()")
+    if value is None:  # a forgotten `return` would silently drop every row
+        raise ValueError("filter's function must return True or False, got None; use bool()")
+    return bool(value)
 
 
 @stage

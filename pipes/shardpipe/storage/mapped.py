@@ -18,6 +18,7 @@ from shardpipe.block import Ints, offsets_of
 from shardpipe.storage.paths import File
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_HUGE_PAGE = 2**21
 
 
 class MappedFiles:
@@ -25,8 +26,9 @@ class MappedFiles:
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
-        pages = np.array([-(-file.size // mmap.PAGESIZE) for file in files])
-        self.starts = offsets_of(pages * mmap.PAGESIZE)  # (files + 1,)
+        # At such a border the system can map a file's cached pages many at a time.
+        pages = np.array([-(-file.size // _HUGE_PAGE) for file in files])
+        self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
         self._memory: mmap.mmap | None = None
         self._versions: list[tuple[int, int]] = []
 
