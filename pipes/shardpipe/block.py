@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, pairwise, repeat
+from itertools import compress, pairwise, repeat
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -50,35 +50,47 @@ class Block(ABC):
 
 
 @final
-@dataclass(slots=True, eq=False)
 class Objects(Block):
-    """Any Python objects."""
+    """Any Python objects. A shuffle, a shard and a filter in a row pick from the list only once."""
 
-    items: list[Any]
+    __slots__ = ("_index", "_items")
+
+    def __init__(self, items: list[Any], index: Ints | None = None) -> None:
+        self._items, self._index = items, index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Objects, (self.rows(),)
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._items if self._index is None else self._index)
 
     def rows(self) -> list[Any]:
-        return self.items
-
-    def cut(self, start: int, stop: int) -> Block:
-        return Objects(self.items[start:stop])
-
-    def take(self, index: Ints) -> Block:
-        items = self.items
-        if len(index) > 256 and len(items) < 8 * len(index) and (index[1:] > index[:-1]).all():
+        items, index = self._items, self._index
+        if index is None:
+            return items
+        if len(index) > 256 and (index[1:] > index[:-1]).all() and index[-1] < 4 * len(index):
             mask = np.zeros(len(items), bool)  # a filter's rows: no int object is made for any
             mask[index] = True
-            return Objects(list(compress(items, mask.tobytes())))
-        return Objects([items[i] for i in index.tolist()])
+            return list(compress(items, mask.tobytes()))
+        return [items[i] for i in index.tolist()]
+
+    def cut(self, start: int, stop: int) -> Block:
+        if self._index is None:
+            return Objects(self._items[start:stop])
+        return Objects(self._items, self._index[start:stop])
+
+    def take(self, index: Ints) -> Block:
+        return Objects(self._items, index if self._index is None else self._index[index])
 
     def nbytes(self) -> int:
-        return _weigh(self.items, depth=5)
+        return _weigh(self._items, depth=5) * len(self) // max(len(self._items), 1)
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Block:
-        return Objects(list(chain.from_iterable(block.items for block in blocks)))
+        items: list[Any] = []
+        for block in blocks:
+            items += block.rows()
+        return Objects(items)
 
 
 @final

@@ -13,6 +13,7 @@ from shardpipe.pipe import Pipe
 from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
 from shardpipe.sources.iterable import FromIterable
 from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name
+from shardpipe.stages.widen import Widen
 from shardpipe.storage.paths import Paths
 
 T = TypeVar("T", covariant=True)
@@ -67,4 +68,4 @@ def read_tokens(
     """
     length = integer(length, "read_tokens(length)", 1)
     stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
-    return Pipe(ReadTokens((), token_windows(path, length, dtype, stride)))
+    return Pipe(Widen((ReadTokens((), token_windows(path, length, dtype, stride)),), "input_ids"))

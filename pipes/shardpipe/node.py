@@ -44,6 +44,10 @@ class At(NamedTuple):
     def moved(self, positions: Tensor) -> At:
         return At(positions, self.epoch)
 
+    def to(self, device: torch.device) -> At:
+        epoch = self.epoch if isinstance(self.epoch, int) else self.epoch.to(device)
+        return At(self.positions.to(device, non_blocking=True), epoch)
+
     def select(self, rows: slice | Tensor) -> At:
         epoch = self.epoch if isinstance(self.epoch, int) else self.epoch[rows]
         return At(self.positions[rows], epoch)
@@ -56,12 +60,17 @@ class Pull(NamedTuple):
     offsets: Ints | None = None  # None for one input row per output
 
 
+class Blocks(NamedTuple):
+    offsets: Ints  # (blocks + 1,): where each starts, and where the last ends
+    nbytes: int  # about the memory that the largest takes once read
+
+
 class Work(Protocol):
     """What `apply` may know about the outputs that it is making."""
 
     @property
     def at(self) -> At:
-        """Their positions; only in an indexed plan."""
+        """Their positions; only for a source, or an indexed node that `reads_positions`."""
 
     @property
     def offsets(self) -> Sequence[Ints | None]:
@@ -102,6 +111,8 @@ class Node:
     one_to_one: ClassVar[bool] = False  # output i is made from input i alone
     keeps_order: ClassVar[bool] = False  # outputs come in the order of the inputs that make them
     streams: ClassVar[bool] = False  # outputs cannot be found by position
+    arithmetic: ClassVar[bool] = False  # its `locate` works on any device, and reads no value
+    reads_positions: ClassVar[bool] = False  # its `apply` reads `work.at`, as a source's does
 
     @property
     def input(self) -> Node:
@@ -195,10 +206,51 @@ class Node:
         """About how many source rows make one output."""
         return max((node.fan for node in self.inputs), default=1)
 
+    # How its rows are stored
+
+    @cached_property
+    def borders(self) -> Ints | None:
+        """Where each of a source's files starts, and where the last ends."""
+        return self.input.borders if self.one_to_one else None
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        """The runs of rows that can only be read together; None if single rows are cheap."""
+        return self.input.blocks if self.one_to_one else None
+
+    @cached_property
+    def lanes(self) -> int:
+        """Outputs this far apart are cheap to read one after another."""
+        return self.input.lanes if self.one_to_one else 1
+
+    @cached_property
+    def device(self) -> torch.device | None:
+        """The accelerator that holds its source, if `locate` should compute there."""
+        return self.input.device if self.one_to_one or self.arithmetic else None
+
+    @property
+    def version(self) -> str | None:
+        """A source's key for what is cached about it. It changes whenever its rows may have."""
+        return None
+
+    def lengths(self, column: str) -> Ints | None:
+        """The length of each row's list in this column, if a source knows without reading them."""
+        return None
+
+    def notes(self, ranks: int) -> list[str]:
+        """Lines for `explain`, such as "read: 1.1 rows decoded for each used"."""
+        return []
+
     # How it runs
 
     def prepare(self) -> None:
         """Get ready for a pass, or raise."""
+
+    def expect(self, at: At) -> None:
+        """A source may begin to fetch these rows, which the pass will ask for next, in order."""
+
+    def finish(self) -> None:
+        """Let go of what a pass needed. `apply` must still work afterwards."""
 
     def locate(self, at: At) -> Sequence[Pull]:
         return [Pull(at)] * len(self.inputs)
@@ -212,8 +264,28 @@ class Node:
         raise NotImplementedError
 
     def where(self, position: int) -> str:
-        """A source's name for one of its rows."""
-        return f"row {position}"
+        """A source's name for one of its rows, in an error."""
+        file, row = self.origin(position)
+        return f"row {row}" if file is None else f"{file}, row {row}"
+
+    def origin(self, position: int) -> tuple[str | None, int]:
+        """The file that one of a source's rows is in, and its number there."""
+        return None, position
+
+    # What a state holds of it
+
+    def order(self) -> list[str]:
+        """The identities that a state must agree with."""
+        upstream = [identity for node in self.inputs for identity in node.order()]
+        return [*upstream, self.identity] if self.identity else upstream
+
+    def memo(self) -> Any:
+        """What an indexed node needs saved besides a position, as JSON; None for most."""
+        return None
+
+    def recall(self, memo: Any, position: int | None) -> Node:
+        """The node that goes on from a saved `memo`, with all ranks at this output if known."""
+        return self
 
     # How it resumes on other ranks or with another batch size. Batches and shards regroup one
     # global order. While only order-keeping nodes follow them, progress is a position in it.
@@ -257,7 +329,7 @@ class Remainder(Node):
     count: int
     mark: Mark = None
 
-    keeps_order = True
+    keeps_order = arithmetic = True
 
     def length(self, *sizes: Size) -> Size:
         if sizes[0] is None or (self.mark is not None and sizes[0] != ENDLESS):

@@ -1,7 +1,7 @@
 """How many rows to make at a time. It goes by bytes, never by time, so runs repeat exactly."""
 
 _BYTES = 2**21  # a slice and its source stay in a core's cache
-_BURST_BYTES = 2**17
+_BURST_BYTES = 2**18
 BURST_ROWS = 32
 
 

@@ -24,7 +24,7 @@ from shardpipe.stages.order import Reindex, Slice, sliced
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
-from shardpipe.stages.shuffle import Shuffle, split
+from shardpipe.stages.shuffle import shuffled, split
 from shardpipe.stages.transform import Transform
 
 if TYPE_CHECKING:
@@ -72,11 +72,8 @@ class Pipe(IterableDataset[T]):
         A finite, indexed pipe is shuffled whole; any other, `buffer_size` rows at a time.
         `lanes` concerns formats that are read a block at a time, and no other source.
         """
-        if lanes is not None:
-            integer(lanes, "shuffle(lanes)", 1)
         node = unbatched(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
-        size = integer(buffer_size, "shuffle(buffer_size)", 1)
-        return Pipe(Shuffle((node,), integer(seed, "shuffle(seed)"), size))
+        return Pipe(shuffled(node, seed, buffer_size, lanes))
 
     def header(self, limit: int | None = 10) -> Pipe[T]:
         """The first `limit` outputs, or all for None."""

@@ -56,6 +56,7 @@ def _notes(plan: Node) -> Iterator[Doc]:
     else:
         yield text("resume: ") >> f"{how}; with any world size and batch size"
     for node in plan.walk():
+        yield from map(text, node.notes(plan.ranks))
         if isinstance(node, Shard) and node.ranks > 1 and not node.input.indexed:
             yield text("cost: ") >> "every rank runs the streamed stages before sharding_filter"
         if isinstance(node, Prefetch) and (why := why_inline(node, plan)):

@@ -42,7 +42,7 @@ class Flow:
     epoch: int
     pools: Pools
     in_worker: bool = False
-    limit: int = 2**12
+    limit: int = 2**13
     prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
 
     def open(self, node: Node, mark: Mark, epoch: int | None = None) -> Iterator[Chunk]:
@@ -67,10 +67,19 @@ class Flow:
 
     def _located(self, node: Node, first: int) -> Iterator[_Job]:
         size, most = node.size or 0, max(_LOCATED_ROWS // node.fan, 1)
+        # Sources that fetch ahead hear of the next job while this one runs.
+        early = any(type(source).expect is not Node.expect for source in node.walk())
+        waiting: deque[_Job] = deque()
         for start in range(first, size, most):
             at = positions(start, min(start + most, size), self.epoch)
             task = locate(node, at)
-            yield _Job(task, start.__add__, task.where, cache(partial(row_keys, node, at)))
+            task.announce()
+            waiting.append(
+                _Job(task, start.__add__, task.where, cache(partial(row_keys, node, at)))
+            )
+            if len(waiting) > early:
+                yield waiting.popleft()
+        yield from waiting
 
     def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node], fan: int) -> Iterator[Chunk]:
         """Run jobs in slices. Pools get their parts of the next slices before these are due."""

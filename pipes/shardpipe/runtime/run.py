@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
@@ -12,7 +13,7 @@ from shardpipe.node import Node, Remainder
 from shardpipe.runtime.bind import Binding, check_tail, deal
 from shardpipe.runtime.flow import Flow
 from shardpipe.runtime.pools import Pools
-from shardpipe.runtime.state import Place, check_layout, layout_of
+from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
 from shardpipe.runtime.topology import Ranks
 from shardpipe.stages.sharding import Share
 
@@ -30,7 +31,7 @@ class Pass:
         # A place that one process saved is in its order, so workers can only take turns at it.
         binding = Binding(plan, find_ranks, None if start.begun else worker)
         self._found = binding.found
-        self._whole = node = binding.plan
+        self._whole = node = recalled(binding.plan, start)
         if start.begun and start.layout is not None:
             check_layout(start.layout, node, elastic=not start.steps)
         if start.position:
@@ -48,9 +49,11 @@ class Pass:
     def chunks(self) -> Generator[Chunk, None, None]:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
-        for node in self.plan.walk():
-            node.prepare()
-        with Pools(self.plan, self.start.epoch) as pools:
+        with ExitStack() as stack:
+            for node in self.plan.walk():
+                node.prepare()
+                stack.callback(node.finish)
+            pools = stack.enter_context(Pools(self.plan, self.start.epoch))
             flow = Flow(self.start.epoch, pools, in_worker=self.worker is not None)
             yield from flow.open(self.plan, self.start.worker and self.start.worker["mark"])
 
@@ -70,7 +73,7 @@ class Pass:
 
     def _with_layout(self, place: Place) -> Place:
         layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
-        return replace(place, layout=layout)
+        return replace(place, layout=layout, memos=memos_of(self._whole) if place.begun else [])
 
 
 @cache

@@ -155,7 +155,7 @@ class Session:
 
     @cached_property
     def _order(self) -> list[str]:
-        return state.order_of(self.plan)
+        return self.plan.order()
 
 
 def _nested() -> Callable[..., Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -21,6 +21,7 @@ _KINDS: dict[str, Any] = {
     "steps": int,
     "layout": list,
     "worker": dict | None,
+    "memos": list,
 }
 
 
@@ -34,14 +35,32 @@ class Place:
     steps: int = 0
     layout: list[str] | None = None  # the splits and batches that it holds for; None if unsaved
     worker: dict[str, Any] | None = None  # one worker's `layout`, and its `mark` from there on
+    memos: list[Any] = field(default_factory=list)
 
     @property
     def begun(self) -> bool:
         return bool(self.position or self.steps or self.mark is not None)
 
 
-def order_of(plan: Node) -> list[str]:
-    return [identity for node in plan.walk() if (identity := node.identity)]
+def memos_of(plan: Node) -> list[Any]:
+    """The nodes' memos. A node that has one answers for all that lies upstream of it."""
+    if (memo := plan.memo()) is not None:
+        return [memo]
+    return [memo for node in plan.inputs for memo in memos_of(node)]
+
+
+def recalled(plan: Node, place: Place) -> Node:
+    """The plan with each node's saved memo handed back to it."""
+    memos = iter(place.memos)
+
+    def visit(node: Node, position: int | None) -> Node:
+        if node.memo() is not None:
+            return node.recall(next(memos), position)
+        passes = node.one_to_one or (node.regrouped and node.extent == node.input.extent)
+        return node.on(*(visit(source, position if passes else None) for source in node.inputs))
+
+    exact = plan.indexed and not place.steps and not place.worker
+    return visit(plan, place.position if exact else None) if place.memos else plan
 
 
 def layout_of(plan: Node, *, elastic: bool) -> list[str]:

@@ -50,6 +50,9 @@ class Task(ABC):
         """The same task, with what lies upstream of each `prefetch` handed to `submit`."""
         return self
 
+    def announce(self) -> None:  # noqa: B027
+        """Tell the sources that this process will read which rows are coming."""
+
 
 @final
 @dataclass(slots=True)
@@ -164,7 +167,7 @@ class Step(Task):
             return Outcome(stop.done, weight, self._failure(stop.cause, len(stop.done)))
         except Exception as error:
             return Outcome(_NOTHING.block, weight, self._failure(error, 0))
-        if self.node.calls_user or not self.inputs:
+        if not self.node.keeps_order or self.node.one_to_one:
             weight = max(weight, block.nbytes())
         return Outcome(block, weight, failure)
 
@@ -183,6 +186,13 @@ class Step(Task):
                 places.append("the batch from " * (high > low + 1) + task.where(low))
         return " and ".join(places)
 
+    def announce(self) -> None:
+        if not self.inputs:
+            self.node.expect(self.at)
+        elif not (isinstance(self.node, Prefetch) and self.node.processes):
+            for task in self.inputs:
+                task.announce()
+
     def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
         inputs = [task.launched(submit) for task in self.inputs]
         if isinstance(self.node, Prefetch):
@@ -198,12 +208,16 @@ def locate(node: Node, at: At) -> Task:
     """The task that makes these outputs of an indexed node."""
     if not len(at.positions):
         return _NOTHING
+    given = at
+    if node.device:
+        at = at.to(node.device)
     pulls = node.locate(at)
     inputs = [locate(source, pull.at) for source, pull in zip(node.inputs, pulls, strict=True)]
     if type(node).apply is Node.apply and not isinstance(node, Prefetch):
         return inputs[0]
-    keys = None if node.key is None else extend(node.key, row_keys(node, at))
-    return Step(node, len(at.positions), inputs, [pull.offsets for pull in pulls], at, keys)
+    keys = None if node.key is None else extend(node.key, row_keys(node, given))
+    own = at if node.reads_positions or not inputs else None
+    return Step(node, len(at.positions), inputs, [pull.offsets for pull in pulls], own, keys)
 
 
 def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Step:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from shardpipe.block import Block, Columns, Dense, Ints, offsets_of
+from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.errors import add_context
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.memory import block_of, common_length, named
@@ -73,16 +73,20 @@ class Records:
     def _read_by_file(self, rows: Ints, which: NDArray[np.intp]) -> NDArray[Any]:
         result = np.empty((len(rows), *self.shape), self.dtype)
         for number in np.unique(which).tolist():
-            region, mask = self.regions[number], which == number
-            start = self.mapped.starts[number] + region.offset
-            order: Any = "F" if region.fortran else "C"
-            array = np.ndarray(region.shape, self.dtype, self.mapped.memory(), start, order=order)
-            result[mask] = array[rows[mask] - self.firsts[number]]
+            mask = which == number
+            result[mask] = self.array(number)[rows[mask] - self.firsts[number]]
         return result
 
-    def where(self, row: int) -> str:
+    def array(self, number: int) -> NDArray[Any]:
+        """A read-only view of the array in one local .npy file."""
+        region = self.regions[number]
+        start = self.mapped.starts[number] + region.offset
+        order: Any = "F" if region.fortran else "C"
+        return np.ndarray(region.shape, self.dtype, self.mapped.memory(), start, order=order)
+
+    def origin(self, row: int) -> tuple[str, int]:
         number = int(self.firsts.searchsorted(row, "right")) - 1
-        return f"{self.mapped.files[number].path}, row {row - self.firsts[number]}"
+        return self.mapped.files[number].path, row - int(self.firsts[number])
 
 
 @stage
@@ -110,8 +114,16 @@ class ReadNpy(Node):
         rows = work.at.positions.numpy()
         return named({name: block_of(records.read(rows)) for name, records in self.columns.items()})
 
+    @cached_property
+    def borders(self) -> Ints:
+        return np.unique(np.concatenate([records.firsts for records in self.columns.values()]))
+
+    def origin(self, position: int) -> tuple[str, int]:
+        return next(iter(self.columns.values())).origin(position)
+
     def where(self, position: int) -> str:
-        return " and ".join(records.where(position) for records in self.columns.values())
+        places = (records.origin(position) for records in self.columns.values())
+        return " and ".join(f"{file}, row {row}" for file, row in places)
 
 
 @stage
@@ -131,11 +143,14 @@ class ReadTokens(Node):
         self.windows.mapped.refresh()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        tokens = self.windows.read(work.at.positions.numpy()).astype(np.int64)
-        return Columns({"input_ids": Dense(torch.from_numpy(tokens))})
+        return Columns({"input_ids": block_of(self.windows.read(work.at.positions.numpy()))})
 
-    def where(self, position: int) -> str:
-        return self.windows.where(position)
+    @cached_property
+    def borders(self) -> Ints:
+        return self.windows.firsts
+
+    def origin(self, position: int) -> tuple[str, int]:
+        return self.windows.origin(position)
 
 
 def npy_records(paths: Paths) -> Records:

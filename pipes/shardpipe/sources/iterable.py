@@ -28,7 +28,7 @@ class FromIterable(Node):
     # Shared by all copies of the node: the passes that left the iterable away from its start, and
     # its own state before the first.
     passes: list[int] = field(default_factory=list)
-    origin: list[Any] = field(default_factory=list)
+    first_state: list[Any] = field(default_factory=list)
 
     streams = True
 
@@ -63,10 +63,10 @@ class FromIterable(Node):
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         items: Any = self.items
         stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
-        if stateful and not self.origin:
-            self.origin.append(copy.deepcopy(items.state_dict()))
+        if stateful and not self.first_state:
+            self.first_state.append(copy.deepcopy(items.state_dict()))
         elif stateful and self.passes:  # or it would go on after rows that were only read ahead
-            items.load_state_dict(copy.deepcopy(self.origin[0]))
+            items.load_state_dict(copy.deepcopy(self.first_state[0]))
         elif isinstance(items, Iterator) and self.passes:
             raise RuntimeError(
                 f"from_iterable at {self.site} has an iterator, which an earlier pass has "

@@ -127,7 +127,11 @@ class Cycle(Node):
 
     count: int | None
 
-    keeps_order = True
+    keeps_order = arithmetic = True
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.input.lanes
 
     @property
     def identity(self) -> str:

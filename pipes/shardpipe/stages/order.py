@@ -25,7 +25,7 @@ class Slice(Node):
     stop: int | None
     step: int = 1
 
-    keeps_order = True
+    keeps_order = arithmetic = True
 
     def __post_init__(self) -> None:
         if self.step == 0:
@@ -91,9 +91,9 @@ class Slice(Node):
 
 @stage
 class Reindex(Node):
-    """Output t is input `order(t)` or `order[t]`."""
+    """Output t is input `rows(t)` or `rows[t]`."""
 
-    order: Layout | Tensor
+    rows: Layout | Tensor
     mask_length: int | None = None
 
     @staticmethod
@@ -119,10 +119,10 @@ class Reindex(Node):
             )
         if self.input.settled and self.mask_length not in (None, size):
             raise ValueError(f"reindex got a mask of {self.mask_length} values for {size} rows")
-        if isinstance(self.order, Layout):
-            low, high = self.order.bounds()
+        if isinstance(self.rows, Layout):
+            low, high = self.rows.bounds()
         else:
-            low, high = map(int, self.order.aminmax()) if len(self.order) else (0, -1)
+            low, high = map(int, self.rows.aminmax()) if len(self.rows) else (0, -1)
         if low < 0 or high >= size:
             raise IndexError(
                 f"reindex asks for row {low if low < 0 else high}, "
@@ -131,16 +131,16 @@ class Reindex(Node):
 
     @cached_property
     def identity(self) -> str:
-        if isinstance(self.order, Layout):
-            return f"reindex({self.order!r})"
-        digest = hashlib.sha256(self.order.numpy().data).hexdigest()[:12]
-        return f"reindex({len(self.order)} rows, digest {digest})"
+        if isinstance(self.rows, Layout):
+            return f"reindex({self.rows!r})"
+        digest = hashlib.sha256(self.rows.numpy().data).hexdigest()[:12]
+        return f"reindex({len(self.rows)} rows, digest {digest})"
 
     def length(self, *sizes: Size) -> Size:
-        return self.order.size() if isinstance(self.order, Layout) else len(self.order)
+        return self.rows.size() if isinstance(self.rows, Layout) else len(self.rows)
 
     def locate(self, at: At) -> Sequence[Pull]:
-        order = self.order
+        order = self.rows
         rows = order(at.positions) if isinstance(order, Layout) else order[at.positions]
         return [Pull(at.moved(rows))]
 

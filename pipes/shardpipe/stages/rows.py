@@ -45,7 +45,7 @@ class _KeyedMap(Map):
         return combine(self.seed, sum(isinstance(node, _KeyedMap) for node in self.input.walk()))
 
     def _seeds(self, work: Work) -> list[int]:
-        return work.keys.numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
+        return work.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
 
 
 @stage

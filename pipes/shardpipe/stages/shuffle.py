@@ -30,6 +30,8 @@ class Shuffle(Node):
     buffer_size: int
     pinned: bool = False  # the same in every epoch
 
+    arithmetic = True
+
     def __post_init__(self) -> None:
         if not self.windowed and (self.size or 0) > MAX_SIZE:
             raise ValueError(f"shuffle takes up to 2**62 rows, got {self.size}")
@@ -69,6 +71,14 @@ class Shuffle(Node):
                 number, used = number + 1, 0
 
 
+def shuffled(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
+    if lanes is not None:
+        integer(lanes, "shuffle(lanes)", 1)
+    return Shuffle(
+        (node,), integer(seed, "shuffle(seed)"), integer(buffer_size, "shuffle(buffer_size)", 1)
+    )
+
+
 def _window_mark(window: Chunk, number: int, used: int, count: int) -> Mark:
     if used + count == len(window):
         return [number + 1, 0, window.mark(len(window))]
@@ -83,6 +93,8 @@ class Split(Node):
     total: int
     start: int
     stop: int
+
+    arithmetic = True
 
     @property
     def identity(self) -> str:

@@ -25,7 +25,7 @@ class Shard(Node):
     contiguous: bool = False
     batch: int = 1  # padding fills batches of this many rows
 
-    keeps_order = True
+    keeps_order = arithmetic = True
 
     def __repr__(self) -> str:
         part = f"{self.share.id} of {self.share.total}"
@@ -112,7 +112,7 @@ class Turns(Node):
     share: Share
     run: int = 1
 
-    keeps_order = True
+    keeps_order = arithmetic = True
 
     def __repr__(self) -> str:
         return f"worker({self.share.id} of {self.share.total})"
@@ -164,6 +164,8 @@ def _round_mark(chunk: Chunk, run: int, cycle: int, count: int) -> Mark:
 @stage
 class FlagPadding(RowStage):
     """Adds the column that tells padding from data. It follows the maps that follow its shard."""
+
+    reads_positions = True
 
     def __repr__(self) -> str:
         return f'flag_padding("{PAD}")'

@@ -1,0 +1,34 @@
+"""Token ids as int64. It is a stage of its own so that they can be moved while still narrow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shardpipe.block import Block, Columns, Dense, Ragged
+from shardpipe.node import RowStage, Work, stage
+
+
+@stage
+class Widen(RowStage):
+    column: str
+
+    def __repr__(self) -> str:
+        return f"widen({self.column!r})"
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        block = blocks[0]
+        assert isinstance(block, Columns)
+        return Columns({**block.columns, self.column: _wide(block.columns[self.column])})
+
+
+def _wide(block: Block) -> Block:
+    if isinstance(block, Ragged):
+        return replace(block, values=_wide(block.values))
+    assert isinstance(block, Dense)
+    if block.tensor.is_cpu:  # torch would start OpenMP, which hangs after a fork
+        return Dense(torch.from_numpy(block.tensor.numpy().astype(np.int64, copy=False)))
+    return Dense(block.tensor.long())
