@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, join, offsets_of
+from shardpipe.block import Block, Columns, Ints, join, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.index.hashing import Key, extend, wrap
-from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, Work, shown, stage
-from shardpipe.stages.shuffle import Shuffle
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, Work, shown, stage
+from shardpipe.stages.lanes import Lanes, blocks_of
+from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
 
 @stage
@@ -32,6 +33,25 @@ class Concat(Node):
         if None in sizes:
             return ENDLESS if ENDLESS in sizes else None
         return sum(size or 0 for size in sizes)
+
+    @cached_property
+    def borders(self) -> Ints | None:
+        parts = [node.borders for node in self.inputs if node.borders is not None]
+        return _end_to_end(parts) if len(parts) == len(self.inputs) else None
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        parts = [blocks_of(node) for node in self.inputs]
+        stored = [part for part in parts if part]
+        if not stored or not self.indexed or self.size in (None, ENDLESS):
+            return None
+        # Rows that are cheap one by one are cut into blocks as long as the others.
+        rows = max(int(np.diff(part.offsets).max(initial=1024)) for part in stored)
+        offsets = [
+            part.offsets if part else np.append(np.arange(0, node.size or 0, rows), node.size or 0)
+            for node, part in zip(self.inputs, parts, strict=True)
+        ]
+        return Blocks(_end_to_end(offsets), max(part.nbytes for part in stored))
 
     def locate(self, at: At) -> Sequence[Pull]:
         starts = offsets_of(np.array([node.size for node in self.inputs[:-1]], np.int64))
@@ -57,6 +77,10 @@ class Concat(Node):
                 yield replace(chunk.under(number), keys=partial(_keys_of_part, chunk, number))
 
 
+def _end_to_end(parts: Sequence[Ints]) -> Ints:
+    return offsets_of(np.concatenate([np.diff(part) for part in parts]))
+
+
 def _keys_of_part(chunk: Chunk, number: int) -> Tensor:
     return torch.as_tensor(extend(chunk.keys(), number))
 
@@ -72,17 +96,29 @@ class Zip(Node):
     """Tuples of one row from each input, for as long as all have one."""
 
     def __post_init__(self) -> None:
-        for first, second in combinations(map(_shuffles, self.inputs), 2):
-            if not first or not second or first[-1].seed != second[-1].seed:
-                continue
-            a, b = first[-1], second[-1]
-            comparable = a.size == b.size or None in (a.size, b.size)
-            if comparable and (a.identity, a.depth) != (b.identity, b.depth):
-                raise ValueError(
-                    f"zip cannot keep {a!r} at {a.site} in step with {b!r} at {b.site}: they "
-                    "share a seed but not an order. Zip first and shuffle after it, or give "
-                    "them different seeds if the rows need not match"
-                )
+        for kind in Shuffle, Split:
+            lasts = filter(None, (_last(node, kind) for node in self.inputs))
+            for (a, a_order), (b, b_order) in combinations(lasts, 2):
+                comparable = a.size == b.size or None in (a.size, b.size)
+                if a.seed == b.seed and comparable and a_order != b_order:
+                    verb = "shuffle" if kind is Shuffle else "split"
+                    raise ValueError(
+                        f"zip cannot keep {a!r} at {a.site} in step with {b!r} at {b.site}: they "
+                        f"share a seed but not an order. Zip first and {verb} after it, or give "
+                        "them different seeds if the rows need not match"
+                    )
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        stored = list(filter(None, map(blocks_of, self.inputs)))
+        if not stored or not self.indexed:
+            return None
+        offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.size)
+        return Blocks(np.unique(offsets), sum(part.nbytes for part in stored))
+
+    @cached_property
+    def lanes(self) -> int:
+        return max(node.lanes for node in self.inputs)
 
     @property
     def identity(self) -> str:
@@ -115,10 +151,18 @@ def _marks(chunks: list[Chunk], count: int) -> Mark:
     return [chunk.mark(count) for chunk in chunks]
 
 
-def _shuffles(node: Node) -> list[Shuffle]:
-    """The shuffles since the last source or meeting of pipes."""
-    found = _shuffles(node.input) if len(node.inputs) == 1 else []
-    return [*found, node] if isinstance(node, Shuffle) else found
+def _last(node: Node, kind: type[Shuffle | Split]) -> tuple[Shuffle | Split, object] | None:
+    """The last such stage since a source or a meeting of pipes, and all that shapes its order."""
+    lanes = 1
+    while not isinstance(node, kind):
+        if len(node.inputs) != 1:
+            return None
+        lanes = node.count if isinstance(node, Lanes) else lanes
+        node = node.input
+    own = (node.identity, node.depth) if isinstance(node, Shuffle) else None
+    if isinstance(node, BlockShuffle | BlockSplit):
+        return node, (own, lanes, node.stored.offsets.tobytes())
+    return node, own
 
 
 @stage
@@ -132,6 +176,12 @@ class Cycle(Node):
     @cached_property
     def lanes(self) -> int:
         return self.input.lanes
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        if not self.count or not (stored := blocks_of(self.input)):
+            return None
+        return Blocks(_end_to_end([stored.offsets] * self.count), stored.nbytes)
 
     @property
     def identity(self) -> str:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.block import Ints
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import integer
 from shardpipe.index import Layout
-from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, stage
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, stage
+from shardpipe.stages.lanes import blocks_of
 
 
 @stage
@@ -62,6 +64,25 @@ class Slice(Node):
     def locate(self, at: At) -> Sequence[Pull]:
         kept = self._kept(self.input.size or 0)
         return [Pull(at.moved(at.positions * kept.step + kept.start))]
+
+    def _moved(self, borders: Ints) -> Ints:
+        """Where runs of the input's rows start among the outputs."""
+        kept = self._kept(self.input.size or 0)
+        passed = borders - kept.start if kept.step > 0 else kept.start + 1 - borders[::-1]
+        return np.clip(-(-passed // abs(kept.step)), 0, self.size)
+
+    @cached_property
+    def borders(self) -> Ints | None:
+        return None if self.input.borders is None else self._moved(self.input.borders)
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        stored = blocks_of(self.input)
+        return stored and Blocks(self._moved(stored.offsets), stored.nbytes)
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.input.lanes if self.step == 1 else 1
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         seen, inner = mark or (0, None)
@@ -143,6 +164,16 @@ class Reindex(Node):
         order = self.rows
         rows = order(at.positions) if isinstance(order, Layout) else order[at.positions]
         return [Pull(at.moved(rows))]
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        """The runs of outputs that stay in one block, unless they jump about too much."""
+        stored = blocks_of(self.input)
+        if not stored or isinstance(self.rows, Layout) or not len(self.rows):
+            return None
+        which = stored.offsets.searchsorted(self.rows.numpy(), "right")
+        starts = np.flatnonzero(np.diff(which, prepend=-1, append=-1))
+        return Blocks(starts, stored.nbytes) if len(starts) <= 4 * len(stored.offsets) else None
 
 
 def sliced(node: Node, bounds: slice) -> Slice:

@@ -7,19 +7,22 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from numbers import Real
 
 import numpy as np
 import torch
 
+from shardpipe.block import Ints, offsets_of
 from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.errors import integer
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, shown, stage
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, shown, stage
+from shardpipe.stages.lanes import Lanes, blocks_of, lanes_for, within_blocks
 
 _SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
+_ROWS = -2  # nor a block's rows the key of a round of `permute`
 
 
 @stage
@@ -71,12 +74,75 @@ class Shuffle(Node):
                 number, used = number + 1, 0
 
 
+@stage
+class BlockShuffle(Shuffle):
+    """A permutation of the blocks, and of the rows in each."""
+
+    buffer_size: int = 1
+
+    arithmetic = False
+
+    @property
+    def identity(self) -> str:
+        return shown("shuffle", "blocks", seed=self.seed)
+
+    @cached_property
+    def stored(self) -> Blocks:
+        """The input's blocks."""
+        return blocks_of(self.input) or Blocks(np.array([0, self.size or 0]), 0)
+
+    def block_order(self, epoch: int) -> Ints:
+        """The numbers of the input's blocks, in this epoch's order."""
+        return _block_order(self.stored, int(self._key(epoch)))
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        positions = at.positions.numpy()
+        if isinstance(at.epoch, int):
+            return [Pull(at.moved(torch.from_numpy(self._rows(positions, at.epoch))))]
+        rows, epochs = np.empty_like(positions), at.epoch.numpy()
+        for epoch in np.unique(epochs).tolist():
+            mask = epochs == epoch
+            rows[mask] = self._rows(positions[mask], epoch)
+        return [Pull(at.moved(torch.from_numpy(rows)))]
+
+    @cached_property
+    def _layouts(self) -> dict[int, tuple[Ints, Ints]]:
+        return {}
+
+    def _rows(self, positions: Ints, epoch: int) -> Ints:
+        if not (layout := self._layouts.get(epoch)):
+            order = self.block_order(epoch)
+            layout = order, offsets_of(np.diff(self.stored.offsets)[order])
+            self._layouts.clear()
+            self._layouts[epoch] = layout
+        order, starts = layout
+        slot = starts.searchsorted(positions, "right") - 1
+        key = extend(int(self._key(epoch)), _ROWS)
+        return within_blocks(positions - starts[slot], order[slot], self.stored.offsets, key)
+
+
+def _block_order(stored: Blocks, key: int) -> Ints:
+    count = len(stored.offsets) - 1
+    return permute(torch.arange(count), count, key).numpy() if count else np.arange(0)
+
+
 def shuffled(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
+    seed = integer(seed, "shuffle(seed)")
+    buffer_size = integer(buffer_size, "shuffle(buffer_size)", 1)
     if lanes is not None:
-        integer(lanes, "shuffle(lanes)", 1)
-    return Shuffle(
-        (node,), integer(seed, "shuffle(seed)"), integer(buffer_size, "shuffle(buffer_size)", 1)
-    )
+        lanes = integer(lanes, "shuffle(lanes)", 1)
+    if stored := blocks_of(plain := _in_storage_order(node)):
+        return Lanes((BlockShuffle((plain,), seed),), lanes or lanes_for(stored))
+    return Shuffle((node,), seed, buffer_size)
+
+
+def _in_storage_order(node: Node) -> Node:
+    """The same rows without their last block shuffle, for a stage that will reorder them all."""
+    if isinstance(node, Lanes) and isinstance(node.input, BlockShuffle | BlockSplit):
+        return node.input.input if isinstance(node.input, BlockShuffle) else node.input
+    if node.one_to_one and (plain := _in_storage_order(node.input)) is not node.input:
+        return node.on(plain)
+    return node
 
 
 def _window_mark(window: Chunk, number: int, used: int, count: int) -> Mark:
@@ -125,6 +191,51 @@ class Split(Node):
             )
 
 
+@stage
+class BlockSplit(Split):
+    """A side that takes its share of every block, at random, and keeps each share together."""
+
+    cuts: tuple[int, ...]  # of all the sides
+
+    arithmetic = False
+
+    @property
+    def identity(self) -> str:
+        return shown("random_split", "blocks", f"{self.start} in {self.cuts}", seed=self.seed)
+
+    @cached_property
+    def stored(self) -> Blocks:
+        stored = blocks_of(self.input)
+        assert stored
+        return stored
+
+    @cached_property
+    def _shares(self) -> tuple[Ints, Ints, Ints]:
+        """The blocks in a fixed order; each one's rows in earlier sides, and in this."""
+        order = _block_order(self.stored, combine(self.seed, _SPLIT))
+        left = sizes = np.diff(self.stored.offsets)[order]
+        for start, stop in pairwise(self.cuts):
+            # Python's integers, since the product may pass 2**63.
+            ends = offsets_of(left).astype(object) * (stop - start) // max(self.total - start, 1)
+            share = np.diff(ends.astype(np.int64))
+            if (start, stop) == (self.start, self.stop):
+                break
+            left = left - share
+        return order, sizes - left, share
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(offsets_of(self._shares[2]), self.stored.nbytes)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        (order, taken, _), starts = self._shares, self.blocks.offsets
+        positions, key = at.positions.numpy(), combine(self.seed, _SPLIT, _ROWS)
+        slot = starts.searchsorted(positions, "right") - 1
+        rows = positions - starts[slot] + taken[slot]
+        rows = within_blocks(rows, order[slot], self.stored.offsets, key)
+        return [Pull(at.moved(torch.from_numpy(rows)))]
+
+
 def split(
     node: Node, weights: Mapping[Hashable, float], seed: int, total: int | None
 ) -> dict[Hashable, Node]:
@@ -148,11 +259,20 @@ def split(
     cuts = [round(total * part / sums[-1]) for part in sums]
     # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
     shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
-    pinned = _pin(node)
+    seed, pinned = integer(seed, "random_split(seed)"), _pin(node)
+    stored = blocks_of(plain := _in_storage_order(pinned))
     sides: dict[Hashable, Node] = {}
     for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):
-        side = Split((pinned,), integer(seed, "random_split(seed)"), total, start, stop)
-        sides[name] = shuffles[-1].on(side) if shuffles else side
+        if stored:
+            side: Node = BlockSplit((plain,), seed, total, start, stop, tuple(cuts))
+            side = BlockShuffle((side,), shuffles[-1].seed) if shuffles else side
+            sides[name] = Lanes((side,), node.lanes if node.lanes > 1 else lanes_for(stored))
+        else:
+            side = Split((pinned,), seed, total, start, stop)
+            if shuffles:
+                last = shuffles[-1]
+                side = Shuffle((side,), last.seed, last.buffer_size, site=last.site)
+            sides[name] = side
     return sides
 
 
