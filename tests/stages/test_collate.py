@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import shardpipe as sp
+from shardpipe.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
+from shardpipe.node import Node, stage
+from shardpipe.nullable import Nullable, nullable
 
 Point = namedtuple("Point", "x y")
 
@@ -98,3 +101,188 @@ def test_writing_to_a_batch_harms_nothing_else():
     last.zero_()
     loss.backward()
     assert weight.grad.tolist() == [2, 2] and data.all()
+
+
+@stage
+class Given(Node):
+    """A source that hands out the rows of any block."""
+
+    block: Block
+
+    def length(self, *sizes):
+        return len(self.block)
+
+    def apply(self, blocks, work):
+        return self.block.take(work.at.positions.numpy())
+
+
+def given(**columns):
+    return sp.Pipe(Given((), Columns(columns)))
+
+
+def typed(values, dtype):
+    """The column that a typed format would give for these Python values."""
+    valid = np.array([value is not None for value in values])
+    if any(isinstance(value, list) for value in values):
+        lists = [[7, 7] if value is None else value for value in values]
+        flat = Dense(torch.tensor([x for items in lists for x in items], dtype=dtype))
+        return nullable(Ragged(flat, offsets_of(np.array(list(map(len, lists)))), True), valid)
+    return nullable(
+        Dense(torch.tensor([7 if v is None else v for v in values], dtype=dtype)), valid
+    )
+
+
+def forms(values, dtype):
+    """One column as a single block, as a mixed one, and as Python rows."""
+    whole = typed(values, dtype)
+    yield given(x=whole), dtype
+    yield given(x=join([whole.cut(i, i + 1) for i in range(len(values))])), dtype
+    yield sp.from_sequence([{"x": value} for value in values]), torch.int64
+    if any(isinstance(value, list) for value in values):
+        rows = [{"x": None if v is None else torch.tensor(v, dtype=dtype)} for v in values]
+        yield sp.from_sequence(rows), dtype
+
+
+def lists_of(tensor):
+    return [row.tolist() for row in tensor.unbind()]
+
+
+LISTS = [[1, 2, 3], [4], [5, 6], [7, 8], [], [9], [1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        (
+            LISTS,
+            {"ragged": "pad", "pad": 99},
+            [[[1, 2, 3], [4, 99, 99]], [[5, 6], [7, 8]], [[99], [9]], [[1]]],
+        ),
+        (LISTS, {"ragged": "jagged"}, [LISTS[:2], LISTS[2:4], LISTS[4:6], LISTS[6:]]),
+        ([1, None, 2, 3, None, None], {"fill_null": 9}, [[1, 9], [2, 3], [9, 9]]),
+        ([[1], None, [2], [3]], {"ragged": "pad", "fill_null": 9}, [[[1], [0]], [[2], [3]]]),
+        ([None, [1, 2]], {"ragged": "jagged", "fill_null": []}, [[[], [1, 2]]]),
+    ],
+)
+def test_options_mean_the_same_for_every_kind_of_column(values, options, expected, dtype):
+    for source, kept in forms(values, dtype):
+        pipe = source.batch(2).collate(**options)
+        for batches in list(pipe), [pipe[i] for i in range(len(pipe))]:
+            assert [lists_of(batch["x"]) for batch in batches] == expected
+            assert {batch["x"].dtype for batch in batches} == {kept}
+            assert {b["x"].is_nested for b in batches} == {options.get("ragged") == "jagged"}
+
+
+def test_typed_lists_stack_until_a_batch_is_ragged():
+    batches = iter(
+        given(x=typed([[1, 2], [3, 4], [5], [6], [7], []], torch.int8)).batch(2).collate()
+    )
+    assert_close(next(batches)["x"], torch.tensor([[1, 2], [3, 4]], dtype=torch.int8))
+    assert next(batches)["x"].tolist() == [[5], [6]]
+    with pytest.raises(ValueError, match=r"""column 'x' is ragged.*ragged="pad".*"jagged"""):
+        next(batches)
+
+
+def test_batches_before_a_null_are_delivered():
+    for source, dtype in forms([1, 2, 3, 4, None, 6], torch.int8):
+        batches = iter(source.batch(2).collate(fill_null={"x": None}))
+        assert [next(batches)["x"].dtype for _ in range(2)] == [dtype] * 2
+        with pytest.raises(ValueError, match=r"column 'x' has a None.*fill_null="):
+            next(batches)
+
+
+def test_a_null_array_is_filled_to_the_shape_of_the_others():
+    for source, _ in [*forms([[1, 2], None], torch.int8)][::3]:
+        assert source.batch(2).collate(fill_null=-1)[0]["x"].tolist() == [[1, 2], [-1, -1]]
+
+
+def test_a_null_without_a_type_takes_that_of_its_own_batch():
+    column = join([typed([1], torch.int8), Objects([None] * 3)])
+    first, second = given(x=column).batch(2).collate(fill_null=5)
+    assert_close(first["x"], torch.tensor([1, 5], dtype=torch.int8))
+    assert_close(second["x"], torch.tensor([5, 5]))
+
+
+def test_a_null_struct_is_null_in_every_field():
+    struct = Nullable(Columns({"a": typed([None, 2, 3], torch.int8)}), np.array([1, 0, 1], bool))
+    for source in given(s=struct), sp.from_sequence(list(given(s=struct))):
+        batch = source.batch(3).collate(fill_null={"s": {"a": -1}})[0]
+        assert batch["s"]["a"].tolist() == [-1, -1, 3]
+
+
+def test_columns_in_another_order_keep_their_dtypes():
+    a, b = torch.zeros(1, dtype=torch.int8), torch.ones(1).half()
+    batch = (sp.from_arrays(a=a, b=b) + sp.from_arrays(b=b, a=a)).batch(2).collate()[0]
+    assert_close(batch, {"a": a.repeat(2), "b": b.repeat(2)})
+
+
+def test_a_tokenizers_output_is_padded_by_column():
+    rows = [
+        {"ids": [5, 6], "labels": [6, None], "spans": [(0, 1), (1, 3)], "words": ["a"], "s": None},
+        {"ids": [7], "labels": [8], "spans": [(0, 2)], "words": ["b", "c"], "s": "text"},
+    ]
+    options = {"pad": {"labels": -100}, "fill_null": {"labels": -1, "s": ""}}
+    batch = sp.from_sequence(rows).batch(2).collate(ragged="pad", **options)[0]
+    assert batch["ids"].tolist() == [[5, 6], [7, 0]]
+    assert batch["labels"].tolist() == [[6, -1], [8, -100]]
+    assert batch["spans"].tolist() == [[[0, 1], [1, 3]], [[0, 2], [0, 0]]]
+    assert (batch["words"], batch["s"]) == ([["a"], ["b", "c"]], ["", "text"])
+
+
+def test_tuples_are_columns_and_bare_lists_are_sequences():
+    pairs = sp.from_sequence([([1, 2], 0), ([3], 1)]).batch(2).collate(ragged="pad", pad={0: 9})
+    assert [part.tolist() for part in pairs[0]] == [[[1, 2], [3, 9]], [0, 1]]
+    bare = sp.from_sequence([[0.5], []]).batch(2).collate(ragged="pad")
+    assert bare[0].tolist() == [[0.5], [0]]
+
+
+def test_every_axis_is_padded_but_only_the_first_is_jagged():
+    batches = sp.from_sequence([np.ones((1, 2), np.uint8), np.ones((2, 1), np.uint8)]).batch(2)
+    assert batches.collate(ragged="pad")[0].tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    with pytest.raises(ValueError, match="only the first axis"):
+        batches.collate(ragged="jagged")[0]
+
+
+@pytest.mark.parametrize("value", [-1, 256, 0.5, float("nan")])
+def test_a_value_that_the_dtype_cannot_hold_is_an_error(value):
+    source = given(x=typed([[1], []], torch.uint8), y=typed([1, None], torch.uint8)).batch(2)
+    with pytest.raises(ValueError, match=r"column 'x' is torch.uint8, which cannot hold pad="):
+        list(source.collate(ragged="pad", pad=value, fill_null=0))
+    with pytest.raises(ValueError, match=r"column 'y' is torch.uint8, which cannot hold fill_null"):
+        list(source.collate(ragged="pad", fill_null=value))
+
+
+@pytest.mark.parametrize(
+    ("value", "fill"), [("a", 0), (b"a", ""), (1, ""), (True, 2), (np.float16(1), 1e6)]
+)
+def test_a_fill_of_another_kind_is_an_error(value, fill):
+    with pytest.raises(ValueError, match="cannot hold fill_null"):
+        list(sp.from_sequence([value, None]).batch(2).collate(fill_null=fill))
+
+
+def test_large_fills_are_exact():
+    batch = given(x=typed([[1], []], torch.int64)).batch(2).collate(ragged="pad", pad=2**53 + 1)
+    assert batch[0]["x"].tolist() == [[1], [2**53 + 1]]
+
+
+def test_a_misspelt_column_is_an_error():
+    for source, _ in forms([[1], [2]], torch.int8):
+        with pytest.raises(KeyError, match=r"pad= names 'y', but the batch has only \['x'\]"):
+            list(source.batch(2).collate(ragged="pad", pad={"y": -100}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"ragged": True}, {"pad": 1}, {"ragged": "pad", "pad": None}, {"fill_null": {"x": [1]}}],
+)
+def test_bad_options_fail_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=r"collate\("):
+        sp.arange(4).batch(2).collate(**options)
+
+
+def test_jagged_batches_cross_processes():
+    pipe = given(x=typed(LISTS, torch.int16)).batch(2).collate(ragged="jagged")
+    expected = [lists_of(batch["x"]) for batch in pipe]
+    for batches in DataLoader(pipe, None, num_workers=2), pipe.prefetch(processes=1):
+        assert [lists_of(batch["x"]) for batch in batches] == expected

@@ -1,11 +1,12 @@
-"""Turning lists of rows into tensors."""
+"""Turning lists of rows into tensors. Every choice is made for one batch, from its rows alone."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -15,94 +16,295 @@ from torch.utils.data import default_collate
 
 from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
 from shardpipe.errors import Interrupted, each
-from shardpipe.node import RowStage, Work, stage
-
-Path = tuple[Any, ...]  # the keys that lead to a column
+from shardpipe.node import Node, RowStage, Work, shown, stage
+from shardpipe.nullable import Nullable, unmixed, with_nulls
+from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
 
 
 @stage
 class Collate(RowStage):
+    ragged: str | None = None
+    pad: Any = 0
+    fill_null: Any = None
+
+    def __repr__(self) -> str:
+        return shown("collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null)
+
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        block = blocks[0]
+        block, root = blocks[0], _Column(self.ragged, self.pad, self.fill_null)
         if isinstance(block, Ragged) and not block.stacked:
-            return _stack_runs(block.values, block.offsets, ())
-        return Objects(each(_stack_batch, block.rows()))
+            return root.of_runs(block.values, block.offsets)
+        return Objects(each(root.of_batch, block.rows()))
 
 
-def _stack_runs(block: Block, offsets: Ints, path: Path) -> Block:
-    """One batch from each run of rows, without building the rows."""
-    if isinstance(block, Dense):
-        return Ragged(block, offsets, stacked=True)
-    if isinstance(block, Columns):
-        columns, kind = {}, dict if block.kind is dict else list
-        for name, column in block.columns.items():
+@dataclass(slots=True)
+class _Column:
+    """Collates one column, or the whole row if `path` is empty."""
+
+    ragged: str | None  # "equal" inside a jagged column: lists are sequences, of one length
+    pad: Any
+    fill_null: Any
+    path: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return f"column {'.'.join(map(str, self.path))!r}" if self.path else "the batch"
+
+    def inner(self, names: Iterable[Any]) -> list[_Column]:
+        """The columns within this one. A dict of options is by name, as deep as the rows go."""
+        names = list(names)
+        for option in "pad", "fill_null":
+            given = getattr(self, option)
+            if isinstance(given, Mapping) and (unknown := given.keys() - set(names)):
+                raise KeyError(f"{option}= names {unknown.pop()!r}, but {self} has only {names}")
+        return [
+            _Column(
+                self.ragged,
+                self.pad.get(name, 0) if isinstance(self.pad, Mapping) else self.pad,
+                self.fill_null.get(name) if isinstance(self.fill_null, Mapping) else self.fill_null,
+                (*self.path, name),
+            )
+            for name in names
+        ]
+
+    def checked(self, option: str, dtype: torch.dtype) -> Any:
+        value = getattr(self, option)
+        if not (isinstance(value, int | float) and holds(dtype, value)):
+            raise self.unfit(option, dtype)
+        return value if dtype.is_floating_point or dtype.is_complex else int(value)
+
+    def unfit(self, option: str, kind: object) -> ValueError:
+        return ValueError(
+            f"{self} is {kind}, which cannot hold {option}={getattr(self, option)!r}; "
+            f"give each column its own value, as in {option}={{name: value}}"
+        )
+
+    def need_fill(self) -> None:
+        if self.fill_null is None:
+            raise ValueError(
+                f"{self} has a None, which no tensor holds; pass collate(fill_null=...) a value "
+                "or a dict by column, or filter those rows out"
+            )
+
+    def uneven(self, shapes: set[tuple[int, ...]]) -> ValueError:
+        remedy = 'pass collate(ragged="pad") or ragged="jagged", or crop it with map() first'
+        if len(set(map(len, shapes))) > 1 or self.ragged == "pad":
+            remedy = "only lists, and arrays with equally many axes, can be padded"
+        elif self.ragged:
+            remedy = 'only the first axis can be jagged, so pass ragged="pad"'
+        return ValueError(
+            f"{self} is ragged, with shapes {min(shapes)} and {max(shapes)}; {remedy}"
+        )
+
+    # Typed columns, whose rows are never built
+
+    def of_runs(self, block: Block, offsets: Ints) -> Block:
+        """One batch from each run of rows."""
+        block = unmixed(block)
+        if isinstance(block, Dense):
+            return Ragged(block, offsets, stacked=True)
+        if not isinstance(block, Columns):
+            runs = [block.cut(start, stop) for start, stop in pairwise(offsets.tolist())]
+            return Objects(each(self.of_run, runs))
+        columns = {}
+        for inner, (name, part) in zip(
+            self.inner(block.columns), block.columns.items(), strict=True
+        ):
             try:
-                columns[name] = _stack_runs(column, offsets, (*path, name))
+                columns[name] = inner.of_runs(part, offsets)
             except Interrupted as stop:
                 if good := len(stop.done):
-                    before = block.cut(0, int(offsets[good]))
-                    stop.done = _stack_runs(before, offsets[: good + 1], path)
+                    stop.done = self.of_runs(block.cut(0, int(offsets[good])), offsets[: good + 1])
                 raise
-        return Columns(columns, kind)
-    runs = [block.cut(start, stop) for start, stop in pairwise(offsets.tolist())]
-    return Objects(each(partial(_stack_run, path=path), runs))
+        return Columns(columns, dict if block.kind is dict else list)
 
+    def of_run(self, run: Block) -> Any:
+        run = unmixed(run, one_batch=True)
+        if isinstance(run, Nullable):
+            return self._of_nullable(run)
+        if isinstance(run, Dense):
+            return _detached(run.tensor)
+        if isinstance(run, Columns):
+            parts = list(map(_Column.of_run, self.inner(run.columns), run.columns.values()))
+            return dict(zip(run.columns, parts, strict=True)) if run.kind is dict else parts
+        if isinstance(run, Ragged) and self._is_sequence(run):
+            return self._sequences(self.of_run(run.values), np.diff(run.offsets))
+        return self.of_rows(run.rows())
 
-def _stack_run(run: Block, path: Path) -> Any:
-    if isinstance(run, Dense | Columns):  # cut from a mixed block
-        try:
-            return _stack_runs(run, np.array([0, len(run)]), path).rows()[0]
-        except Interrupted as stop:
-            raise stop.cause from None
-    return _stack(run.rows(), path)
+    def _is_sequence(self, run: Ragged) -> bool:
+        values = run.values.values if isinstance(run.values, Nullable) else run.values
+        return run.stacked or bool(self.ragged and isinstance(values, Dense))
 
+    def _of_nullable(self, run: Nullable) -> Any:
+        values, valid = run.values, run.valid
+        if valid.all():
+            return self.of_run(values)
+        self.need_fill()
+        if isinstance(values, Columns):
+            parts = {name: with_nulls(part, valid) for name, part in values.columns.items()}
+            return self.of_run(Columns(parts, values.kind))
+        present = values.take(np.flatnonzero(valid))
+        if isinstance(present, Ragged) and self._is_sequence(present):
+            if self.ragged or not valid.any():
+                lengths = np.zeros(len(valid), np.int64)
+                lengths[valid] = np.diff(present.offsets)
+                return self._sequences(self.of_run(present.values), lengths)
+        elif not isinstance(present, Dense):
+            return self.of_rows(run.rows())
+        stacked = self.of_run(present)
+        return spread(stacked, valid, self.checked("fill_null", stacked.dtype))
 
-def _stack_batch(batch: Any) -> Any:
-    if not isinstance(batch, list | tuple):
-        raise TypeError(f"collate takes lists of rows, got a {type(batch).__name__}; add batch()")
-    if not batch:
-        raise ValueError("collate got an empty batch; filter those out first")
-    return _stack(list(batch), ())
+    def _sequences(self, values: Tensor, lengths: Ints) -> Tensor:
+        if self.ragged == "jagged":
+            return jagged(values, lengths)
+        least, most = int(lengths.min()), int(lengths.max())
+        if least == most:
+            return values.reshape(len(lengths), most, *values.shape[1:])
+        if self.ragged != "pad":
+            raise self.uneven({(length, *values.shape[1:]) for length in (least, most)})
+        return padded(values, lengths, self.checked("pad", values.dtype))
 
+    # Python rows
 
-def _stack(values: list[Any], path: Path) -> Any:
-    """As `default_collate`, but refusing what it would drop, round or fail on without a name."""
-    first, types = values[0], set(map(type, values))
-    what = f"column {'.'.join(map(str, path))!r}" if path else "the batch"
-    if types == {int} or types == {bool}:
-        return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
-    if types <= {int, float, bool} and float in types:
-        return torch.from_numpy(np.array(values, np.float64))
-    if type(None) in types:
-        raise ValueError(f"{what} has a None, which no tensor holds; replace it with map() first")
-    if isinstance(first, str | bytes):
-        return values
-    if isinstance(first, Mapping):
-        for value in values:
-            if not isinstance(value, Mapping) or value.keys() != first.keys():
-                found = list(value) if isinstance(value, Mapping) else type(value).__name__
-                raise ValueError(f"{what} has rows with {list(first)} and rows with {found}")
-        columns = {key: _stack([value[key] for value in values], (*path, key)) for key in first}
-        return columns if type(first) is dict else _like(first, columns)
-    if isinstance(first, Tensor | np.ndarray | list | tuple):
+    def of_batch(self, batch: Any) -> Any:
+        if not isinstance(batch, list | tuple):
+            kind = type(batch).__name__
+            raise TypeError(f"collate takes lists of rows, got a {kind}; add batch()")
+        if not batch:
+            raise ValueError("collate got an empty batch; filter those out first")
+        return self.of_rows(list(batch))
+
+    def of_rows(self, values: list[Any]) -> Any:
+        """As `default_collate`, but refusing what it would drop, round or fail on unnamed."""
+        first, types = values[0], set(map(type, values))
+        if types == {int} or types == {bool}:
+            return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
+        if types <= {int, float, bool} and float in types:
+            return torch.from_numpy(np.array(values, np.float64))
+        if type(None) in types:
+            return self._of_rows_with_nulls(values)
+        if isinstance(first, str | bytes):
+            return values
+        if isinstance(first, Mapping):
+            return self._of_mappings(values)
+        if not isinstance(first, Tensor | np.ndarray | list | tuple):
+            return default_collate(values)
+        if self.ragged and types == {list} and (lists := self._of_lists(values)) is not None:
+            return lists
         shapes = {
             (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
             for value in values
         }
+        arrays = any(issubclass(kind, Tensor | np.ndarray) for kind in types)
+        if self.ragged and arrays and len(set(map(len, shapes))) == 1 and () not in shapes:
+            return self._of_arrays(values, shapes)
         if len(shapes) > 1:
-            raise ValueError(
-                f"{what} is ragged, with shapes {min(shapes)} and {max(shapes)}; pad or crop it "
-                "with map() first, or pass collate a function of your own"
-            )
-    if isinstance(first, list | tuple):
-        parts = [_stack(list(part), (*path, i)) for i, part in enumerate(zip(*values, strict=True))]
+            raise self.uneven(shapes)
+        if not isinstance(first, list | tuple):
+            return default_collate(values)
+        columns = map(list, zip(*values, strict=True))
+        parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
-    return default_collate(values)
+
+    def _of_mappings(self, values: list[Any]) -> Any:
+        first = values[0]
+        for value in values:
+            if not isinstance(value, Mapping) or value.keys() != first.keys():
+                found = list(value) if isinstance(value, Mapping) else type(value).__name__
+                raise ValueError(f"{self} has rows with {list(first)} and rows with {found}")
+        columns = {
+            key: inner.of_rows([value[key] for value in values])
+            for key, inner in zip(first, self.inner(first), strict=True)
+        }
+        if type(first) is dict or not isinstance(first, MutableMapping):
+            return columns
+        result = copy.copy(first)
+        result.update(columns)
+        return result
+
+    def _of_lists(self, values: list[list[Any]]) -> Any:
+        """Lists as sequences; None if they are whole rows, whose items are columns."""
+        items = list(chain.from_iterable(values))
+        if not self.path and not all(item is None or _is_number(item) for item in items):
+            return None
+        example = next((item for item in items if item is not None), 0)
+        if isinstance(example, list | tuple) and all(map(_is_number, example)):
+            items = [list(item) if isinstance(item, tuple) else item for item in items]
+        elif not (_is_number(example) or isinstance(example, Tensor | np.ndarray | list)):
+            return values
+        inner = replace(self, ragged="pad" if self.ragged == "pad" else "equal")
+        flat = inner.of_rows(items) if items else torch.empty(0, dtype=torch.int64)
+        if not isinstance(flat, Tensor):
+            return values
+        return self._sequences(flat, np.array(list(map(len, values))))
+
+    def _of_arrays(self, values: list[Any], shapes: set[tuple[int, ...]]) -> Any:
+        if len(shapes) == 1 and (self.ragged != "jagged" or len(min(shapes)) > 1):
+            return torch.stack(list(map(_tensor, values)))
+        tensors = list(map(_tensor, values))
+        if len({shape[1:] for shape in shapes}) == 1:
+            # An empty list has no type of its own to bring.
+            flat = torch.cat([tensor for tensor in tensors if len(tensor)] or tensors)
+            return self._sequences(flat, np.array(list(map(len, tensors))))
+        if self.ragged != "pad":
+            raise self.uneven(shapes)
+        return padded_axes(tensors, self.checked("pad", common_dtype(tensors)))
+
+    def _of_rows_with_nulls(self, values: list[Any]) -> Any:
+        self.need_fill()
+        present = [value for value in values if value is not None]
+        fill = self.fill_null
+        example = present[0] if present else fill
+        if isinstance(example, Mapping):
+            fill = dict.fromkeys(example)
+        elif isinstance(example, str | bytes):
+            if isinstance(fill, str) != isinstance(example, str) or not isinstance(
+                fill, str | bytes
+            ):
+                raise self.unfit("fill_null", type(example).__name__)
+        elif self.ragged and (isinstance(example, list) or _has_axes(example)):
+            fill = example[:0]
+        elif isinstance(example, list | tuple):
+            fill = [None] * len(example)
+        elif present:
+            stacked = self.of_rows(present)
+            valid = np.array([value is not None for value in values])
+            return spread(stacked, valid, self.checked("fill_null", stacked.dtype))
+        return self.of_rows([fill if value is None else value for value in values])
 
 
-def _like(example: Mapping[Any, Any], columns: dict[Any, Any]) -> Mapping[Any, Any]:
-    if not isinstance(example, MutableMapping):
-        return columns
-    result = copy.copy(example)
-    result.update(columns)
-    return result
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | Number | np.bool_)
+
+
+def _has_axes(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """A view with a version counter of its own, as a stacked block's rows have."""
+    return Ragged(Dense(tensor), np.array([0, len(tensor)]), stacked=True).rows()[0]  # type: ignore[no-any-return]
+
+
+def _plain(value: Any, option: str, kinds: Any, wanted: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(own, option, kinds, wanted) for name, own in value.items()}
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, kinds) or (isinstance(value, list) and value):
+        raise TypeError(f"collate({option}) must be {wanted} or a dict by column, got {value!r}")
+    return value
+
+
+def collated(node: Node, ragged: str | None, pad: Any, fill_null: Any) -> Node:
+    if ragged not in (None, "pad", "jagged"):
+        raise ValueError(f'collate(ragged) must be "pad" or "jagged", got {ragged!r}')
+    pad = _plain(pad, "pad", int | float, "a number")
+    if pad != 0 and ragged != "pad":
+        raise ValueError(f'collate(pad={pad!r}) pads nothing without ragged="pad"')
+    kinds = int, float, str, bytes, list, type(None)
+    return Collate(
+        (node,), ragged, pad, _plain(fill_null, "fill_null", kinds, "a number, text, []")
+    )
