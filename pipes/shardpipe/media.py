@@ -1,0 +1,162 @@
+"""From a file's bytes to a value. Nothing here unpickles or starts another program."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import re
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+MOST_UNPACKED = 2**30  # bytes
+MODES = {"RGB": 3, "RGBA": 4, "L": 1}  # with their channels
+IMAGE_EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2"}
+    | {"pbm", "pgm", "ppm", "pnm"}
+)
+IMAGE_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.S)
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+# libjpeg-turbo's complaints that mean pixels are lost. Pillow would paint those grey.
+_DAMAGE = re.compile(r"remature end|Corrupt JPEG data: (?!\d+ extraneous)")
+
+
+class ImageFile(bytes):
+    """Bytes that their format declares to be an image, whatever the column's name."""
+
+
+class RawPixels(ImageFile):
+    """MDS's `pil` encoding: width, height and length of the mode; the mode; the pixels."""
+
+
+def jpeg_shape(data: bytes, mode: str | None) -> tuple[int, int, int] | None:
+    """The shape of an image that `decode_jpeg` takes; None for any other."""
+    import simplejpeg
+
+    if not data.startswith(b"\xff\xd8") or isinstance(data, RawPixels):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # the latter for an unusual subsampling
+        return None
+    if colours in ("CMYK", "YCCK"):
+        return None
+    _check_pixels(height, width)
+    return height, width, MODES[mode or ("L" if colours == "Gray" else "RGB")]
+
+
+def decode_jpeg(data: bytes, out: NDArray[np.uint8]) -> None:
+    """Fill `out`, which has the shape that `jpeg_shape` gave."""
+    import simplejpeg
+
+    mode = {1: "GRAY", 3: "RGB", 4: "RGBA"}[out.shape[2]]
+    try:
+        simplejpeg.decode_jpeg(data, mode, buffer=out)
+    except ValueError as error:
+        if _DAMAGE.search(str(error)):
+            raise ValueError(f"the image is truncated or damaged: {error}") from None
+        out[...] = _with_pillow(data, "L" if mode == "GRAY" else mode)
+
+
+def decode_image(data: bytes, mode: str | None) -> NDArray[Any]:
+    """(height, width, channels). The content decides the format, so a wrong name does no harm."""
+    if not (shape := jpeg_shape(data, mode)):
+        return _with_pillow(data, mode)
+    decode_jpeg(data, out := np.empty(shape, np.uint8))
+    return out
+
+
+def _check_pixels(height: int, width: int) -> None:
+    from PIL import Image
+
+    if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
+        raise ValueError(
+            f"an image of {width} by {height} pixels may be a decompression bomb; "
+            "raise PIL.Image.MAX_IMAGE_PIXELS to read it"
+        )
+
+
+def _with_pillow(data: bytes, mode: str | None) -> NDArray[Any]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        if isinstance(data, RawPixels):
+            width, height, length = struct.unpack_from("<3I", data)
+            _check_pixels(height, width)
+            stored = data[12 : 12 + length].decode()
+            image = Image.frombytes(stored, (width, height), data[12 + length :])
+        else:
+            image = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
+        return np.atleast_3d(np.array(_converted(image, mode)))
+    except UnidentifiedImageError:
+        raise ValueError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS to read it") from None
+    except (OSError, SyntaxError, struct.error) as error:
+        raise ValueError(f"the image is truncated or damaged: {error}") from None
+
+
+def _converted(image: Image.Image, mode: str | None) -> Image.Image:
+    from PIL import Image
+
+    if mode is None:
+        return image.convert("L") if image.mode == "1" else image
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        pixels = np.asarray(image)
+        if image.mode == "F" or pixels.min() < 0 or pixels.max() >= 2**16:
+            raise ValueError(f"{pixels.dtype} pixels have no fixed range; use decode(mode=None)")
+        image = Image.fromarray((pixels >> 8).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def gunzip(data: bytes) -> bytes:
+    pieces, size = [], 0
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        while piece := file.read(2**20):
+            pieces.append(piece)
+            _check_unpacked(size := size + len(piece))
+    return b"".join(pieces)
+
+
+def _check_unpacked(size: int) -> None:
+    if size > MOST_UNPACKED:
+        raise ValueError(f"the value unpacks to more than {MOST_UNPACKED} bytes; is it a bomb?")
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
+def _numpy(data: bytes) -> Any:
+    if not data.startswith((b"\x93NUMPY", b"PK")):  # np.load would advise unpickling it
+        raise ValueError(f"not a NumPy file: it starts with {data[:16]!r}")
+    loaded = np.load(io.BytesIO(data), allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    with loaded:
+        _check_unpacked(sum(member.file_size for member in loaded.zip.infolist()))
+        return dict(loaded)
+
+
+def _msgpack(data: bytes) -> Any:
+    import msgspec
+
+    return msgspec.msgpack.decode(data)
+
+
+DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(("cls", "cls2"), int),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("npy", "npz"), _numpy),
+    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
+}

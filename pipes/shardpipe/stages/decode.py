@@ -1,0 +1,230 @@
+"""`decode`: finding the bytes in a row that have a known type, and decoding them on threads."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from shardpipe import media
+from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
+from shardpipe.errors import Interrupted, add_context, integer
+from shardpipe.node import Node, RowStage, Work, shown, stage
+from shardpipe.nullable import Nullable
+from shardpipe.sources.memory import block_of
+
+_MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
+_MOST_SHARED = 2**30  # bytes in one buffer of images
+_THREAD_NAME = "shardpipe-decode"
+_STRUCT = {"bytes", "path"}  # a Hugging Face image
+
+
+class _Crew:
+    """Threads that help the caller. Each process has its own."""
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self._executors: dict[int, ThreadPoolExecutor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Crew, (self._threads,)
+
+    def map(self, fn: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        results: list[Any] = [None] * len(columns[0])
+        jobs = iter(list(enumerate(zip(*columns, strict=True))))
+
+        def work() -> None:
+            for i, args in jobs:
+                results[i] = fn(*args)
+
+        threads = default_threads() if self._threads is None else self._threads
+        helpers = []
+        if (count := min(threads, len(results)) - 1) > 0:
+            if (pool := self._executors.get(os.getpid())) is None:
+                pool = ThreadPoolExecutor(threads - 1, _THREAD_NAME)
+                pool = self._executors.setdefault(os.getpid(), pool)
+            helpers = [pool.submit(work) for _ in range(count)]
+        try:
+            work()
+        finally:
+            list(jobs)  # after a failure, the helpers need not go on
+            wait(begun := [helper for helper in helpers if not helper.cancel()])
+        for helper in begun:
+            helper.result()
+        return results
+
+    def close(self) -> None:
+        if pool := self._executors.pop(os.getpid(), None):
+            # The collector may end a pass on one of these very threads.
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME))
+
+
+def default_threads() -> int:
+    """This process's share of the cores, among the machine's ranks and a DataLoader's workers."""
+    info = get_worker_info()
+    if info is None and multiprocessing.current_process().daemon:
+        return 1  # one of a pool's processes, whose number the user chose
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return max(min((cores or 1) // ranks // (info.num_workers if info else 1), _MOST_THREADS), 1)
+
+
+@stage
+class Decode(RowStage):
+    mode: str | None
+    threads: int | None
+
+    def __repr__(self) -> str:
+        return shown("decode", repr(self.mode), threads=self.threads)
+
+    @cached_property
+    def _crew(self) -> _Crew:
+        return _Crew(self.threads)
+
+    def finish(self) -> None:
+        self._crew.close()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        block = blocks[0]
+        try:
+            return self._block(block, "")
+        except Exception:
+            if len(block) == 1:
+                raise
+        done: list[Block] = []  # again, in order, to find the first bad row
+        for i in range(len(block)):
+            try:
+                done.append(self._block(block.cut(i, i + 1), ""))
+            except Exception as error:
+                raise Interrupted(join(done), error) from None
+        return join(done)
+
+    def _block(self, block: Block, name: Any) -> Block:
+        """Columns that hold no bytes stay as they are, and so keep their dtypes."""
+        if isinstance(block, Dense):
+            return block
+        if isinstance(block, Ragged):
+            return replace(block, values=self._block(block.values, name))
+        if isinstance(block, Mixed):
+            return Mixed([self._block(part, name) for part in block.parts], block.which)
+        if isinstance(block, Nullable) and block.valid.any():
+            present = self._block(block.values.take(np.flatnonzero(block.valid)), name)
+            return Nullable(present.take((block.valid.cumsum() - 1).clip(0)), block.valid)
+        if isinstance(block, Nullable):
+            return block
+        if not isinstance(block, Columns) or block.columns.keys() == _STRUCT:
+            return self._column(block.rows(), [name] * len(block))
+        paths = block.columns.get("path")
+        columns = {
+            key: self._column(part.rows(), paths.rows())
+            if key == "data" and paths and isinstance(part, Objects)
+            else self._block(part, key)
+            for key, part in block.columns.items()
+        }
+        return Columns(columns, block.kind)
+
+    def _column(self, values: list[Any], names: list[Any]) -> Block:
+        types = set(map(type, values))
+        if not any(issubclass(kind, bytes | dict | list | tuple) for kind in types):
+            return Objects(values)
+        if all(issubclass(kind, bytes) for kind in types):
+            images = list(map(_is_image, values, names))
+            if all(images) and (shared := self._jpegs(values, names)):
+                return shared
+            if not any(images):  # threads would only take turns
+                return Objects(list(map(self._value, values, names)))
+        return Objects(self._crew.map(self._value, values, names))
+
+    def _jpegs(self, values: list[bytes], names: list[Any]) -> Block | None:
+        """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
+        try:
+            shape = media.jpeg_shape(values[0], self.mode)
+            if not shape or any(media.jpeg_shape(data, self.mode) != shape for data in values):
+                return None
+            if len(values) * shape[0] * shape[1] * shape[2] > _MOST_SHARED:
+                return None
+            pixels = np.empty((len(values), *shape), np.uint8)
+            self._crew.map(media.decode_jpeg, values, list(pixels))
+        except ValueError:
+            return None  # decoding them one by one will name the bad one
+        return Dense(torch.from_numpy(pixels))
+
+    def _value(self, value: Any, name: Any) -> Any:
+        if isinstance(value, bytes):
+            try:
+                return self._bytes(value, name)
+            except Exception as error:
+                add_context(error, f"while decoding {name or 'the row'!r}")
+                raise
+        if type(value) in (list, tuple):
+            return type(value)(self._value(item, name) for item in value)
+        if not isinstance(value, dict):
+            return value
+        path = value.get("path")
+        if value.keys() != _STRUCT:
+            return {
+                key: self._value(item, path if key == "data" and "path" in value else key)
+                for key, item in value.items()
+            }
+        data = value["bytes"]
+        if data is None and _extensions(path)[0] in media.IMAGE_EXTENSIONS:
+            raise ValueError(f"{name!r} holds only the path {path!r}; read that file with map()")
+        if isinstance(data, bytes) and media.IMAGE_MAGIC.match(data):
+            data = media.ImageFile(data)  # its path is often None
+        result = self._value(data, path or name)
+        return value if result is data else result
+
+    def _bytes(self, data: bytes, name: Any) -> Any:
+        extension, packed = _extensions(name)
+        if packed and (extension in media.DECODERS or extension in media.IMAGE_EXTENSIONS):
+            data = media.gunzip(data)
+        elif packed or not (extension in media.DECODERS or _is_image(data, name)):
+            return data
+        if extension not in media.DECODERS or isinstance(data, media.ImageFile):
+            return _tensors(media.decode_image(data, self.mode))
+        value = media.DECODERS[extension](data)
+        if extension == "npz" and isinstance(value, dict):
+            return {key: _tensors(array) for key, array in value.items()}
+        return _tensors(value)
+
+
+def _tensors(value: Any) -> Any:
+    return block_of(value[None]).rows()[0] if isinstance(value, np.ndarray) else value
+
+
+@lru_cache(maxsize=1024)
+def _split(name: str) -> tuple[str, bool]:
+    # The query is no part of a URL's name.
+    base = (name.partition("?")[0] if "://" in name else name).lower()
+    return base.removesuffix(".gz").rpartition(".")[2], base.endswith(".gz")
+
+
+def _extensions(name: Any) -> tuple[str, bool]:
+    """The extension of a column or a path, and whether `.gz` follows it."""
+    return _split(name) if isinstance(name, str) else ("", False)
+
+
+def _is_image(data: bytes, name: Any) -> bool:
+    extension, packed = _extensions(name)
+    if isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
+        return not packed
+    # Such as `image/encoded`. Neither sign is enough alone: a hash may start like a JPEG.
+    hinted = name == "" or (isinstance(name, str) and ("image" in name or "img" in name))
+    return hinted and extension not in media.DECODERS and bool(media.IMAGE_MAGIC.match(data))
+
+
+def decoded(node: Node, mode: str | None, threads: int | None) -> Node:
+    if mode is not None and (not isinstance(mode, str) or mode not in media.MODES):
+        raise ValueError(f"decode(mode) must be one of {[*media.MODES, None]}, got {mode!r}")
+    return Decode(
+        (node,), mode, threads if threads is None else integer(threads, "decode(threads)", 0)
+    )

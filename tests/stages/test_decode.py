@@ -1,0 +1,220 @@
+import gzip
+import io
+import os
+import pickle
+import struct
+import threading
+import zlib
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from shardpipe import media
+from shardpipe.stages.decode import default_threads
+
+
+def picture(seed=0, size=(48, 32)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def saved(save, *args, **kwargs):
+    save(buffer := io.BytesIO(), *args, **kwargs)
+    return buffer.getvalue()
+
+
+def pillow(data, mode="RGB"):
+    return torch.from_numpy(np.atleast_3d(np.array(Image.open(io.BytesIO(data)).convert(mode))))
+
+
+def decode(data, name="jpg", mode="RGB"):
+    return sp.from_sequence([{name: data}]).decode(mode)[0][name]
+
+
+def columns(**values):
+    return sp.from_arrays(**{name: np.array(own, object) for name, own in values.items()})
+
+
+JPEGS = [encoded(picture(i)) for i in range(12)]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+@pytest.mark.parametrize(
+    ("stored", "kind"),
+    [
+        *[(stored, "JPEG") for stored in ("RGB", "L", "CMYK")],
+        *[(stored, "PNG") for stored in ("RGB", "RGBA", "LA", "P", "1")],
+        *[("RGB", kind) for kind in ("WEBP", "GIF", "BMP", "TIFF", "PPM")],
+    ],
+)
+def test_images_decode_as_pillow_has_them_whatever_their_name(stored, kind, mode):
+    data = encoded(picture().convert(stored), kind)
+    # A JPEG's own grey is taken before its colours are clipped.
+    tolerance = 8 if (kind, mode) == ("JPEG", "L") else 1 if kind == "JPEG" else 0
+    for name in "jpg", "seg.PNG":
+        assert_close(decode(data, name, mode), pillow(data, mode), atol=tolerance, rtol=0)
+
+
+def test_sixteen_bits_are_scaled_or_kept():
+    depth = np.array([[0, 256, 32768, 65535]], np.uint16)
+    for kind in "PNG", "PPM", "TIFF":
+        data = encoded(Image.fromarray(depth), kind)
+        assert decode(data, "png")[0, :, 1].tolist() == [0, 1, 128, 255]
+        assert decode(data, "png", None)[..., 0].tolist() == depth.tolist()
+    with pytest.raises(ValueError, match="mode=None"):
+        decode(encoded(Image.fromarray(depth.astype(np.float32)), "TIFF"))
+
+
+def test_no_mode_keeps_channels_and_a_masks_classes():
+    mask = picture().quantize(5)
+    data = encoded(mask, "PNG", transparency=bytes([0, 9, 255]))
+    assert decode(data, mode=None)[..., 0].tolist() == np.array(mask).tolist()
+    assert decode(data).shape == (32, 48, 3)
+    assert decode(encoded(picture().convert("L")), mode=None).shape == (32, 48, 1)
+
+
+def test_stray_bytes_in_a_jpeg_are_harmless():
+    assert_close(
+        decode(JPEGS[0][:-2] + bytes(40) + JPEGS[0][-2:]), decode(JPEGS[0]), atol=1, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        JPEGS[0][:-100],
+        JPEGS[0][:-100] + b"\xff\xd9",
+        JPEGS[0][:50],
+        encoded(picture().convert("CMYK"))[:-100],
+        encoded(picture(), "PNG")[:-100],
+        b"",
+        b"<html>404</html>",
+    ],
+    ids=range(7),
+)
+def test_a_damaged_image_raises_after_the_rows_before_it(bad):
+    rows = iter(columns(jpg=[*JPEGS[:9], bad, *JPEGS]).decode(threads=2))
+    assert_close([next(rows)["jpg"] for _ in range(9)], [decode(data) for data in JPEGS[:9]])
+    with pytest.raises(ValueError, match=r"(?s)damaged.*decoding 'jpg'.*in decode.*row 9"):
+        next(rows)
+
+
+def test_bombs_are_refused(monkeypatch):
+    at = JPEGS[0].index(b"\xff\xc0") + 5
+    jpeg = JPEGS[0][:at] + struct.pack(">2H", 60000, 60000) + JPEGS[0][at + 4 :]
+    png = encoded(picture(), "PNG")
+    header = b"IHDR" + struct.pack(">2I", 60000, 60000) + png[24:29]
+    for data in jpeg, png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]:
+        with pytest.raises(ValueError, match="MAX_IMAGE_PIXELS"):
+            decode(data)
+    monkeypatch.setattr(media, "MOST_UNPACKED", 1000)
+    zeros = np.zeros(1001, np.uint8)
+    for name, data in ("txt.gz", gzip.compress(zeros)), ("npz", saved(np.savez_compressed, zeros)):
+        with pytest.raises(ValueError, match="more than 1000 bytes"):
+            decode(data, name)
+
+
+def test_other_types_by_extension():
+    array = np.arange(6, dtype=">i2").reshape(2, 3)
+    kept = {"pkl": pickle.dumps(1), "bin.gz": b"x", "hash": JPEGS[0], "__key__": "a.jpg", "n": 1}
+    row = {
+        "cls": b"7\n",
+        "txt": "\ufeffé".encode(),
+        "a.json.gz": gzip.compress(b'{"n": [18446744073709551616]}'),
+        "mp": msgspec.msgpack.encode({"a": 1}),
+        "npy": saved(np.save, array),
+        "npz": saved(np.savez, a=array),
+    }
+    result = sp.from_sequence([row | kept]).decode()[0]
+    tensor = torch.arange(6, dtype=torch.int16).view(2, 3)
+    assert_close([result.pop("npy"), result.pop("npz")], [tensor, {"a": tensor}])
+    assert result == {"cls": 7, "txt": "é", "a.json.gz": {"n": [2**64]}, "mp": {"a": 1}} | kept
+
+
+@pytest.mark.parametrize("data", [saved(np.save, np.array([{}])), pickle.dumps([1])])
+def test_nothing_is_unpickled(data):
+    with pytest.raises(ValueError, match=r"Object arrays|not a NumPy file"):
+        decode(data, "npy")
+
+
+def test_paths_and_structs_name_the_type():
+    image, sound = decode(JPEGS[0]), {"bytes": b"RIFF", "path": "a.wav"}
+    files = columns(path=["a.JPEG", "b.txt", "c.bin"], data=[JPEGS[0], b"x", b"y"])
+    for source in files, sp.from_sequence(list(files)):
+        first, *others = (row["data"] for row in source.decode())
+        assert first.equal(image) and others == ["x", b"y"]
+    row = {"a": {"bytes": JPEGS[0], "path": None}, "image/encoded": [JPEGS[0]], "b": sound}
+    result = sp.from_sequence([row]).decode()[0]
+    assert result.pop("b") == sound
+    assert_close(result, {"a": image, "image/encoded": [image]})
+    with pytest.raises(ValueError, match=r"only the path 'a\.png'"):
+        decode({"bytes": None, "path": "a.png"})
+
+
+def test_batches_are_the_same_however_they_are_made():
+    labels = torch.arange(12, dtype=torch.int8)
+    source = sp.from_arrays(jpg=np.array(JPEGS, object), y=labels)
+    expected = [
+        {"jpg": torch.stack([decode(data) for data in JPEGS[i : i + 4]]), "y": labels[i : i + 4]}
+        for i in (0, 4, 8)
+    ]
+    pipe = source.decode(threads=3).batch(4).collate()
+    begun = iter(pipe)
+    next(begun)  # its threads are alive at the forks below
+    for batches in (
+        pipe,
+        source.decode(threads=0).batch(4).collate(),
+        source.batch(4).decode().collate(),
+        pipe.prefetch(threads=2),
+        pipe.prefetch(processes=1),
+        DataLoader(pipe, None, num_workers=2, multiprocessing_context="fork"),
+    ):
+        assert_close(list(batches), expected)
+    begun.close()
+
+
+def test_images_of_many_sizes_can_be_padded():
+    jpegs = [encoded(picture(size=size)) for size in ((8, 16), (24, 8))]
+    batch = columns(jpg=jpegs).decode().batch(2).collate(ragged="pad")[0]["jpg"]
+    assert batch.shape == (2, 16, 24, 3)
+    assert batch[1, :8].equal(decode(jpegs[1])) and not batch[1, 8:].any()
+
+
+def test_only_decoding_leaves_the_callers_thread_and_no_thread_stays():
+    before, callers = set(threading.enumerate()), set()
+
+    def note(row):
+        callers.add(threading.current_thread())
+        return row
+
+    batches = iter(columns(jpg=JPEGS).map(note).decode(threads=2).map(note).batch(4))
+    next(batches)
+    assert len(set(threading.enumerate()) - before) == 1
+    batches.close()
+    assert set(threading.enumerate()) <= before and callers == {threading.current_thread()}
+
+
+def test_ranks_and_workers_share_the_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    pipe = sp.arange(2).map(lambda _: default_threads())
+    assert list(pipe) == [6, 6]
+    assert list(DataLoader(pipe, None, num_workers=2, multiprocessing_context="fork")) == [3, 3]
+    assert list(pipe.prefetch(processes=1, start_method="fork")) == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{"mode": "pil"}, {"threads": -1}, {"threads": 1.5}])
+def test_bad_options_fail_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=r"decode\("):
+        sp.arange(1).decode(**options)
