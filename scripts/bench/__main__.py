@@ -27,6 +27,7 @@ def main() -> int:
         print(f"Running {name}", file=sys.stderr, flush=True)
         workload = importlib.import_module(f"{workloads.__name__}.{name}")
         with tempfile.TemporaryDirectory(prefix="shardpipe-bench-") as folder:
+            os.environ["SHARDPIPE_CACHE"] = os.path.join(folder, ".cache")
             results[name] = workload.run(Path(folder))
     print(report.table(results), report.machine(), sep="\n\n")
     return int(any(result.met is False for rows in results.values() for result in rows))

@@ -81,7 +81,7 @@ def test_a_path_is_followed_as_the_system_follows_it():
         ([], ValueError, "empty"),
         ({"d"}, TypeError, "sorted"),
         (None, TypeError, "got None"),
-        ("memory://a.bin", ValueError, "only local files"),
+        ("memory://a.bin", FileNotFoundError, r"memory://.*a\.bin"),
     ],
 )
 def test_finding_nothing_is_an_error(paths, kind, message):

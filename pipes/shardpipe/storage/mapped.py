@@ -9,7 +9,8 @@ import ctypes
 import mmap
 import os
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,10 @@ from shardpipe.storage.paths import File
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
+
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_mmap.restype = ctypes.c_void_p
 
 
 class MappedFiles:
@@ -64,20 +69,32 @@ class MappedFiles:
         return windows[offsets].view(np.uint8).reshape(-1, width)
 
     def _map(self) -> mmap.mmap:
-        # An anonymous mapping reserves the range, and unmaps all of it when it is collected.
-        memory = mmap.mmap(-1, max(int(self.starts[-1]), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
-        base = np.frombuffer(memory, np.uint8).ctypes.data
-        call = ctypes.CDLL(None, use_errno=True).mmap
-        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-        call.restype = ctypes.c_void_p
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        for file, start in zip(self.files, self.starts.tolist(), strict=False):
-            if not file.size:
-                continue
-            with open(file.path, "rb", buffering=0) as handle:
-                address = call(base + start, file.size, mmap.PROT_READ, flags, handle.fileno(), 0)
-            if address != base + start:
-                code = ctypes.get_errno()
-                reason = f"{os.strerror(code)} while mapping {len(self.files)} files"
-                raise OSError(code, f"{reason} (Linux's limit is vm.max_map_count)", file.path)
+        memory = _reserve(int(self.starts[-1]))
+        for file, (start, stop) in zip(self.files, pairwise(self.starts.tolist()), strict=True):
+            if file.size:
+                # Mapping the slack as well leaves no gap, which would count as another mapping.
+                with open(file.path, "rb", buffering=0) as handle:
+                    _place(handle, memory, start, stop)
         return memory
+
+
+def map_file(handle: IO[bytes], size: int) -> mmap.mmap | bytes:
+    """The first `size` bytes of an open file. They outlive the handle and the file's name."""
+    if not size:
+        return b""
+    _place(handle, memory := _reserve(size), 0, size)
+    return memory
+
+
+def _reserve(size: int) -> mmap.mmap:
+    # An anonymous mapping holds the range, and unmaps all of it when it is collected.
+    return mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
+
+
+def _place(handle: IO[bytes], memory: mmap.mmap, start: int, stop: int) -> None:
+    address = np.frombuffer(memory, np.uint8).ctypes.data + start
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if _mmap(address, stop - start, mmap.PROT_READ, flags, handle.fileno(), 0) != address:
+        code = ctypes.get_errno()
+        reason = f"{os.strerror(code)} while mapping (Linux limits files by vm.max_map_count)"
+        raise OSError(code, reason, handle.name)

@@ -1,46 +1,202 @@
-"""From what users type to a list of files."""
+"""From what users type to a list of files, local or remote."""
 
 from __future__ import annotations
 
 import glob
 import hashlib
+import io
 import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, BinaryIO, TypeAlias, cast
 
 import bracex
 
+from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
+from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges
+
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
 _MOST_EXPANDED = 1_000_000
 _MOST_NAMED = 4
+_STREAMED_BYTES = 2**23  # in one request
 
 
-class File(NamedTuple):
-    path: str  # absolute
-    size: int
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file as it was when it was found. It pickles, and holds nothing open."""
+
+    path: str  # absolute, or a URL without its secrets
+    size: int  # as stored
+    version: str = ""  # its times, or its ETag
+    compression: str | None = None  # by suffix: "gzip", "zstd", "bz2" or "lzma"
+    store: Store | None = field(default=None, repr=False, compare=False)
+    address: str = field(default="", repr=False)  # what the store calls it, secrets included
+
+    @property
+    def remote(self) -> bool:
+        return self.store is not None
+
+    @property
+    def mappable(self) -> bool:
+        return not self.remote and not self.compression
+
+    @property
+    def plain_path(self) -> str:
+        """`path` without the suffix of its compression."""
+        stem, suffix = os.path.splitext(self.path)
+        return stem + ".tar" * (suffix == ".tgz") if suffix.lower() in COMPRESSIONS else self.path
+
+    def open(self) -> BinaryIO:
+        """The bytes as stored, seekable. Each read of a remote file is one request."""
+        return cast(BinaryIO, Ranges(self.read, self.size)) if self.store else open(self.path, "rb")
+
+    def read(self, start: int, stop: int) -> bytes:
+        """The stored bytes from `start` to `stop`, or to the end if that comes first."""
+        stop = min(stop, self.size)
+        if stop <= start:
+            return b""
+        if self.store:
+            return self.store.read(self.address, start, stop, self.size)
+        with self.open() as handle:
+            handle.seek(start)
+            return handle.read(stop - start)
+
+    def stream(self) -> BinaryIO:
+        """The contents, decompressed and buffered, for reading and seeking forward."""
+        stream: Any = self.open()
+        if self.store:
+            stream = io.BufferedReader(stream, min(_STREAMED_BYTES, self.size + 1))
+        if self.compression:
+            stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
+        return cast(BinaryIO, stream)
+
+    def sibling(self, name: str) -> File:
+        """The file at this path from the same folder, or a FileNotFoundError."""
+        if not self.store:
+            return _local(os.path.join(os.path.dirname(self.path), name))
+        address, *query = self.address.split("?", self.store.web)
+        address = "?".join([f"{address.rpartition('/')[0]}/{name}", *query])
+        return _remote(self.store, address, self.store.info(address))
+
+    def check(self) -> None:
+        """Raise if it has been written since it was found."""
+        if self.store:
+            now = _remote(self.store, self.address, self.store.info(self.address))
+        else:
+            now = _local(self.path)
+        # What follows a | may change while the bytes stay, as a ctime does at a chmod.
+        if (now.size, now.version.split("|")[0]) != (self.size, self.version.split("|")[0]):
+            raise OSError(f"{self.path} has changed since the pipe was built; build the pipe again")
 
 
-def find_files(paths: Paths, suffixes: tuple[str, ...]) -> tuple[File, ...]:
-    """Expand files, folders, globs and braces. A folder gives its files with these suffixes."""
+def _file(path: str, size: int, version: str, store: Store | None = None, at: str = "") -> File:
+    return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), store, at)
+
+
+def _local(path: str) -> File:
+    status = os.stat(path)
+    return _file(path, status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}")
+
+
+def _remote(store: Store, address: str, info: Mapping[str, Any]) -> File:
+    if info.get("size") is None:
+        raise OSError(f"the server gives no size for {store.shown(address)}; download it first")
+    return _file(store.shown(address), info["size"], stamp(info), store, address)
+
+
+def find_files(
+    paths: Paths, suffixes: tuple[str, ...], storage_options: Options = None
+) -> tuple[File, ...]:
+    """Expand files, folders, globs, braces and URLs.
+
+    A folder gives its files with these suffixes, compressed or not; `("",)` takes all.
+    """
     if isinstance(paths, set | frozenset):
         raise TypeError("a set's order differs between processes; pass sorted(paths)")
     if not isinstance(paths, str | os.PathLike | Iterable):
         raise TypeError(f"expected a path, a pattern or a list of them, got {paths!r}")
-    entries = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    entries = [os.fspath(entry).removeprefix("file://") for entry in given]
     if not entries:
         raise ValueError("the list of files is empty")
-    found = [path for entry in entries for path in _expand(os.fspath(entry), suffixes)]
-    return tuple(File(path, os.path.getsize(path)) for path in found)
+    urls = {entry: _braces(entry) for entry in entries if "://" in entry}
+    patterns = [pattern for each in urls.values() for pattern in each]
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        lists = pool.map(partial(_list, suffixes, storage_options), patterns)
+        listed = dict(zip(patterns, lists, strict=True))
+    files: list[File] = []
+    for entry in entries:
+        if entry in urls:
+            found = {file.address: file for pattern in urls[entry] for file in listed[pattern]}
+            files += [found[address] for address in sorted(found, key=_natural)]
+        else:
+            files += map(_local, _expand(entry, suffixes))
+    return tuple(files)
+
+
+def _braces(pattern: str) -> list[str]:
+    return bracex.expand(pattern, limit=_MOST_EXPANDED) or [pattern]
+
+
+def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
+    store = Store(url, options)
+    if store.web:  # which has no folders, and where ? starts a query
+        return [_remote(store, url, store.info(url))]
+    name = store.call(url, lambda system: system._strip_protocol(url.split("::")[0]))
+    spelled = set(name.split("/"))
+
+    def visible(listing: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            path: info
+            for path, info in listing.items()
+            if all(part in spelled or _is_data(part) for part in path.split("/"))
+        }
+
+    if glob.has_magic(name):
+        store.system().invalidate_cache()
+        matches = visible(store.call(url, lambda system: system.glob(name, detail=True)))
+    else:
+        matches = {name: store.info(name)}
+    found = {path: info for path, info in matches.items() if info["type"] != "directory"}
+    for folder in matches.keys() - found.keys():
+        inside = visible(store.call(url, partial(_find, folder)))
+        found |= {path: inside[path] for path in _wanted(inside, suffixes)}
+    if not found:
+        raise FileNotFoundError(f"no {' or '.join(suffixes)} file matches {redacted(url)}")
+    return [_remote(store, path, info) for path, info in found.items()]
+
+
+def _find(folder: str, system: Any) -> dict[str, Any]:
+    system.invalidate_cache()
+    found = system.find(folder, detail=True)
+    return {path: info for path, info in found.items() if not path.endswith("/")}
+
+
+def _wanted(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
+    """Those of a folder's files that have one of the suffixes."""
+    kept: dict[str, str] = {}
+    for path in paths:
+        plain = path if "" in suffixes else File(path, 0).plain_path
+        if not plain.lower().endswith(suffixes) and not path.lower().endswith(suffixes):
+            continue
+        if kept.setdefault(plain, path) != path:
+            raise ValueError(
+                f"{kept[plain]} and {path} may hold the same rows; choose with a pattern"
+            )
+    return list(kept.values())
 
 
 def _expand(entry: str, suffixes: tuple[str, ...]) -> list[str]:
-    if "://" in entry:
-        raise ValueError(f"only local files can be read, got a {entry.split('://')[0]}:// URL")
     root, rest = _existing_part(os.path.expanduser(entry))
     found: list[str] = []
-    for pattern in bracex.expand(rest, limit=_MOST_EXPANDED) or [rest]:
+    for pattern in _braces(rest):
         path = os.path.join(root, pattern) if pattern else root
         matches = _matches(*_existing_part(path))
         files = [file for match in matches for file in _files_in(match, suffixes)]
@@ -81,9 +237,11 @@ def _absolute(path: str) -> str:
 def _files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    inside = [entry.path for entry in os.scandir(path) if _is_data(entry.name)]
-    wanted = (p for p in inside if os.path.isdir(p) or p.lower().endswith(suffixes))
-    return [file for entry in wanted for file in _files_in(entry, suffixes)]
+    inside = [entry for entry in os.scandir(path) if _is_data(entry.name)]
+    deeper = [
+        file for entry in inside if entry.is_dir() for file in _files_in(entry.path, suffixes)
+    ]
+    return _wanted((entry.path for entry in inside if not entry.is_dir()), suffixes) + deeper
 
 
 def _is_data(name: str) -> bool:
@@ -97,9 +255,15 @@ def _natural(path: str) -> tuple[list[str | int], str]:
 
 def fingerprint(files: Sequence[File]) -> str:
     """Relative names and sizes, so that data is the same wherever it is moved."""
-    root = os.path.commonpath([os.path.dirname(file.path) for file in files])
-    names = [f"{file.path[len(root) :].lstrip(os.sep)}: {file.size} bytes" for file in files]
+    root = os.path.commonprefix([file.path for file in files]).rfind("/") + 1  # noqa: RUF071
+    names = [f"{file.path[root:]}: {file.size} bytes" for file in files]
     if len(names) <= _MOST_NAMED:
         return ", ".join(names)
     digest = hashlib.sha256(os.fsencode("\n".join(names))).hexdigest()[:12]
     return f"{len(files)} files, {sum(file.size for file in files)} bytes, digest {digest}"
+
+
+def version_of(files: Sequence[File]) -> str:
+    """A key for what is cached about these files. It changes when any is written or moved."""
+    facts = [(f.path, f.address, f.size, f.version, f.compression) for f in files]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

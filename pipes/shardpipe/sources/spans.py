@@ -1,0 +1,191 @@
+"""The base of formats whose records are spans of bytes. A format supplies a scan and a parse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from shardpipe.block import Block, Ints, offsets_of
+from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.storage.cache import Buffer
+from shardpipe.storage.indexes import Indexes, Scanned, indexed
+from shardpipe.storage.mapped import MappedFiles
+from shardpipe.storage.paths import File, fingerprint
+from shardpipe.storage.shelf import BLOCK_BYTES, Shelf
+
+MOST_RECORD_BYTES = 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """Some records, ready to be copied out. Offsets count a file's bytes once decompressed."""
+
+    numbers: Ints  # (records,): the file that each is in
+    rows: Ints  # (records,): its number there
+    starts: Ints
+    stops: Ints
+    buffers: Sequence[Buffer]
+    which: Ints  # (records,): its buffer
+    shifts: Ints  # (records,): from an offset in its file to one in its buffer
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def data(self) -> list[bytes]:
+        """The bytes of each."""
+        return self.parts(slice(None), self.starts, self.stops)
+
+    def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
+        """The bytes of spans, each of which lies inside record `owners[i]`."""
+        shifts = self.shifts[owners]
+        lows, highs = (starts + shifts).tolist(), (stops + shifts).tolist()
+        if len(self.buffers) == 1:
+            buffer = self.buffers[0]
+            return [buffer[low:high] for low, high in zip(lows, highs, strict=True)]
+        buffers, which = self.buffers, self.which[owners].tolist()
+        return [buffers[i][low:high] for i, low, high in zip(which, lows, highs, strict=True)]
+
+
+class Spans:
+    """The records of some files. Copies of a node share one."""
+
+    def __init__(self, index: Indexes) -> None:
+        self.index, self.files = index, index.files
+        self.firsts = offsets_of(index.counts("starts"))  # (files + 1,)
+        self.fingerprint = fingerprint(self.files)
+        self.blocks: Blocks | None = None
+        self.bytes: MappedFiles | Shelf
+        if all(file.mappable for file in self.files):
+            self.bytes = MappedFiles(self.files)
+        else:
+            parts = zip(*map(self._cut, range(len(self.files))), strict=True)
+            firsts, numbers, starts, stops = map(np.concatenate, parts)
+            self.bytes = Shelf(self.files, numbers, starts, stops)
+            self.blocks = Blocks(np.append(firsts, self.firsts[-1]), self.bytes.largest)
+
+    def _cut(self, number: int) -> tuple[Ints, Ints, Ints, Ints]:
+        """One file's blocks. A compressed file has no way in but its start, and so is one."""
+        file = self.files[number]
+        starts, stops = (self.index.array(number, name) for name in ("starts", "stops"))
+        rows = np.unique(starts.searchsorted(np.arange(0, file.size, BLOCK_BYTES)))
+        rows = rows[rows < len(starts)][: 1 if file.compression else None]
+        ends = np.maximum.reduceat(stops, rows)
+        return self.firsts[number] + rows, np.full(len(rows), number), starts[rows], ends
+
+    def place(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The file that each is in, and its number there."""
+        numbers = self.firsts.searchsorted(positions, "right") - 1
+        return numbers, positions - self.firsts[numbers]
+
+    def blocks_of(self, positions: Ints) -> Ints:
+        assert self.blocks
+        return self.blocks.offsets.searchsorted(positions, "right") - 1
+
+    def read(self, positions: Ints) -> Records:
+        numbers, rows = self.place(positions)
+        starts, stops = (self.index.gather(name, numbers, rows) for name in ("starts", "stops"))
+        if isinstance(self.bytes, MappedFiles):
+            buffers: list[Buffer] = [self.bytes.memory()]
+            which, shifts = np.zeros_like(rows), self.bytes.starts[numbers]
+        else:
+            blocks = self.blocks_of(positions)
+            unique, which = np.unique(blocks, return_inverse=True)
+            buffers = list(map(self.bytes.get(blocks).__getitem__, unique.tolist()))
+            shifts = -self.bytes.starts[blocks]
+        return Records(numbers, rows, starts, stops, buffers, which, shifts)
+
+
+@stage
+class ReadSpans(Node):
+    """Subclass it with `reader`, `kind`, `scan` and `parse`, and make one with `over(files)`.
+
+    Plain local files are mapped, and any row is cheap. Others are read in `blocks`.
+    """
+
+    spans: Spans
+    columns: tuple[str, ...] | None = None  # for `parse` to keep; see `chosen`
+
+    reader: ClassVar[str]  # "read_tar"
+    kind: ClassVar[str]  # names the scan and its version in the cache: "tar 1"
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        """Arrays "starts" (rising) and "stops", with an offset in `file.stream()` for each record.
+
+        Other arrays and the info are kept for `parse`, in `self.spans.index`. Raise, naming
+        `file.path` and the place, if the file is damaged or a record ends past its end.
+        """
+        raise NotImplementedError
+
+    def parse(self, records: Records) -> Block:
+        """A row for each record. Raise `Interrupted` at a bad one, as `errors.each` does."""
+        raise NotImplementedError
+
+    @classmethod
+    def over(cls, files: Sequence[File], columns: Iterable[str] | None = None, **more: Any) -> Self:
+        """`more` has the subclass's own fields."""
+        names = chosen(cls.reader, columns)
+        return cls((), Spans(indexed(files, cls.kind, cls.scan)), names, **more)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.reader}({self.spans.fingerprint})"
+
+    @property
+    def version(self) -> str:
+        return f"{self.reader} {self.columns} {self.spans.index.version}"
+
+    def length(self, *sizes: Size) -> Size:
+        return int(self.spans.firsts[-1])
+
+    @cached_property
+    def borders(self) -> Ints:
+        return self.spans.firsts
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        return self.spans.blocks
+
+    def prepare(self) -> None:
+        for file in self.spans.files:
+            if not file.remote:  # those are checked as they are fetched
+                file.check()
+
+    def expect(self, at: At) -> None:
+        if isinstance(self.spans.bytes, Shelf):
+            self.spans.bytes.expect(self.spans.blocks_of(at.positions.numpy()))
+
+    def finish(self) -> None:
+        if isinstance(self.spans.bytes, Shelf):
+            self.spans.bytes.finish()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return self.parse(self.spans.read(work.at.positions.numpy()))
+
+    def origin(self, position: int) -> tuple[str, int]:
+        (number,), (row,) = self.spans.place(np.array([position]))
+        return self.spans.files[number].path, int(row)
+
+
+def chosen(reader: str, columns: Iterable[str] | None) -> tuple[str, ...] | None:
+    """A reader's `columns=`, checked."""
+    if columns is None:
+        return None
+    names = tuple(columns) if isinstance(columns, list | tuple) else ()
+    if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise ValueError(
+            f'{reader}(columns) must be a list of different names, such as ["text"], '
+            f"got {columns!r}"
+        )
+    return names
+
+
+def require_columns(wanted: Iterable[str] | None, present: Iterable[str], where: str) -> None:
+    """Raise if a wanted column is not present."""
+    have = list(present)
+    if unknown := [name for name in wanted or () if name not in have]:
+        raise ValueError(f"{where} has no column {unknown[0]!r}; it has {have}")

@@ -1,0 +1,208 @@
+"""The cache folder. Each entry is built once, by whichever process comes first, and appears whole.
+
+`cached` keeps a file for good, and `shared` keeps one while there is room. Offset indexes are
+in `shardpipe.storage.indexes`: see `indexed` there.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import mmap
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from shardpipe.storage.mapped import map_file
+
+Buffer: TypeAlias = mmap.mmap | bytes
+
+SECTIONS = "indexes", "files", "blocks"
+_FORMAT = 1
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+_ABANDONED_SECONDS = 3600
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("SHARDPIPE_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardpipe")
+
+
+def limit() -> int:
+    """The most bytes that `shared` keeps."""
+    text = os.environ.get("SHARDPIPE_CACHE_LIMIT") or "20G"
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", text.upper())):
+        raise ValueError(f"SHARDPIPE_CACHE_LIMIT must be a size such as 500M or 20G, got {text!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def entry(section: str, key: str) -> Path:
+    return folder() / section / hashlib.sha256(f"{_FORMAT} {key!r}".encode()).hexdigest()[:32]
+
+
+def cached(key: str, build: Callable[[Path], object]) -> Path:
+    """The file or folder for `key`, which `build(path)` writes unless someone has.
+
+    The key names all that the contents depend on, their format's version included.
+    """
+    path = entry("files", key)
+    if not path.exists():
+        with locked(path):
+            if not path.exists():
+                with drafted(path) as draft:
+                    build(draft)
+                    for each in draft.rglob("*") if draft.is_dir() else [draft]:
+                        with _descriptor(each, os.O_RDONLY) as descriptor:
+                            os.fsync(descriptor)
+    return path
+
+
+def shared(key: str, build: Callable[[BinaryIO], object]) -> Buffer:
+    """The bytes for `key`, mapped, which `build(handle)` writes unless someone has.
+
+    The entries least recently asked for make room for new ones. A mapping holds no descriptor,
+    and stays good after its entry has gone.
+    """
+    path = entry("blocks", key)
+    if (found := _mapped(path)) is not None:
+        return found
+    with locked(path):
+        if (found := _mapped(path)) is None:
+            with drafted(path) as draft:
+                with open(draft, "wb") as handle:
+                    build(handle)
+                with open(draft, "r+b") as handle:
+                    size = handle.seek(0, os.SEEK_END)
+                    handle.write(size.to_bytes(8))  # shows a write that a power cut undid
+                    found = map_file(handle, size)
+                _make_room(path.parent, size + 8)
+    return found
+
+
+def _mapped(path: Path) -> Buffer | None:
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb", buffering=0) as handle:
+        size = handle.seek(0, os.SEEK_END) - 8
+        if size >= 0 and os.pread(handle.fileno(), 8, size) == size.to_bytes(8):
+            with suppress(OSError):  # the folder may be read-only
+                os.utime(handle.fileno())
+            return map_file(handle, size)
+    return None
+
+
+def _make_room(blocks: Path, added: int) -> None:
+    """A running total spares most calls the listing. A kill can only leave it too high."""
+    tally, most = blocks / "total", limit()
+    with locked(tally), _descriptor(tally, os.O_RDWR | os.O_CREAT) as descriptor:
+        before = os.pread(descriptor, 8, 0)
+        total = int.from_bytes(before) + added
+        if total > most or not before:
+            files = sorted(_listed(blocks), key=lambda file: file[1].st_mtime_ns)
+            total = sum(status.st_size for _, status in files)
+            for path, status in files:
+                idle = time.time() - status.st_mtime > _ABANDONED_SECONDS
+                if idle if path.suffix else total > most * 0.9 and path != tally:
+                    path.unlink(missing_ok=True)
+                    total -= status.st_size
+        os.pwrite(descriptor, total.to_bytes(8), 0)
+
+
+def _listed(section: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in section.rglob("*"):
+        with suppress(FileNotFoundError):
+            if not path.is_dir():
+                yield path, path.stat()
+
+
+def usage() -> dict[str, int]:
+    """The bytes in each section."""
+    return {name: sum(s.st_size for _, s in _listed(folder() / name)) for name in SECTIONS}
+
+
+def clear(*sections: str) -> None:
+    """Remove these sections, or all. Whatever else the folder holds stays."""
+    for name in sections or SECTIONS:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder() / SECTIONS[SECTIONS.index(name)])
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Take the turn to write `path`, which a kill gives up too. False if it would have to wait.
+
+    The lock only saves work: without it, entries are still whole.
+    """
+    lock = path.with_suffix(".lock")
+    with _naming_the_folder():
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
+        while True:
+            with _descriptor(lock, os.O_RDWR | os.O_CREAT) as descriptor:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                except BlockingIOError:
+                    break
+                except OSError:  # some cluster file systems have no locks
+                    yield True
+                    return
+                try:
+                    if _is_at(descriptor, lock):  # or else its last holder removed it
+                        try:
+                            yield True
+                        finally:
+                            lock.unlink(missing_ok=True)
+                        return
+                finally:
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share it
+    yield False
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A name to write under, which becomes `path` if all goes well."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = Path(str(error.filename))
+        inside = name.is_relative_to(folder()) or folder().is_relative_to(name)
+        if not inside and error.errno not in _NO_ROOM:
+            raise
+        raise OSError(
+            error.errno,
+            f"cannot write to the cache folder {folder()}: {os.strerror(error.errno or 0)}; "
+            "set SHARDPIPE_CACHE to a writable folder with room",
+        ) from error

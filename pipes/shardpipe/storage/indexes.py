@@ -1,0 +1,170 @@
+"""What one scan of each file found, kept in the cache folder and mapped into memory.
+
+An entry is a line of JSON and then its arrays, each padded to a multiple of 8 bytes.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.block import Ints, offsets_of
+from shardpipe.storage import cache
+from shardpipe.storage.mapped import MappedFiles
+from shardpipe.storage.paths import File, version_of
+from shardpipe.storage.remote import REQUESTS
+
+_FORMAT = 1
+_QUIET_SECONDS = 2
+
+
+class Scanned(NamedTuple):
+    arrays: Mapping[str, NDArray[Any] | Sequence[int] | bytes]  # the same names for every file
+    info: Any = None  # a little JSON
+
+
+Scan = Callable[[File], Scanned]
+
+
+def indexed(files: Sequence[File], kind: str, scan: Scan) -> Indexes:
+    """Scan the files that have no index yet, on threads and in turn with other processes.
+
+    `kind` names the scan, its version and its options, as in "tar 1". `scan` must pickle.
+    """
+    return Indexes(files, kind, scan)
+
+
+class Indexes:
+    """Each array is int64, or uint8 if the scan gave bytes. A pickle holds none of them."""
+
+    def __init__(self, files: Sequence[File], kind: str, scan: Scan) -> None:
+        self.files, self._kind, self._scan = files, kind, scan
+        self._memory: mmap.mmap | None = None
+        headers = self._open()
+        self.info: list[Any] = [header["info"] for header in headers]  # for each file
+        self._widths = {name: width for name, _, width in headers[0]["arrays"]}
+        self._counts: dict[str, Ints] = {}
+        self._places: dict[str, Ints] = {}  # in `memory`, in units of the array's width
+        at = self._starts + [header["start"] for header in headers]
+        for column, (name, width) in enumerate(self._widths.items()):
+            self._counts[name] = np.array([header["arrays"][column][1] for header in headers])
+            self._places[name] = at // width
+            at = at + _padded(self._counts[name] * width)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_memory": None}
+
+    @cached_property
+    def version(self) -> str:
+        return version_of(self.files)
+
+    def counts(self, name: str) -> Ints:
+        """The length of this array in each file."""
+        return self._counts[name]
+
+    def array(self, number: int, name: str) -> NDArray[Any]:
+        """A read-only view of one file's array."""
+        start = self._places[name][number]
+        return self._view(name)[start : start + self._counts[name][number]]
+
+    def gather(self, name: str, numbers: Ints, items: Ints) -> NDArray[Any]:
+        """Item `items[i]` of this array in file `numbers[i]`, for each i."""
+        return self._view(name)[self._places[name][numbers] + items]
+
+    def _view(self, name: str) -> NDArray[Any]:
+        if self._memory is None:
+            self._open()
+        assert self._memory is not None
+        size = len(self._memory) // self._widths[name]
+        return np.frombuffer(self._memory, "<i8" if self._widths[name] == 8 else "u1", size)
+
+    def _open(self) -> list[dict[str, Any]]:
+        paths = [cache.entry("indexes", f"{self._kind} {version_of([f])}") for f in self.files]
+        headers = {path: _header(path) for path in paths}
+        missing = {p: file for p, file in zip(paths, self.files, strict=True) if not headers[p]}
+        if missing:
+            self._build_all(missing)
+            headers |= {path: _header(path) for path in missing}
+        mapped = MappedFiles([File(str(path), headers[path]["size"]) for path in paths])
+        self._starts, self._memory = mapped.starts[:-1], mapped.memory()
+        return [headers[path] for path in paths]
+
+    def _build_all(self, missing: dict[Path, File]) -> None:
+        from tqdm import tqdm
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            monitor_interval = 0  # or a thread would outlive the bar
+
+        remote = any(file.remote for file in missing.values())
+        total = sum(file.size for file in missing.values())
+        with (
+            ThreadPoolExecutor(REQUESTS if remote else min(os.cpu_count() or 1, 8)) as pool,
+            Bar(
+                desc="Indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS
+            ) as bar,
+        ):
+            # Passing over the files that others are at shares the work between ranks.
+            for wait in False, True:
+                todo = list(missing.items())
+                results = pool.map(partial(self._build, wait), todo)
+                missing = {}
+                for (path, file), done in zip(todo, results, strict=True):
+                    if done:
+                        bar.update(file.size)
+                    else:
+                        missing[path] = file
+
+    def _build(self, wait: bool, job: tuple[Path, File]) -> bool:
+        path, file = job
+        with cache.locked(path, wait=wait) as mine:
+            if mine and not _header(path):
+                arrays, info = self._scan(file)
+                file.check()
+                with cache.drafted(path) as draft:
+                    _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
+        return mine
+
+
+def _padded(size: Any) -> Any:
+    return -(-size // 8) * 8
+
+
+def _write(path: Path, given: Mapping[str, Any], header: dict[str, Any]) -> None:
+    arrays = {
+        name: np.frombuffer(a, "u1") if isinstance(a, bytes) else np.ascontiguousarray(a, "<i8")
+        for name, a in sorted(given.items())
+    }
+    shapes = [[name, array.size, array.itemsize] for name, array in arrays.items()]
+    line = json.dumps({"format": _FORMAT, "arrays": shapes, **header}).encode() + b"\n"
+    with open(path, "wb") as handle:
+        for part in line, *(array.data for array in arrays.values()):
+            handle.write(part)
+            handle.write(bytes(-handle.tell() % 8))
+
+
+def _header(path: Path) -> dict[str, Any]:
+    """Empty unless the entry is there and whole."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError), open(path, "rb") as handle:
+        header: dict[str, Any] = json.loads(line := handle.readline())
+        sizes = [len(line), *(count * width for _, count, width in header["arrays"])]
+        borders = offsets_of(_padded(np.array(sizes))).tolist()
+        if header["format"] == _FORMAT and borders[-1] == os.fstat(handle.fileno()).st_size:
+            return {**header, "start": borders[1], "size": borders[-1]}
+    return {}
+
+
+def listed() -> Iterator[tuple[str, str, int]]:
+    """The data file, the kind and the bytes of each index in the cache."""
+    for path in sorted((cache.folder() / "indexes").glob("*")):
+        if not path.suffix and (header := _header(path)):
+            yield header["path"], header["kind"], header["size"]

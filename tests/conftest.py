@@ -1,0 +1,20 @@
+"""Keeps every test off the user's cache folder and off the network."""
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDPIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("SHARDPIPE_CACHE_LIMIT", raising=False)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture
+def cache_folder(tmp_path_factory, monkeypatch):
+    """A cache of this test's own, which does not exist yet."""
+    folder = tmp_path_factory.mktemp("own") / "cache"
+    monkeypatch.setenv("SHARDPIPE_CACHE", str(folder))
+    return folder
