@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.errors import add_context
-from shardpipe.node import Node, Size, Work, stage
+from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.sources.memory import block_of, common_length, named
-from shardpipe.storage.mapped import MappedFiles
-from shardpipe.storage.paths import File, Paths, find_files, fingerprint
+from shardpipe.storage.mapped import MappedFiles, gather
+from shardpipe.storage.paths import File, Options, Paths, find_files, fingerprint, version_of
+from shardpipe.storage.remote import REQUESTS
+from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LLMC_HEADER = 1024
@@ -39,7 +44,7 @@ class Records:
     """Rows of one dtype and shape in several files, end to end or `stride` values apart."""
 
     def __init__(self, files: Sequence[File], regions: Sequence[Region], stride: int = 0) -> None:
-        self.mapped, self.regions = MappedFiles(files), regions
+        self.files, self.regions = files, regions
         # A file with no rows has whatever type its writer fell back on.
         first = next((i for i, region in enumerate(regions) if region.shape[0]), 0)
         self.dtype, self.shape = regions[first].dtype, regions[first].shape[1:]
@@ -51,23 +56,58 @@ class Records:
                     f"but {files[first].path} has {self.dtype} {self.shape}"
                 )
         self.firsts = offsets_of(np.array([region.shape[0] for region in regions]))
-        offsets = np.array([region.offset for region in regions])
-        self._bases = self.mapped.starts[:-1] + offsets - self.firsts[:-1] * self.step
         self._fortran = any(region.fortran for region in regions)
+        self._width = math.prod(self.shape) * self.dtype.itemsize
+        # Row r of all is at `_bases[its file] + r * step`.
+        self._bases = np.array([region.offset for region in regions]) - self.firsts[:-1] * self.step
+        self.mapped = MappedFiles(files)
+        self.blocks: Blocks | None = None
+        self.shelf: Shelf | None = None
+        if self._width and any(file.remote for file in files):
+            self._shelve()
+
+    def _shelve(self) -> None:
+        if self._fortran:
+            path = next(f.path for f, r in zip(self.files, self.regions, strict=True) if r.fortran)
+            raise ValueError(f"{path} is in Fortran order, with no row in one piece; download it")
+        rows = max(BLOCK_BYTES // self.step, 1)
+        cuts = [np.arange(start, stop, rows) for start, stop in pairwise(self.firsts)]
+        offsets = np.concatenate([*cuts, self.firsts[-1:]])
+        numbers = self.firsts.searchsorted(offsets[:-1], "right") - 1
+        starts = self._bases[numbers] + offsets[:-1] * self.step
+        stops = starts + (np.diff(offsets) - 1) * self.step + self._width
+        self.shelf = Shelf(self.files, numbers, starts, stops)
+        self.blocks = Blocks(offsets, self.shelf.largest)
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.mapped.files)
+        return fingerprint(self.files)
+
+    @property
+    def version(self) -> str:
+        return version_of([file if file.remote else file.current() for file in self.files])
+
+    def blocks_of(self, rows: Ints) -> Ints:
+        assert self.blocks
+        return self.blocks.offsets.searchsorted(rows, "right") - 1
 
     def read(self, rows: Ints) -> NDArray[Any]:
         which = self.firsts.searchsorted(rows, "right") - 1
-        if self._fortran:
+        offsets = self._bases[which] + rows * self.step
+        if self.shelf:
+            buffers, owners = self.shelf.get(blocks := self.blocks_of(rows))
+            offsets -= self.shelf.starts[blocks]
+            data = np.empty((len(rows), self._width), np.uint8)
+            for number, buffer in enumerate(buffers):
+                mask = owners == number
+                data[mask] = gather(buffer, offsets[mask], self._width)
+        elif self._fortran:
             return self._read_by_file(rows, which)
-        width = math.prod(self.shape) * self.dtype.itemsize
-        data = self.mapped.gather(self._bases[which] + rows * self.step, width)
+        else:
+            data = self.mapped.gather(self.mapped.starts[which] + offsets, self._width)
         return np.ndarray((len(rows), *self.shape), self.dtype, data)
 
     def _read_by_file(self, rows: Ints, which: NDArray[np.intp]) -> NDArray[Any]:
@@ -86,11 +126,68 @@ class Records:
 
     def origin(self, row: int) -> tuple[str, int]:
         number = int(self.firsts.searchsorted(row, "right")) - 1
-        return self.mapped.files[number].path, row - int(self.firsts[number])
+        return self.files[number].path, row - int(self.firsts[number])
 
 
 @stage
-class ReadNpy(Node):
+class _ReadRecords(Node):
+    """A source whose row i is made of row i of each of its `parts`."""
+
+    @property
+    def parts(self) -> list[Records]:
+        raise NotImplementedError
+
+    def read(self, rows: Ints) -> Block:
+        raise NotImplementedError
+
+    @property
+    def version(self) -> str:
+        return " ".join([repr(self), *(records.version for records in self.parts)])
+
+    def length(self, *sizes: Size) -> Size:
+        return len(self.parts[0])
+
+    @cached_property
+    def borders(self) -> Ints:
+        return np.unique(np.concatenate([records.firsts for records in self.parts]))
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        """Those of the part that has the most, since it costs the most to read."""
+        own = [records.blocks for records in self.parts if records.blocks]
+        if not own:
+            return None
+        offsets = max((b.offsets for b in own), key=lambda each: (len(each), each.tolist()))
+        return Blocks(offsets, sum(blocks.nbytes for blocks in own))
+
+    def prepare(self) -> None:
+        for records in self.parts:
+            if not any(file.remote for file in records.files):
+                records.mapped.refresh()
+
+    def expect(self, at: At) -> None:
+        for records in self.parts:
+            if records.shelf:
+                records.shelf.expect(records.blocks_of(at.positions.numpy()))
+
+    def finish(self) -> None:
+        for records in self.parts:
+            if records.shelf:
+                records.shelf.finish()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return fetching(self.read, work.at.positions.numpy())
+
+    def origin(self, position: int) -> tuple[str, int]:
+        return self.parts[0].origin(position)
+
+    def where(self, position: int) -> str:
+        places = (records.origin(position) for records in self.parts)
+        return " and ".join(f"{file}, row {row}" for file, row in places)
+
+
+@stage
+class ReadNpy(_ReadRecords):
     """`columns` has the one key None if rows are bare."""
 
     columns: Mapping[str | None, Records]
@@ -103,31 +200,16 @@ class ReadNpy(Node):
         parts = sorted((name or "", records.fingerprint) for name, records in self.columns.items())
         return f"read_npy({'; '.join(f'{name}={files}'.lstrip('=') for name, files in parts)})"
 
-    def length(self, *sizes: Size) -> Size:
-        return len(next(iter(self.columns.values())))
+    @property
+    def parts(self) -> list[Records]:
+        return list(self.columns.values())
 
-    def prepare(self) -> None:
-        for records in self.columns.values():
-            records.mapped.refresh()
-
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        rows = work.at.positions.numpy()
+    def read(self, rows: Ints) -> Block:
         return named({name: block_of(records.read(rows)) for name, records in self.columns.items()})
-
-    @cached_property
-    def borders(self) -> Ints:
-        return np.unique(np.concatenate([records.firsts for records in self.columns.values()]))
-
-    def origin(self, position: int) -> tuple[str, int]:
-        return next(iter(self.columns.values())).origin(position)
-
-    def where(self, position: int) -> str:
-        places = (records.origin(position) for records in self.columns.values())
-        return " and ".join(f"{file}, row {row}" for file, row in places)
 
 
 @stage
-class ReadTokens(Node):
+class ReadTokens(_ReadRecords):
     windows: Records
 
     @property
@@ -136,45 +218,64 @@ class ReadTokens(Node):
         shape = f"length={windows.shape[0]}, stride={windows.step // windows.dtype.itemsize}"
         return f"read_tokens({windows.fingerprint}; {windows.dtype.name}, {shape})"
 
-    def length(self, *sizes: Size) -> Size:
-        return len(self.windows)
+    @property
+    def parts(self) -> list[Records]:
+        return [self.windows]
 
-    def prepare(self) -> None:
-        self.windows.mapped.refresh()
-
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return Columns({"input_ids": block_of(self.windows.read(work.at.positions.numpy()))})
-
-    @cached_property
-    def borders(self) -> Ints:
-        return self.windows.firsts
-
-    def origin(self, position: int) -> tuple[str, int]:
-        return self.windows.origin(position)
+    def read(self, rows: Ints) -> Block:
+        return Columns({"input_ids": block_of(self.windows.read(rows))})
 
 
-def npy_records(paths: Paths) -> Records:
-    files = find_files(paths, (".npy",))
-    return Records(files, [_npy_region(file) for file in files])
+def npy_records(paths: Paths, options: Options = None) -> Records:
+    files = find_files(paths, (".npy",), options)
+    return Records(files, _regions(files, _npy_region))
+
+
+def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Region]:
+    if packed := [file.path for file in files if file.compression]:
+        raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        return list((pool.map if files[0].remote else map)(region, files))
 
 
 def _npy_region(file: File) -> Region:
     try:
-        array = np.lib.format.open_memmap(file.path, "r")  # refuses pickled objects
+        region = _remote_header(file) if file.remote else _local_header(file)
     except (ValueError, EOFError) as error:
         add_context(error, f"in {file.path}, which is not a whole .npy file of plain values")
         raise
-    if not array.ndim:
+    if not region.shape:
         raise ValueError(f"{file.path} holds a single value, with no axis of rows")
-    if array.offset + array.nbytes != file.size:
+    extra = file.size - region.offset - math.prod(region.shape) * region.dtype.itemsize
+    if extra < 0:
+        raise ValueError(f"{file.path} is cut short by {-extra} bytes")
+    if extra:
         raise ValueError(
-            f"{file.path} has {file.size - array.offset - array.nbytes} bytes after its array, "
+            f"{file.path} has {extra} bytes after its array, "
             "as when np.save is called twice on one file; save each array to its own"
         )
+    return region
+
+
+def _local_header(file: File) -> Region:
+    array = np.lib.format.open_memmap(file.path, "r")  # refuses pickled objects
     return Region(array.offset, array.dtype, array.shape, not array.flags.c_contiguous)
 
 
-def token_windows(paths: Paths, length: int, dtype: DTypeLike, stride: int) -> Records:
+def _remote_header(file: File) -> Region:
+    head, npy = io.BytesIO(file.read(0, 2**14)), np.lib.format
+    readers = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+    if (version := npy.read_magic(head)) not in readers:
+        raise ValueError(f"version {version} is read from local files only")
+    shape, fortran, dtype = readers[version](head)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects")
+    return Region(head.tell(), dtype, shape, fortran)
+
+
+def token_windows(
+    paths: Paths, length: int, dtype: DTypeLike, stride: int, options: Options = None
+) -> Records:
     try:
         bare = np.dtype(
             str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
@@ -183,10 +284,9 @@ def token_windows(paths: Paths, length: int, dtype: DTypeLike, stride: int) -> R
         bare = np.dtype(object)
     if bare.kind not in "iu":
         raise ValueError(f'read_tokens needs an integer dtype such as "uint32", got {dtype!r}')
-    files = find_files(paths, (".bin", ".npy"))
+    files = find_files(paths, (".bin", ".npy"), options)
     regions = []
-    for file in files:
-        tokens = _token_region(file, bare)
+    for tokens in _regions(files, partial(_token_region, bare=bare)):
         count = max((tokens.shape[0] - length) // stride + 1, 0)
         regions.append(Region(tokens.offset, tokens.dtype, (count, length)))
     return Records(files, regions, stride)
@@ -194,8 +294,7 @@ def token_windows(paths: Paths, length: int, dtype: DTypeLike, stride: int) -> R
 
 def _token_region(file: File, bare: np.dtype[Any]) -> Region:
     """A file that states its dtype is believed over the argument."""
-    with open(file.path, "rb") as handle:
-        head = handle.read(12)
+    head = file.read(0, 12)
     if head.startswith(_NPY_MAGIC):
         region = _npy_region(file)
         if region.dtype.kind not in "iu" or region.fortran:

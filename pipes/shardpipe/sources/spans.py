@@ -15,7 +15,7 @@ from shardpipe.storage.cache import Buffer
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import File, fingerprint
-from shardpipe.storage.shelf import BLOCK_BYTES, Shelf
+from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
 MOST_RECORD_BYTES = 2**30
 
@@ -93,8 +93,7 @@ class Spans:
             which, shifts = np.zeros_like(rows), self.bytes.starts[numbers]
         else:
             blocks = self.blocks_of(positions)
-            unique, which = np.unique(blocks, return_inverse=True)
-            buffers = list(map(self.bytes.get(blocks).__getitem__, unique.tolist()))
+            buffers, which = self.bytes.get(blocks)
             shifts = -self.bytes.starts[blocks]
         return Records(numbers, rows, starts, stops, buffers, which, shifts)
 
@@ -164,7 +163,7 @@ class ReadSpans(Node):
             self.spans.bytes.finish()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return self.parse(self.spans.read(work.at.positions.numpy()))
+        return fetching(lambda rows: self.parse(self.spans.read(rows)), work.at.positions.numpy())
 
     def origin(self, position: int) -> tuple[str, int]:
         (number,), (row,) = self.spans.place(np.array([position]))

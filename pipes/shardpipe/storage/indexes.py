@@ -79,7 +79,8 @@ class Indexes:
 
     def gather(self, name: str, numbers: Ints, items: Ints) -> NDArray[Any]:
         """Item `items[i]` of this array in file `numbers[i]`, for each i."""
-        return self._view(name)[self._places[name][numbers] + items]
+        places: Ints = self._places[name][numbers] + items
+        return self._view(name)[places]
 
     def _view(self, name: str) -> NDArray[Any]:
         if self._memory is None:
@@ -147,8 +148,8 @@ def _write(path: Path, given: Mapping[str, Any], header: dict[str, Any]) -> None
     shapes = [[name, array.size, array.itemsize] for name, array in arrays.items()]
     line = json.dumps({"format": _FORMAT, "arrays": shapes, **header}).encode() + b"\n"
     with open(path, "wb") as handle:
-        for part in line, *(array.data for array in arrays.values()):
-            handle.write(part)
+        for part in np.frombuffer(line, "u1"), *arrays.values():
+            handle.write(part.data)
             handle.write(bytes(-handle.tell() % 8))
 
 

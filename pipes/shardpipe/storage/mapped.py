@@ -64,9 +64,7 @@ class MappedFiles:
         """A copy of `width` bytes from each offset, as (offsets, width)."""
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
-        memory = self.memory()
-        windows: NDArray[Any] = np.ndarray(len(memory) - width + 1, f"V{width}", memory, 0, (1,))
-        return windows[offsets].view(np.uint8).reshape(-1, width)
+        return gather(self.memory(), offsets, width)
 
     def _map(self) -> mmap.mmap:
         memory = _reserve(int(self.starts[-1]))
@@ -76,6 +74,11 @@ class MappedFiles:
                 with open(file.path, "rb", buffering=0) as handle:
                     _place(handle, memory, start, stop)
         return memory
+
+
+def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.uint8]:
+    windows: NDArray[Any] = np.ndarray(len(memory) - width + 1, f"V{width}", memory, 0, (1,))
+    return windows[offsets].view(np.uint8).reshape(-1, width)
 
 
 def map_file(handle: IO[bytes], size: int) -> mmap.mmap | bytes:

@@ -83,12 +83,15 @@ class File:
         address = "?".join([f"{address.rpartition('/')[0]}/{name}", *query])
         return _remote(self.store, address, self.store.info(address))
 
+    def current(self) -> File:
+        """The file as it is now."""
+        if self.store:
+            return _remote(self.store, self.address, self.store.info(self.address))
+        return _local(self.path)
+
     def check(self) -> None:
         """Raise if it has been written since it was found."""
-        if self.store:
-            now = _remote(self.store, self.address, self.store.info(self.address))
-        else:
-            now = _local(self.path)
+        now = self.current()
         # What follows a | may change while the bytes stay, as a ctime does at a chmod.
         if (now.size, now.version.split("|")[0]) != (self.size, self.version.split("|")[0]):
             raise OSError(f"{self.path} has changed since the pipe was built; build the pipe again")
@@ -109,6 +112,18 @@ def _remote(store: Store, address: str, info: Mapping[str, Any]) -> File:
     return _file(store.shown(address), info["size"], stamp(info), store, address)
 
 
+def entries(paths: Paths) -> list[str]:
+    """What the user gave, as a list of paths, patterns and URLs."""
+    if isinstance(paths, set | frozenset):
+        raise TypeError("a set's order differs between processes; pass sorted(paths)")
+    if not isinstance(paths, str | os.PathLike | Iterable):
+        raise TypeError(f"expected a path, a pattern or a list of them, got {paths!r}")
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given:
+        raise ValueError("the list of files is empty")
+    return [os.fspath(entry).removeprefix("file://") for entry in given]
+
+
 def find_files(
     paths: Paths, suffixes: tuple[str, ...], storage_options: Options = None
 ) -> tuple[File, ...]:
@@ -116,23 +131,16 @@ def find_files(
 
     A folder gives its files with these suffixes, compressed or not; `("",)` takes all.
     """
-    if isinstance(paths, set | frozenset):
-        raise TypeError("a set's order differs between processes; pass sorted(paths)")
-    if not isinstance(paths, str | os.PathLike | Iterable):
-        raise TypeError(f"expected a path, a pattern or a list of them, got {paths!r}")
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    entries = [os.fspath(entry).removeprefix("file://") for entry in given]
-    if not entries:
-        raise ValueError("the list of files is empty")
-    urls = {entry: _braces(entry) for entry in entries if "://" in entry}
+    given = entries(paths)
+    urls = {entry: _braces(entry) for entry in given if "://" in entry}
     patterns = [pattern for each in urls.values() for pattern in each]
     with ThreadPoolExecutor(REQUESTS) as pool:
         lists = pool.map(partial(_list, suffixes, storage_options), patterns)
         listed = dict(zip(patterns, lists, strict=True))
     files: list[File] = []
-    for entry in entries:
+    for entry in given:
         if entry in urls:
             found = {file.address: file for pattern in urls[entry] for file in listed[pattern]}
             files += [found[address] for address in sorted(found, key=_natural)]

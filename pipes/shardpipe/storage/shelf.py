@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardpipe.block import Ints
+from shardpipe.block import Block, Ints, Objects
+from shardpipe.errors import Interrupted
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.paths import File, version_of
@@ -21,17 +22,32 @@ from shardpipe.storage.remote import REQUESTS
 BLOCK_BYTES = 2**22  # of a remote file; part of what decides the order of a shuffle
 _AHEAD_BYTES = 2**28
 _COPIED_BYTES = 2**20
+_FINISH_SECONDS = 2
+
+
+class _Unfetched(Exception):
+    """The first row whose block failed, and the cause."""
+
+
+def fetching(make: Callable[[Ints], Block], positions: Ints) -> Block:
+    """`make(positions)`, which reads shelves; the rows before one that fails are delivered."""
+    try:
+        return make(positions)
+    except _Unfetched as stop:
+        row, cause = stop.args
+    raise Interrupted(fetching(make, positions[:row]) if row else Objects([]), cause)
 
 
 class _Pass:
     """What one process knows of the rows to come."""
 
     def __init__(self) -> None:
-        self.lock, self.over = threading.Lock(), threading.Event()
+        self.lock, self.over = threading.RLock(), threading.Event()
         self.pool = ThreadPoolExecutor(REQUESTS, "shardpipe-fetch")
         self.due: Counter[int] = Counter()  # rows, by block
         self.queue: dict[int, None] = {}  # blocks to fetch, in order
         self.ahead: dict[int, int] = {}  # the sizes of those begun and not yet used
+        self.begun: set[Future[None]] = set()
         self.held: dict[int, Buffer] = {}
         self.checked: set[int] = set()  # files
 
@@ -58,42 +74,53 @@ class Shelf:
                     state.queue[block] = None
             self._top_up(state)
 
-    def get(self, blocks: Ints) -> dict[int, Buffer]:
-        """The bytes of these blocks, of which each entry stands for one row read."""
+    def get(self, blocks: Ints) -> tuple[list[Buffer], Ints]:
+        """The bytes for a row in each of these blocks: some buffers, and which is each row's."""
         state = self._state()
-        unique, counts = np.unique(blocks, return_counts=True)
+        unique, first, which, counts = np.unique(blocks, True, True, True)
         used = dict(zip(unique.tolist(), counts.tolist(), strict=True))
         with state.lock:
             found = {block: state.held[block] for block in used if block in state.held}
-            missing = [block for block in used if block not in found]
+            missing = [block for block in unique[first.argsort()].tolist() if block not in found]
+            unbegun = [block for block in missing if block not in state.ahead]
             for block in missing:
-                if block not in state.ahead and len(missing) > 1:
-                    state.pool.submit(self._warm, state, block)
                 state.queue.pop(block, None)
                 state.ahead.pop(block, None)
             self._top_up(state)
-        found |= {block: self._load(state, block) for block in missing}
+        with ThreadPoolExecutor(REQUESTS) as pool:
+            load = partial(self._load, state)
+            results = pool.map(load, missing) if len(unbegun) > 1 else map(load, missing)
+            for block in missing:
+                try:
+                    found[block] = next(results)
+                except Exception as error:
+                    raise _Unfetched(int((blocks == block).argmax()), error) from None
         with state.lock:
             state.due -= Counter(used)
             state.held = {b: data for b, data in state.held.items() if b in state.due} | found
-        return found
+        return [found[block] for block in used], which
 
     def finish(self) -> None:
         if state := self._passes.pop(os.getpid(), None):
             with state.lock:
                 state.over.set()
-                state.pool.shutdown(wait=False, cancel_futures=True)
-            state.pool.shutdown()
+                state.queue.clear()
+                running = [future for future in list(state.begun) if not future.cancel()]
+            # A request may hang, and the collector may run this on a thread that others wait for.
+            state.pool.shutdown(wait=not wait(running, _FINISH_SECONDS).not_done)
 
     def _state(self) -> _Pass:
         return self._passes.get(os.getpid()) or self._passes.setdefault(os.getpid(), _Pass())
 
     def _top_up(self, state: _Pass) -> None:
+        if not state.queue or state.over.is_set():
+            return
         room = min(_AHEAD_BYTES, cache.limit() // 4) - sum(state.ahead.values())
         while state.queue and room > 0 and len(state.ahead) < 16 * REQUESTS:
             del state.queue[block := next(iter(state.queue))]
             state.ahead[block] = size = int(self.stops[block] - self.starts[block])
-            state.pool.submit(self._warm, state, block)
+            state.begun.add(future := state.pool.submit(self._warm, state, block))
+            future.add_done_callback(state.begun.discard)
             room -= size
 
     def _warm(self, state: _Pass, block: int) -> None:

@@ -1,0 +1,83 @@
+"""Readers of arrays, lines, archives and plain files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from shardpipe.errors import integer
+from shardpipe.pipe import Pipe
+from shardpipe.sources.files import Listing, ReadFiles
+from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
+from shardpipe.sources.lines import ReadJsonl, ReadText
+from shardpipe.sources.memory import by_name
+from shardpipe.sources.spans import chosen
+from shardpipe.sources.tar import ReadTar
+from shardpipe.stages.widen import Widen
+from shardpipe.storage.paths import Options, Paths, find_files
+
+
+def read_npy(
+    path: Paths | None = None, *, storage_options: Options = None, **columns: Paths
+) -> Pipe[Any]:
+    """Slices of the first axis of .npy files, read in place; or dicts of them, by column."""
+    paths = by_name("read_npy", path, columns)
+    records = {name: npy_records(each, storage_options) for name, each in paths.items()}
+    return Pipe(ReadNpy((), records))
+
+
+def read_tokens(
+    path: Paths,
+    length: int,
+    dtype: DTypeLike = "uint16",
+    stride: int | None = None,
+    *,
+    storage_options: Options = None,
+) -> Pipe[dict[str, Tensor]]:
+    """Windows `{"input_ids": int64[length]}`, `stride` tokens apart, each within one file.
+
+    `dtype` is that of bare files. One with an llm.c or .npy header states its own.
+    """
+    length = integer(length, "read_tokens(length)", 1)
+    stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
+    windows = token_windows(path, length, dtype, stride, storage_options)
+    return Pipe(Widen((ReadTokens((), windows),), "input_ids"))
+
+
+def read_jsonl(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[Any]:
+    """The JSON value on each line that is not blank, as parsed.
+
+    With `columns`, a row has just those keys, and None for one that its line lacks.
+    """
+    files = find_files(path, (".jsonl", ".ndjson", ".json"), storage_options)
+    return Pipe(ReadJsonl.over(files, columns).checked())
+
+
+def read_text(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, str]]:
+    """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
+    return Pipe(ReadText.over(find_files(path, (".txt", ".text"), storage_options), columns))
+
+
+def read_tar(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Any]]:
+    """WebDataset samples, `{"__key__": str, extension: bytes}`: a shard's members with one key.
+
+    With `columns`, a row has just those keys, and None for a member that it lacks.
+    """
+    return Pipe(ReadTar.over(find_files(path, (".tar",), storage_options), columns))
+
+
+def read_files(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Any]]:
+    """`{"path": str, "data": bytes}` for each file, as stored. A folder gives all below it."""
+    names = chosen("read_files", columns) or ("path", "data")
+    return Pipe(ReadFiles((), Listing(find_files(path, ("",), storage_options)), names))

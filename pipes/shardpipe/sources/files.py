@@ -1,0 +1,95 @@
+"""A source with one row for each file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardpipe.block import Block, Columns, Ints, Objects
+from shardpipe.errors import Interrupted, each
+from shardpipe.node import At, Node, Size, Work, stage
+from shardpipe.sources.spans import require_columns
+from shardpipe.storage.paths import File, fingerprint, version_of
+from shardpipe.storage.shelf import Shelf, fetching
+
+
+class Listing:
+    """The files, whose bytes are read as stored. Copies of the node share one."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = [replace(f, compression=None) if f.compression else f for f in files]
+        self.shelf = None
+        if any(file.remote for file in files):
+            sizes = np.array([file.size for file in files])
+            self.shelf = Shelf(self.files, np.arange(len(files)), np.zeros_like(sizes), sizes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.files)
+
+    def data(self, numbers: Ints) -> list[bytes]:
+        if self.shelf:
+            buffers, which = self.shelf.get(numbers)
+            return [buffers[i][:] for i in which.tolist()]
+        return each(_contents, [self.files[i] for i in numbers.tolist()])
+
+
+def _contents(file: File) -> bytes:
+    with open(file.path, "rb", buffering=0) as handle:
+        if os.fstat(handle.fileno()).st_size != file.size:
+            file.check()
+        return handle.readall()
+
+
+@stage
+class ReadFiles(Node):
+    listing: Listing
+    columns: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        require_columns(self.columns, ["path", "data"], "read_files")
+
+    @property
+    def identity(self) -> str:
+        return f"read_files({self.listing.fingerprint})"
+
+    @property
+    def version(self) -> str:
+        files = [file if file.remote else file.current() for file in self.listing.files]
+        return f"read_files {self.columns} {version_of(files)}"
+
+    def length(self, *sizes: Size) -> Size:
+        return len(self.listing.files)
+
+    def expect(self, at: At) -> None:
+        if self.listing.shelf and "data" in self.columns:
+            self.listing.shelf.expect(at.positions.numpy())
+
+    def finish(self) -> None:
+        if self.listing.shelf:
+            self.listing.shelf.finish()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return fetching(self._read, work.at.positions.numpy())
+
+    def _read(self, numbers: Ints) -> Block:
+        try:
+            return self._rows(numbers, self.listing.data(numbers) if "data" in self.columns else [])
+        except Interrupted as stop:
+            done = self._rows(numbers[: len(stop.done)], stop.done.rows())
+            raise Interrupted(done, stop.cause) from None
+
+    def _rows(self, numbers: Ints, data: list[Any]) -> Block:
+        columns = {"path": [self.listing.files[i].path for i in numbers.tolist()], "data": data}
+        return Columns({name: Objects(columns[name]) for name in self.columns})
+
+    def origin(self, position: int) -> tuple[str, int]:
+        return self.listing.files[position].path, 0
+
+    def where(self, position: int) -> str:
+        return self.listing.files[position].path

@@ -1,0 +1,146 @@
+"""Sources with a row on each line: plain text and JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.block import Block, Columns, Ints, Objects
+from shardpipe.errors import Interrupted, each
+from shardpipe.node import stage
+from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
+from shardpipe.storage.indexes import Scanned
+from shardpipe.storage.paths import File
+
+_CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search
+_SEARCHED_LINES = 100_000
+_decode = msgspec.json.Decoder().decode
+
+
+def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
+    """Runs of whole lines: where each run starts, its bytes, and the borders of lines in it."""
+    buffer = np.empty(_CHUNK_BYTES, np.uint8)
+    with file.stream() as stream:
+        head = stream.read(3)
+        if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            raise ValueError(f"{file.path} is UTF-16; save it as UTF-8")
+        at, kept = (3, 0) if head == BOM_UTF8 else (0, len(head))
+        buffer[:kept] = list(head[:kept])
+        while True:
+            size = kept + stream.readinto(buffer[kept:])  # type: ignore[attr-defined]
+            borders = np.append(0, np.flatnonzero(buffer[:size] == ord("\n")) + 1)
+            if size < len(buffer):
+                yield at, buffer, np.append(borders, size) if borders[-1] < size else borders
+                return
+            yield at, buffer, borders
+            used = int(borders[-1])
+            at, kept = at + used, size - used
+            if kept >= MOST_RECORD_BYTES:
+                raise ValueError(f"{file.path} has a line of over 1 GiB at byte {at}")
+            rest, buffer = buffer[used:], buffer if used else np.empty(2 * size, np.uint8)
+            buffer[:kept] = rest
+
+
+def _scan(file: File, *, skip_blanks: bool) -> Scanned:
+    """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
+    starts, stops, skipped, count = [], [], [], 0
+    for at, data, borders in _lines(file):
+        low, high = borders[:-1], borders[1:]
+        for end in b"\n\r":
+            high = high - ((data[high - 1] == end) & (high > low))
+        if skip_blanks:
+            blank = low == high
+            for i in np.flatnonzero((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).tolist():
+                blank[i] = data[low[i] : high[i]].tobytes().isspace()
+            skipped.append(np.flatnonzero(blank) + count)
+            count += len(low)
+            low, high = low[~blank], high[~blank]
+        starts.append(low + at)
+        stops.append(high + at)
+    lines = np.concatenate([np.empty(0, np.int64), *skipped])
+    blanks = lines - np.arange(len(lines))
+    return Scanned(
+        {"starts": np.concatenate(starts), "stops": np.concatenate(stops), "blanks": blanks}
+    )
+
+
+@stage
+class _Lines(ReadSpans):
+    def where(self, position: int) -> str:
+        (number,), (row,) = self.spans.place(np.array([position]))
+        skipped = self.spans.index.array(number, "blanks").searchsorted(row, "right")
+        return f"{self.spans.files[number].path}, line {row + skipped + 1}"
+
+
+@stage
+class ReadText(_Lines):
+    reader, kind = "read_text", "text 1"
+    scan = staticmethod(partial(_scan, skip_blanks=False))
+
+    def __post_init__(self) -> None:
+        require_columns(self.columns, ["text"], "read_text")
+
+    def parse(self, records: Records) -> Block:
+        try:
+            return Columns({"text": Objects(each(bytes.decode, records.data()))})
+        except Interrupted as stop:
+            stop.cause.add_note("  the file must be UTF-8")
+            raise Interrupted(Columns({"text": stop.done}), stop.cause) from None
+
+
+@stage
+class ReadJsonl(_Lines):
+    reader, kind = "read_jsonl", "jsonl 1"
+    scan = staticmethod(partial(_scan, skip_blanks=True))
+
+    def checked(self) -> ReadJsonl:
+        """A row may lack a column, but a name that no early row has is taken for a slip."""
+        if self.columns and self.size:
+            seen: dict[str, None] = {}
+            with closing(_first_lines(self.spans.files)) as lines:
+                for line in islice(lines, _SEARCHED_LINES):
+                    with suppress(ValueError, TypeError):  # raised when the row is due
+                        seen |= dict.fromkeys({**_value(line)})
+                    if seen.keys() >= {*self.columns}:
+                        break
+            require_columns(self.columns, seen, f"the data, up to line {_SEARCHED_LINES},")
+        return self
+
+    def parse(self, records: Records) -> Block:
+        return Objects(each(self._chosen if self.columns else _value, records.data()))
+
+    def _chosen(self, line: bytes) -> dict[str, Any]:
+        row, names = _value(line), self.columns or ()
+        if not isinstance(row, dict):
+            raise ValueError(f"columns= needs an object on each line, got {row!r:.60}")
+        return {name: row.get(name) for name in names}
+
+
+def _first_lines(files: Sequence[File]) -> Generator[bytes, None, None]:
+    for file in files:
+        with file.stream() as stream:
+            yield from stream
+
+
+def _value(line: bytes) -> Any:
+    try:
+        return _decode(line)
+    except (ValueError, msgspec.DecodeError):
+        # Python writes more than JSON allows: NaN, Infinity and lone surrogates.
+        try:
+            return json.loads(line.decode("utf-8-sig"))
+        except json.JSONDecodeError as error:
+            near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+            raise ValueError(
+                f"bad JSON at column {error.pos + 1}, in {near!r}: {error.msg}; "
+                "each line must hold one whole value"
+            ) from None

@@ -1,0 +1,229 @@
+"""WebDataset shards: tar files whose members make one sample if they share a key."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shardpipe.block import Block, Columns, Ints, Objects, offsets_of, spans
+from shardpipe.node import stage
+from shardpipe.sources.spans import ReadSpans, Records, require_columns
+from shardpipe.storage.indexes import Scanned
+from shardpipe.storage.mapped import map_file
+from shardpipe.storage.paths import File
+
+_BLOCK = 512
+_END = bytes(_BLOCK)
+_FILES = frozenset(b"0\x007")  # types of member
+_HARD_LINK, _SOFT_LINK, _SPARSE, _PAX, _LONG_NAME, _LONG_LINK = b"12SxLK"
+_BODILESS = frozenset(b"123456")
+_MOST_EXTENSION_BYTES = 2**20
+_CHECKED_AT_ONCE = 4096
+_PAX_RECORD = re.compile(rb"(\d+) ([^=]+)=")
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Callable[[slice], bytes]]:
+    """A function that gives slices of the contents, which must be asked for in order."""
+    with file.stream() as stream:
+
+        def read(span: slice) -> bytes:
+            stream.seek(span.start)
+            return stream.read(span.stop - span.start)
+
+        yield map_file(stream, file.size).__getitem__ if file.mappable else read
+
+
+def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
+    """The name, offset and size of each file inside. `tarfile` is many times slower."""
+    at, extended = 0, dict[bytes, bytes]()
+    headers: dict[int, bytes] = {}  # not yet checked
+    seen: dict[bytes, tuple[int, int]] = {}
+
+    def damaged(place: int, problem: str = "is no tar file, or is damaged") -> ValueError:
+        _check_sums(file, headers)  # an earlier fault may have led here
+        return ValueError(f"{file.path} {problem} at byte {place}")
+
+    with _opened(file) as read:
+        while True:
+            header = read(slice(at, at + _BLOCK))
+            if header == _END:
+                # Archives joined by `cat` go on after their end marks.
+                while header == _END:
+                    at += _BLOCK
+                    header = read(slice(at, at + _BLOCK))
+                if not header.strip(b"\0"):
+                    break
+            if len(header) < _BLOCK:
+                raise damaged(max(headers, default=0), "is cut short in or after the member")
+            if len(headers) == _CHECKED_AT_ONCE:
+                _check_sums(file, headers)
+                headers.clear()
+            headers[at], start, kind = header, at + _BLOCK, header[156]
+            try:
+                if b"size" in extended:
+                    size = int(extended[b"size"])
+                elif header[124] == 0x80:
+                    size = int.from_bytes(header[125:136])
+                else:
+                    size = int(header[124:136].rstrip(b"\0 ") or b"0", 8)
+            except ValueError:
+                raise damaged(at) from None
+            if not 0 <= size < 2**60:
+                raise damaged(at)
+            at = start if kind in _BODILESS else start + -(-size // _BLOCK) * _BLOCK
+
+            if kind in (_PAX, _LONG_NAME, _LONG_LINK):
+                if size > _MOST_EXTENSION_BYTES:
+                    raise damaged(start - _BLOCK, "has a header of over 1 MiB")
+                extended |= _extension(kind, read(slice(start, start + size)))
+                continue
+            name = header[:100].partition(b"\0")[0]
+            if header[345] and header[257:263] == b"ustar\0":
+                name = header[345:500].partition(b"\0")[0] + b"/" + name
+            if extended:
+                name = extended.get(b"path", name)
+                kind = _SPARSE if any(k.startswith(b"GNU.sparse") for k in extended) else kind
+            if kind in _FILES:
+                seen[name] = start, size
+                yield name, start, size
+            elif kind in (_HARD_LINK, _SOFT_LINK, _SPARSE) and _split(name):
+                target = extended.get(b"linkpath", header[157:257].partition(b"\0")[0])
+                if kind != _HARD_LINK or target not in seen:
+                    what = "a sparse file" if kind == _SPARSE else "a link"
+                    raise ValueError(
+                        f"{file.path} has {os.fsdecode(name)} as {what}; "
+                        "make the archive with tar --dereference, and without --sparse"
+                    )
+                yield name, *seen[target]
+            if extended:
+                extended = {}
+    _check_sums(file, headers)
+
+
+def _extension(kind: int, body: bytes) -> dict[bytes, bytes]:
+    if kind != _PAX:
+        return {b"path" if kind == _LONG_NAME else b"linkpath": body.partition(b"\0")[0]}
+    fields, at = {}, 0
+    while (match := _PAX_RECORD.match(body, at)) and int(match[1]):
+        at += int(match[1])
+        fields[match[2]] = body[match.end() : at - 1]
+    return fields
+
+
+def _check_sums(file: File, headers: dict[int, bytes]) -> None:
+    data = np.frombuffer(b"".join(headers.values()), np.uint8).reshape(-1, _BLOCK)
+    field = data[:, 148:156].astype(np.int64)  # octal digits, which count as spaces in the sum
+    sums = data.sum(1, np.uint32) - field.sum(1) + 8 * ord(" ")
+    stated = np.zeros(len(data), np.int64)
+    for digit in (field - ord("0")).T:
+        stated = np.where((digit >= 0) & (digit < 8), stated * 8 + digit, stated)
+    if len(wrong := np.flatnonzero(sums != stated)):
+        place = list(headers)[wrong[0]]
+        raise ValueError(f"{file.path} is no tar file, or is damaged at byte {place}")
+
+
+def _split(name: bytes) -> tuple[bytes, bytes] | None:
+    """The key and the field, unless this member is no part of a sample."""
+    folder = name.rfind(b"/") + 1
+    dot = name.find(b".", folder)
+    if dot <= folder or name.endswith(b"/"):
+        return None
+    top = name.removeprefix(b"./").partition(b"/")[0] if b"__" in name else b""
+    if top == b"__MACOSX" or (top.startswith(b"__") and top.endswith(b"__")):
+        return None
+    return name[:dot], name[dot + 1 :].lower()
+
+
+@stage
+class ReadTar(ReadSpans):
+    reader, kind = "read_tar", "tar 1"
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        """Sample i has the members from `members[i]` to `members[i + 1]`."""
+        keys: dict[bytes, int] = {}
+        fields: dict[bytes, int] = {}
+        found: list[int] = []
+        for name, start, size in _members(file):
+            if parts := _split(name):
+                sample = keys.setdefault(parts[0], len(keys))
+                found += sample, fields.setdefault(parts[1], len(fields)), start, start + size
+        table = np.array(found, np.int64).reshape(-1, 4)
+        pairs, counts = np.unique(table[:, 0] * len(fields) + table[:, 1], return_counts=True)
+        if len(pairs) < len(table):
+            sample, field = divmod(int(pairs[counts.argmax()]), len(fields))
+            name = list(keys)[sample] + b"." + list(fields)[field]
+            raise ValueError(f"{file.path} has two members for {os.fsdecode(name)}")
+        samples, codes, lows, highs = table[table[:, 0].argsort(kind="stable")].T
+        members = offsets_of(np.bincount(samples))
+        arrays = {
+            "starts": np.minimum.reduceat(lows, members[:-1]),
+            "stops": np.maximum.reduceat(highs, members[:-1]),
+            "members": members,
+            "fields": codes,
+            "lows": lows,
+            "highs": highs,
+            "key_offsets": offsets_of(np.array([len(key) + 1 for key in keys], np.int64)),
+        }
+        text = b"".join(key + b"\0" for key in keys)
+        return Scanned({**arrays, "keys": text}, [_text(field) for field in fields])
+
+    def __post_init__(self) -> None:
+        if self.columns and self.spans.firsts[-1]:
+            require_columns(self.columns, ["__key__", *self._fields[0]], "the data")
+
+    @cached_property
+    def _fields(self) -> tuple[list[str], Ints, Ints]:
+        """All the names; each file's own, end to end, as numbers; and where each file's start."""
+        info, numbers = self.spans.index.info, dict[str, int]()
+        codes = [numbers.setdefault(name, len(numbers)) for names in info for name in names]
+        return list(numbers), np.array(codes, np.int64), offsets_of(np.array([*map(len, info)]))
+
+    def parse(self, records: Records) -> Block:
+        index, (names, table, firsts) = self.spans.index, self._fields
+        owners, members = self._runs("members", records)
+        numbers = records.numbers[owners]
+        codes = table[firsts[numbers] + index.gather("fields", numbers, members)]
+        if self.columns:
+            kept = np.isin(codes, [i for i, name in enumerate(names) if name in self.columns])
+            owners, members, numbers, codes = (a[kept] for a in (owners, members, numbers, codes))
+        bounds = (index.gather(name, numbers, members) for name in ("lows", "highs"))
+        data = records.parts(owners, *bounds)
+        holders, letters = self._runs("key_offsets", records)
+        text = index.gather("keys", records.numbers[holders], letters).tobytes()
+        keys = _text(text).split("\0")[:-1]
+
+        counts = np.bincount(owners, minlength=len(records))
+        width = int(counts[0])
+        if (counts == width).all() and (codes.reshape(len(keys), width) == codes[:width]).all():
+            columns = {names[code]: data[i::width] for i, code in enumerate(codes[:width].tolist())}
+            columns = {"__key__": keys, **columns}  # type: ignore[dict-item]
+            missing = [None] * len(keys)
+            return Columns({k: Objects(columns.get(k, missing)) for k in self.columns or columns})
+        pairs = zip(map(names.__getitem__, codes.tolist()), data, strict=True)
+        rows: list[dict[str, Any]] = [
+            dict([("__key__", key), *islice(pairs, count)])
+            for key, count in zip(keys, counts.tolist(), strict=True)
+        ]
+        return Objects(
+            [{k: row.get(k) for k in self.columns} for row in rows] if self.columns else rows
+        )
+
+    def _runs(self, name: str, records: Records) -> tuple[Ints, Ints]:
+        """The items that an array of offsets gives these records: each one's owner, and itself."""
+        low, high = (
+            self.spans.index.gather(name, records.numbers, records.rows + i) for i in (0, 1)
+        )
+        return np.repeat(np.arange(len(low)), high - low), spans(low, offsets_of(high - low))
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
