@@ -1,0 +1,67 @@
+"""Readers of formats with typed columns. Each imports pyarrow when it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardpipe.pipe import Pipe
+from shardpipe.sources.spans import chosen
+from shardpipe.storage.layouts import entries
+from shardpipe.storage.paths import Options, Paths, find_files
+
+
+def read_parquet(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    filters: Any = None,
+    storage_options: Options = None,
+) -> Pipe[dict[str, Any]]:
+    """The rows of Parquet files, with a column for each `key=value` folder.
+
+    `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
+    """
+    from shardpipe.sources.blocks import ReadTables
+    from shardpipe.sources.parquet import SUFFIXES, Parquet
+
+    given, names = entries(path), chosen("read_parquet", columns)
+    files = find_files(given, SUFFIXES, storage_options)
+    return Pipe(ReadTables((), Parquet(files, given, names, filters)))
+
+
+def read_arrow(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Any]]:
+    """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
+    from shardpipe.sources.arrow import Arrow, arrow_files
+    from shardpipe.sources.blocks import ReadTables
+
+    names = chosen("read_arrow", columns)
+    files = [file for entry in entries(path) for file in arrow_files(entry, storage_options)]
+    return Pipe(ReadTables((), Arrow(files, names)))
+
+
+def read_csv(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    names: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    delimiter: str | None = None,
+    quote: str | None = '"',
+    skip: int = 0,
+    encoding: str = "utf-8",
+    storage_options: Options = None,
+) -> Pipe[dict[str, Any]]:
+    """The rows of CSV or TSV files, after `skip` lines and a header unless `names` are given.
+
+    A column is numeric if all its values are plain numbers, and text otherwise; `types` overrides.
+    """
+    from shardpipe.sources.blocks import ReadTables
+    from shardpipe.sources.csv import SUFFIXES, Csv, Dialect
+
+    wanted = chosen("read_csv", columns)
+    dialect = Dialect.checked(names, delimiter, quote, skip, encoding)
+    files = find_files(path, SUFFIXES, storage_options)
+    return Pipe(ReadTables((), Csv(files, wanted, types, dialect)))

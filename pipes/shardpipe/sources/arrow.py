@@ -1,0 +1,184 @@
+"""Arrow IPC files and streams, and the folders of Hugging Face's `save_to_disk`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from shardpipe.block import Block, Columns, Ints, offsets_of
+from shardpipe.sources.arrow_columns import (
+    common_schema,
+    conformed,
+    is_list,
+    list_lengths,
+    to_block,
+)
+from shardpipe.sources.blocks import Groups, Tables, joined, pick, reading, stored_schemas
+from shardpipe.sources.decoding import Decoder
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.paths import File, Options, find_files
+from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
+
+SUFFIXES = ".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"
+
+_MAGIC = b"ARROW1"
+_BLOCK_BYTES = 2**22  # the least in a block; part of what decides the order of a shuffle
+_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class Arrow(Tables):
+    """Plain local files are mapped. In others a block is a run of record batches."""
+
+    reader = "read_arrow"
+
+    def __init__(self, files: Sequence[File], columns: Sequence[str] | None) -> None:
+        index = indexed(files, "arrow 1", _scan)
+        schemas = [(files[number].path, schema) for number, schema in stored_schemas(index)]
+        super().__init__(index, common_schema(schemas, columns))
+        self.mapped = all(info["mapped"] for info in index.info)
+        self._batch_starts = offsets_of(joined(index, "batches"))
+        self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
+        self._open: dict[int, list[pa.RecordBatch]] = {}
+        # Where the files agree, one cast after the gather does for all the batches.
+        stored = {schema.field(name) for _, schema in schemas for name in self.schema.names}
+        self._alike = len(stored) == len(self.schema) and not any(
+            word in str(field.type) for field in stored for word in ("dictionary", "_view")
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
+    def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
+        file, info = self.files[number], self.index.info[number]
+        start, stop = self.index.array(number, "cuts")[block : block + 2].tolist()
+        with reading(file, "Arrow"):
+            if info["footer"]:
+                with file.open() as source:
+                    reader = pa.ipc.open_file(source, options=_OPTIONS)
+                    yield from map(reader.get_batch, range(start, stop))
+            elif info["whole"]:
+                with file.stream() as source:
+                    yield from pa.ipc.open_stream(source, options=_OPTIONS)
+            else:
+                head = self.index.array(number, "schema").tobytes()
+                yield from pa.ipc.open_stream(head + file.read(start, stop), options=_OPTIONS)
+
+    def _batches(self, number: int) -> list[pa.RecordBatch]:
+        """Views of a mapped file's columns. They hold no descriptor."""
+        if number not in self._open:
+            with pa.memory_map(self.files[number].path) as source:
+                _, batches = _reader(source, self.index.info[number]["footer"])
+                names = self.schema.names
+                self._open[number] = [b.select(names) if len(b) else b for b in batches]
+        return self._open[number]
+
+    def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
+        if not self.mapped:
+            return super().read(positions, decoder, epoch)
+        groups = Groups(self._batch_starts[:-1], positions)
+        runs = np.array(list(groups.counts()))
+        numbers = self._batch_firsts.searchsorted(runs, "right") - 1
+        places = zip(numbers.tolist(), (runs - self._batch_firsts[numbers]).tolist(), strict=True)
+        batches = [self._batches(number)[run] for number, run in places]
+        parts = list(map(pick if self._alike else self._pick_and_cast, batches, groups.rows()))
+        batch = conformed(groups.restored(parts), self.schema)
+        return Columns({name: to_block(batch.column(name)) for name in self.schema.names})
+
+    def _pick_and_cast(self, batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
+        try:
+            return conformed(pick(batch, rows), self.schema)
+        except pa.ArrowNotImplementedError:  # Arrow cannot gather from views of strings
+            return conformed(pa.concat_batches([batch.slice(row, 1) for row in rows]), self.schema)
+
+    def lengths(self, column: str) -> Ints | None:
+        if not self.mapped or column not in self.schema.names:
+            return None
+        batches = (b for number in range(len(self.files)) for b in self._batches(number))
+        arrays = [batch.column(column) for batch in batches if len(batch)]
+        if not all(is_list(array.type) and not array.null_count for array in arrays):
+            return None
+        return np.concatenate([np.zeros(0, np.int64), *map(list_lengths, arrays)])
+
+
+def _reader(source: Any, footer: bool) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    if footer:
+        reader = pa.ipc.open_file(source, options=_OPTIONS)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pa.ipc.open_stream(source, options=_OPTIONS)
+    return reader.schema, iter(reader)
+
+
+def _scan(file: File) -> Scanned:
+    """Checks every batch, since a gather trusts their offsets."""
+    footer = file.read(0, len(_MAGIC)) == _MAGIC
+    source: BinaryIO = pa.memory_map(file.path) if file.mappable else file.stream()
+    with source, reading(file, "Arrow"):
+        schema, batches = _reader(source, footer)
+        # A stream's dictionaries lie among its batches, so such a stream has one way in.
+        whole = not footer and (bool(file.compression) or "dictionary" in str(schema))
+        mapped, at = file.mappable, 0 if footer else source.tell()
+        counts: list[int] = []
+        rows: list[int] = []
+        sizes: list[int] = []
+        cuts: list[int] = []
+        for batch in batches:
+            batch.validate(full=True)
+            size = batch.get_total_buffer_size()
+            if size > max(FREE_BYTES, MOST_GROWTH * file.size):
+                raise ValueError(f"{file.path} grows over {MOST_GROWTH} times when decompressed")
+            # Only memory that Arrow had to fill itself can be written.
+            buffers = (part for column in batch.columns for part in column.buffers() if part)
+            mapped = mapped and not any(part.is_mutable for part in buffers)
+            if not sizes or (sizes[-1] >= _BLOCK_BYTES and not whole):
+                rows.append(0)
+                sizes.append(0)
+                cuts.append(at)
+            counts.append(len(batch))
+            rows[-1] += len(batch)
+            sizes[-1] += size
+            at = len(counts) if footer else source.tell()
+        if not footer and source.tell() == at:
+            raise ValueError(
+                f"{file.path} stops after {sum(counts)} rows, at byte {at}, without the mark that "
+                "ends an Arrow stream; it is cut short, or its writer was not closed"
+            )
+        if not footer and source.read(1):
+            raise ValueError(f"{file.path} has more bytes after its Arrow stream, at byte {at}")
+    arrays = {"rows": rows, "bytes": sizes, "cuts": [*cuts, at], "batches": counts}
+    head = schema.remove_metadata().serialize().to_pybytes()
+    return Scanned({**arrays, "schema": head}, {"footer": footer, "whole": whole, "mapped": mapped})
+
+
+def arrow_files(entry: str, options: Options) -> list[File]:
+    """A saved dataset's folder gives the shards that it lists, and not the caches beside them."""
+    found = find_files(entry, (*SUFFIXES, "state.json", "dataset_dict.json"), options)
+    files: list[File] = []
+    folders: dict[str, dict[str, File]] = {}
+    for file in found:
+        folder, _, name = file.path.rpartition("/")
+        folders.setdefault(folder, {})[name] = file
+    for folder, named in folders.items():
+        if splits := named.get("dataset_dict.json"):
+            names = _field(splits, "splits")
+            raise ValueError(f"{folder} holds the splits {names}; read one, as {folder}/{names[0]}")
+        if state := named.get("state.json"):
+            shards = [shard["filename"] for shard in _field(state, "_data_files")]
+            if missing := [name for name in shards if name not in named]:
+                raise FileNotFoundError(f"{state.path} lists {missing[0]}, which is not there")
+            files += [named[name] for name in shards]
+        else:
+            files += [file for name, file in named.items() if not name.endswith(".json")]
+    if not files:
+        raise FileNotFoundError(f"{found[0].path} is no Arrow file, and lists none")
+    return files
+
+
+def _field(file: File, name: str) -> Any:
+    try:
+        return json.loads(file.read(0, file.size))[name]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{file.path} is not as save_to_disk wrote it: no {name!r}") from None

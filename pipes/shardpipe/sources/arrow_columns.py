@@ -1,0 +1,204 @@
+"""From Arrow's columns to blocks. A row's form follows from its type and its own nulls alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from pyarrow import types
+
+from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
+from shardpipe.nullable import nullable
+from shardpipe.sources.memory import block_of
+from shardpipe.sources.spans import require_columns
+
+_FEWEST_PACKED = 4
+_PACKED_BYTES = 2**19  # at a time, so that writing one column after another stays in the cache
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """The one type for all the ways in which writers store the same values."""
+    if types.is_dictionary(kind):
+        return plain(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        shaped = isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation
+        return kind if shaped else plain(kind.storage_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind):
+        return pa.large_binary()
+    if types.is_list(kind) or types.is_large_list(kind):
+        return pa.large_list(plain(kind.value_type))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(plain(kind.value_type), kind.list_size)
+    if types.is_struct(kind):
+        return pa.struct([(field.name, plain(field.type)) for field in kind])
+    return kind
+
+
+def common_schema(
+    schemas: Sequence[tuple[str, pa.Schema]], columns: Sequence[str] | None
+) -> pa.Schema:
+    """The columns that these files share, matched by name. Any other difference is an error."""
+    first, names = schemas[0][0], columns or schemas[0][1].names
+    if not names:
+        raise ValueError(f"{first} has no columns")
+    found: dict[str, tuple[str, pa.DataType]] = {}
+    for path, schema in {schema: (path, schema) for path, schema in schemas[::-1]}.values():
+        if not columns and (odd := {*names} ^ {*schema.names}):
+            has, lacks = (first, path) if min(odd) in names else (path, first)
+            raise ValueError(
+                f"{lacks} has no column {min(odd)!r}, which {has} has; choose with "
+                f"columns={[name for name in names if name not in odd]}"
+            )
+        require_columns(names, schema.names, path)
+        for name in names:
+            if len(schema.get_all_field_indices(name)) > 1:
+                raise ValueError(f"{path} has two columns named {name!r}; choose with columns=")
+            kind = plain(schema.field(name).type)
+            other, known = found.setdefault(name, (path, kind))
+            try:
+                both = pa.unify_schemas([pa.schema({name: known}), pa.schema({name: kind})])
+            except (pa.ArrowInvalid, pa.ArrowTypeError):
+                raise ValueError(
+                    f"column {name!r} is {kind} in {path} but {known} in {other}; read them "
+                    "apart and concat(), or leave it out with columns="
+                ) from None
+            if both[0].type != known:  # which was untyped, being all null
+                found[name] = path, both[0].type
+    return pa.schema({name: found[name][1] for name in names})
+
+
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    batch = batch.select(schema.names)
+    return batch if batch.schema.equals(schema) else batch.cast(schema)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType
+    return isinstance(kind, (*lists, pa.LargeListViewType)) and not types.is_map(kind)
+
+
+def _is_tensor(kind: pa.DataType) -> bool:
+    return _is_tensor(kind.value_type) if types.is_fixed_size_list(kind) else is_number(kind)
+
+
+def _numbers(array: pa.Array) -> NDArray[Any]:
+    """A view where it can be, with zeros for nulls."""
+    if array.null_count:
+        array = array.fill_null(pa.array(np.zeros(1, array.type.to_pandas_dtype()))[0])
+    return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+
+
+def _valid(array: pa.Array) -> NDArray[np.bool_]:
+    return _numbers(array.is_valid())
+
+
+def list_lengths(array: pa.Array) -> NDArray[Any]:
+    return _numbers(pc.list_value_length(array))
+
+
+def to_block(array: pa.Array) -> Block:
+    """A column of a `plain` type. Its tensors share nothing with the array."""
+    kind = array.type
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _list_block(array.storage, kind.shape)
+    if is_list(kind):
+        return _list_block(array, [kind.list_size] if types.is_fixed_size_list(kind) else None)
+    if is_number(kind):
+        block = block_of(_numbers(array).copy())
+    elif types.is_struct(kind) and kind.num_fields:
+        block = Columns({f.name: to_block(a) for f, a in zip(kind, array.flatten(), strict=True)})
+    elif types.is_large_string(kind) or types.is_large_binary(kind):
+        return Objects(array.to_numpy(zero_copy_only=False).tolist())
+    else:
+        if kind == pa.time64("ns"):  # this raises where `to_pylist` would round
+            array = array.cast(pa.time64("us"))
+        return Objects(array.to_pylist())
+    return nullable(block, _valid(array)) if array.null_count else block
+
+
+def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
+    values, stacked = to_block(array.flatten()), _is_tensor(array.type.value_type)
+    if stacked and not isinstance(values, Dense):
+        # No tensor holds a null, so a row with one inside is a list.
+        rows = array.to_pylist()
+        holed = np.array([row is not None and _has_null(row) for row in rows])
+        lists = Objects([rows[i] for i in np.flatnonzero(holed)])
+        if holed.all():
+            return lists
+        return Mixed([_list_block(array.filter(~holed), shape), lists], holed.astype(np.int64))
+    valid = _valid(array)
+    if stacked and shape:
+        assert isinstance(values, Dense)
+        cells = values.tensor.numpy()
+        cells = cells.reshape(int(valid.sum()), *shape, *cells.shape[1:])
+        if array.null_count:
+            cells, present = np.zeros((len(array), *cells.shape[1:]), cells.dtype), cells
+            cells[valid] = present
+        return nullable(Dense(torch.from_numpy(cells)), valid)
+    return nullable(Ragged(values, offsets_of(list_lengths(array)), stacked), valid)
+
+
+def _has_null(value: Any) -> bool:
+    return any(map(_has_null, value)) if isinstance(value, list) else value is None
+
+
+class Packing:
+    """Keeps a row's numbers side by side in one column, so that one cache miss fetches them all.
+
+    A gather then costs the same for any number of such columns.
+    """
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._names = schema.names
+        numbers = [field for field in schema if is_number(field.type)]
+        if len(numbers) < _FEWEST_PACKED:
+            numbers = []
+        self._packed = [field.name for field in numbers]
+        self._others = [name for name in self._names if name not in self._packed]
+        # Fields are named by number, and "nulls" has a bit for each.
+        fields = [(str(i), field.type.to_pandas_dtype()) for i, field in enumerate(numbers)]
+        self._record = np.dtype([("nulls", "u4", (-(-len(numbers) // 32),)), *fields])
+
+    def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if not self._packed:
+            return batch
+        width, arrays = self._record.itemsize, batch.select(self._packed).columns
+        memory = pa.allocate_buffer(len(batch) * width)
+        records = np.frombuffer(memory, self._record)
+        fields = [(records[str(i)], _numbers(array)) for i, array in enumerate(arrays)]
+        step = max(_PACKED_BYTES // width, 1024)
+        for start in range(0, len(batch), step):
+            records["nulls"][start : start + step] = 0
+            for target, values in fields:
+                target[start : start + step] = values[start : start + step]
+        for i, array in enumerate(arrays):
+            if array.null_count:
+                records["nulls"][~_valid(array), i // 32] |= np.uint32(1 << i % 32)
+        packed = pa.Array.from_buffers(pa.binary(width), len(batch), [None, memory])
+        return pa.record_batch([*batch.select(self._others).columns, packed], [*self._others, ""])
+
+    def unpack(self, batch: pa.RecordBatch) -> Block:
+        columns = {name: to_block(batch.column(i)) for i, name in enumerate(self._others)}
+        if self._packed:
+            packed = batch.column(len(self._others))
+            start = packed.offset * self._record.itemsize
+            records = np.frombuffer(packed.buffers()[1], self._record, len(batch), start)
+            words = records["nulls"].T.copy()  # (words, rows)
+            present = np.bitwise_or.reduce(words, 1).tolist()
+            for i, name in enumerate(self._packed):
+                word, bit = i // 32, 1 << i % 32
+                columns[name] = Dense(torch.from_numpy(records[str(i)].copy()))
+                if present[word] & bit:
+                    columns[name] = nullable(columns[name], (words[word] & bit) == 0)
+        return Columns({name: columns[name] for name in self._names})

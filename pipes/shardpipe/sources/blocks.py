@@ -1,0 +1,243 @@
+"""The base of formats that decode a block of rows at a time, into Arrow's columns."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardpipe.block import Block, Ints, Objects, offsets_of
+from shardpipe.errors import Interrupted, add_context
+from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.sources.arrow_columns import Packing, conformed
+from shardpipe.sources.decoding import Decoder, Schedule
+from shardpipe.storage.indexes import Indexes
+from shardpipe.storage.paths import File, fingerprint
+
+PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
+
+
+@contextmanager
+def reading(file: File, what: str) -> Iterator[None]:
+    """Name the file in Arrow's errors."""
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if file.path not in str(error):
+            add_context(error, f"in {file.path}, which is cut short, damaged or no {what} file")
+        raise
+
+
+class Tables(ABC):
+    """The blocks of some files. Copies of a node share one.
+
+    The index has the arrays "rows" and "bytes", with an entry for each of a file's blocks.
+    """
+
+    reader: str  # "read_parquet"
+    selection = ""  # the arguments that decide which rows there are
+    mapped = False  # whether single rows are cheap
+
+    def __init__(self, index: Indexes, schema: pa.Schema, options: Any = None) -> None:
+        """`options` has whatever else shapes the values."""
+        self.index, self.files, self.schema = index, index.files, schema
+        self.fingerprint = fingerprint(self.files)
+        facts = repr((self.reader, index.version, options)).encode()
+        self.version = hashlib.sha256(facts + schema.serialize().to_pybytes()).hexdigest()[:32]
+        self.packing = Packing(schema)
+        self.decodes: dict[int, tuple[int, int]] = {}  # by piece: the last epoch, and how often
+
+        rows, sizes = self.sizes()
+        firsts = offsets_of(index.counts("rows"))  # each file's first block, empty ones counted
+        self.borders = offsets_of(rows)[firsts]
+        self.kept = np.flatnonzero(rows)
+        self._numbers = firsts.searchsorted(self.kept, "right") - 1
+        self._within = self.kept - firsts[self._numbers]
+        rows, sizes = rows[self.kept], sizes[self.kept]
+        self.blocks = Blocks(offsets_of(rows), int(sizes.max(initial=0)))
+
+        self._steps = -(-rows // np.maximum(sizes // PIECE_BYTES, 1))  # rows in a piece
+        counts = -(-rows // self._steps)
+        self._firsts = offsets_of(counts)
+        self.owners = owners = np.repeat(np.arange(len(rows)), counts)  # (pieces,): their blocks
+        ordinals = np.arange(len(owners)) - self._firsts[owners]
+        self.starts = self.blocks.offsets[owners] + ordinals * self._steps[owners]
+        self.weights = (sizes // counts)[owners]
+
+    def sizes(self) -> tuple[Ints, Ints]:
+        """The rows in each block of each file, and about their bytes once decoded."""
+        return joined(self.index, "rows"), joined(self.index, "bytes")
+
+    @abstractmethod
+    def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
+        """One of a file's blocks, best in batches of about `rows`."""
+
+    def totals(self, column: str) -> Ints | None:
+        return None
+
+    def lengths(self, column: str) -> Ints | None:
+        return None
+
+    def file_of(self, block: int) -> File:
+        return self.files[int(self._numbers[block])]
+
+    def pieces_of(self, block: int) -> tuple[int, int]:
+        return int(self._firsts[block]), int(self._firsts[block + 1])
+
+    def pieces(self, block: int) -> Iterator[pa.RecordBatch]:
+        """A block's pieces, packed."""
+        step, left = int(self._steps[block]), int(np.diff(self.blocks.offsets[block:][:2])[0])
+        waiting, count = [], 0
+        for batch in self.decode(int(self._numbers[block]), int(self._within[block]), step):
+            waiting.append(conformed(batch, self.schema))
+            count += len(batch)
+            while count >= (size := min(step, left)) > 0:
+                whole = pa.concat_batches(waiting) if len(waiting) > 1 else waiting[0]
+                count, left = count - size, left - size
+                waiting = [whole.slice(size)] if count else []
+                yield self.packing.pack(whole.slice(0, size))
+        if left:
+            raise OSError(f"{self.file_of(block).path} lacks {left} rows; is it being written?")
+
+    def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
+        """One gather from each piece, and then one for all columns to restore the order."""
+        if not len(positions):
+            return Objects([])
+        groups = Groups(self.starts, positions)
+        parts: list[pa.RecordBatch] = []
+        counts = groups.counts()
+        try:
+            parts.extend(map(pick, decoder.get(list(counts), epoch), groups.rows()))
+        except Exception as error:
+            before = self.read(positions[: groups.first(len(parts))], decoder, epoch)
+            raise Interrupted(before, error) from None
+        decoder.used(counts)
+        return self.packing.unpack(groups.restored(parts))
+
+
+def joined(index: Indexes, name: str) -> Ints:
+    """One array of all the files, end to end."""
+    return np.concatenate([index.array(number, name) for number in range(len(index.files))])
+
+
+def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:
+    """By file. One with no rows has whatever types its writer fell back on, and is left out."""
+    numbers = [n for n in range(len(index.files)) if index.array(n, "rows").any()] or [0]
+    parse = cache(lambda data: pa.ipc.read_schema(pa.py_buffer(data)))
+    return [(n, parse(index.array(n, "schema").tobytes())) for n in numbers]
+
+
+class Groups:
+    """Positions by the run of rows that they are in. Groups come in order of first use."""
+
+    def __init__(self, starts: Ints, positions: Ints) -> None:
+        runs = starts.searchsorted(positions, "right") - 1
+        low = runs.min()
+        narrow = (runs - low).astype(np.min_scalar_type(runs.max() - low))  # gets a radix sort
+        self._order = narrow.argsort(kind="stable")
+        cuts = np.flatnonzero(np.diff(runs[self._order], prepend=-1, append=-1))
+        self._turns = self._order[cuts[:-1]].argsort()
+        self._lows, self._highs = cuts[:-1][self._turns], cuts[1:][self._turns]
+        self._runs = runs[self._order[self._lows]]
+        self._rows = (positions - starts[runs])[self._order]
+
+    def counts(self) -> dict[int, int]:
+        return dict(zip(self._runs.tolist(), (self._highs - self._lows).tolist(), strict=True))
+
+    def first(self, group: int) -> int:
+        return int(self._order[self._lows[group]])
+
+    def rows(self) -> Iterator[Ints]:
+        """Each group's rows, counted from the start of its run."""
+        return map(self._rows.__getitem__, map(slice, self._lows.tolist(), self._highs.tolist()))
+
+    def restored(self, parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        """The rows of the groups, in the order of the positions."""
+        if len(parts) == 1:
+            return parts[0]
+        places = np.empty_like(self._order)
+        places[self._order] = np.arange(len(places))
+        return pick(pa.concat_batches([parts[i] for i in self._turns.argsort().tolist()]), places)
+
+
+def pick(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
+    first, count = int(rows[0]), len(rows)
+    if count == 1 or (rows[-1] - first == count - 1 and (rows[1:] > rows[:-1]).all()):
+        return batch.slice(first, count)
+    return batch.take(pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(rows)]))
+
+
+class _ByProcess(dict[int, Schedule]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByProcess, ()
+
+
+@stage
+class ReadTables(Node):
+    tables: Tables
+
+    @property
+    def identity(self) -> str:
+        return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
+
+    @property
+    def version(self) -> str:
+        return self.tables.version
+
+    def length(self, *sizes: Size) -> Size:
+        return int(self.tables.borders[-1])
+
+    @cached_property
+    def borders(self) -> Ints:
+        return self.tables.borders
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        return None if self.tables.mapped else self.tables.blocks
+
+    def lengths(self, column: str) -> Ints | None:
+        return self.tables.lengths(column)
+
+    def block_totals(self, column: str) -> Ints | None:
+        """The values in each block's lists in this column, if the files state them exactly."""
+        return self.tables.totals(column)
+
+    def origin(self, position: int) -> tuple[str, int]:
+        number = int(self.borders.searchsorted(position, "right")) - 1
+        return self.tables.files[number].path, position - int(self.borders[number])
+
+    @cached_property
+    def _passes(self) -> _ByProcess:
+        """Each pass runs its own copy of the node."""
+        return _ByProcess()
+
+    def prepare(self) -> None:
+        for file in self.tables.files:
+            if not file.remote:  # those are checked as they are fetched
+                file.check()
+
+    def expect(self, at: At) -> None:
+        if self.blocks:
+            if os.getpid() not in self._passes:
+                self._passes[os.getpid()] = Schedule(self.tables)
+            counts = Groups(self.tables.starts, at.positions.numpy()).counts()
+            self._passes[os.getpid()].expect(counts, _epoch(at))
+
+    def finish(self) -> None:
+        if schedule := self._passes.pop(os.getpid(), None):
+            schedule.close()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        decoder = self._passes.get(os.getpid()) or Decoder(self.tables)
+        return self.tables.read(work.at.positions.numpy(), decoder, _epoch(work.at))
+
+
+def _epoch(at: At) -> int:
+    return at.epoch if isinstance(at.epoch, int) else int(at.epoch[0])
