@@ -1,0 +1,175 @@
+"""The lengths of a stored column, found without running any user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.block import Block, Columns, Dense, Ints, Ragged
+from shardpipe.errors import Interrupted, add_context, each
+from shardpipe.node import At, Blocks, Node, Work, positions
+from shardpipe.pace import Pace
+from shardpipe.stages.columns import column
+from shardpipe.stages.combine import Concat
+from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.rows import Map, SeededMap
+from shardpipe.stages.shuffle import Shuffle
+from shardpipe.stages.widen import Widen
+from shardpipe.storage.cache import cached, shared
+from shardpipe.storage.mapped import map_file
+
+_FORMAT = 1
+_ROWS = 2**15  # that a scan announces, and reads at most, at a time
+
+
+def measure(block: Block, name: Hashable) -> Ints:
+    """The length of each row's `name`. A number is a length already, and None is empty."""
+    own = block.columns.get(name, block) if isinstance(block, Columns) else block
+    if isinstance(own, Ragged):
+        return np.diff(own.offsets)
+    if isinstance(own, Dense) and own.tensor.ndim > 1:
+        return np.full(len(own), own.tensor.shape[1])
+
+    def length(row: Any) -> int:
+        if own is block and name is None and isinstance(row, Mapping):
+            raise TypeError(f"say which of the columns {list(row)} to measure, with input_col=")
+        if own is block and (isinstance(row, Mapping) or not isinstance(name, str | None)):
+            row = column(row, name)
+        if getattr(row, "ndim", None) == 0:
+            row = row.item()
+        if row is None or isinstance(row, Sized):
+            return 0 if row is None else len(row)
+        if not isinstance(row, Integral) or row < 0:
+            raise TypeError(f"expected a sequence or its length, got {row!r:.80}")
+        return int(row)
+
+    return np.array(each(length, own.rows()), np.int64)
+
+
+def keeps(node: Node, name: Hashable) -> bool:
+    """Whether it is a one-to-one stage that is sure to leave the column's lengths alone."""
+    if type(node) in (Map, SeededMap):
+        selection = cast(Map, node).selection
+        written = selection.inputs if selection.output is None else (selection.output,)
+        return bool(selection.inputs) and isinstance(name, str) and name not in written
+    if isinstance(node, WithOrigin):
+        return name is not None
+    return node.one_to_one and (isinstance(node, Widen) or type(node).apply is Node.apply)
+
+
+def stored(node: Node, name: Hashable) -> bool:
+    """Whether it only picks stored rows, the same ones in the same order in every epoch."""
+    if not node.inputs:
+        return not node.calls_user
+    if isinstance(node, Shuffle) and not node.pinned:
+        return False
+    picks = isinstance(node, Concat) or type(node).apply is Node.apply
+    return (picks or keeps(node, name)) and all(stored(source, name) for source in node.inputs)
+
+
+def _write(parts: Iterator[NDArray[Any]], dtype: str, handle: BinaryIO) -> None:
+    handle.writelines(part.astype(dtype).data for part in parts)
+
+
+def kept(key: Any, dtype: str, build: Callable[[], Iterator[NDArray[Any]]]) -> NDArray[Any]:
+    """Flat arrays end to end, mapped from the cache folder, where they are built once."""
+
+    def write(path: Path) -> None:
+        with open(path, "wb") as handle:
+            _write(build(), dtype, handle)
+
+    with open(cached(f"lengths {_FORMAT} {key!r}", write), "rb") as handle:
+        return np.frombuffer(map_file(handle, handle.seek(0, 2)), dtype)
+
+
+@dataclass(eq=False)
+class Lengths:
+    """Looks up one column's lengths through a `stored` plan, or a shuffle of one."""
+
+    name: Hashable
+    _sources: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lengths, (self.name,)
+
+    def of(self, node: Node, at: At, path: tuple[int, ...] = ()) -> Ints:
+        if not node.inputs:
+            if (key := (path, node.size)) not in self._sources:
+                self._sources[key] = self._all(node)
+            lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
+            return lengths
+        pulls = node.locate(at)
+        if len(pulls) == 1:
+            return self.of(node.input, pulls[0].at, path)
+        lengths = np.empty(len(at.positions), np.int64)
+        for number, (source, (own, offsets)) in enumerate(zip(node.inputs, pulls, strict=True)):
+            if len(own.positions):
+                lengths[np.diff(cast(Ints, offsets)) > 0] = self.of(source, own, (*path, number))
+        return lengths
+
+    def _all(self, source: Node) -> NDArray[Any]:
+        def build() -> Iterator[Ints]:
+            source.prepare()
+            known = source.lengths(self.name) if isinstance(self.name, str) else None
+            return self._scan(source, 0, source.size or 0) if known is None else iter([known])
+
+        if source.version is None:
+            return np.concatenate(list(build()))
+        return kept((source.version, self.name), "<u4", build)
+
+    def of_block(self, node: Node, at: At) -> Ints:
+        """`of`, for rows of one of a source's blocks. No other block is measured."""
+        while node.inputs:
+            node, at = node.input, node.locate(at)[0].at
+        rows, offsets = at.positions.numpy(), cast(Blocks, node.blocks).offsets
+        start, stop = offsets[offsets.searchsorted(rows[0], "right") - 1 :][:2].tolist()
+        key = f"lengths {_FORMAT} {(node.version, self.name, start)!r}"
+        data = shared(key, partial(_write, self._scan(node, start, stop), "<u4"))
+        lengths: Ints = np.frombuffer(data, "<u4")[rows - start].astype(np.int64)
+        return lengths
+
+    def _scan(self, source: Node, start: int, stop: int) -> Iterator[Ints]:
+        source, pace, announced = source.on(), Pace(_ROWS), start  # a copy is a pass of its own
+        try:
+            while start < stop:
+                if announced < min(start + _ROWS, stop):
+                    source.expect(
+                        positions(announced, announced := min(announced + _ROWS, stop), 0)
+                    )
+                at, failure = positions(start, min(start + pace.size, stop), 0), None
+                try:
+                    block = source.apply((), cast(Work, SimpleNamespace(at=at, offsets=())))
+                except Interrupted as failed:
+                    block, failure = failed.done, failed.cause
+                lengths = measure(block, self.name)
+                if isinstance(failure, ValueError) and not source.blocks:
+                    # A row that does not parse keeps a place, to fail or be skipped in its turn.
+                    lengths = np.append(lengths, 1)
+                elif failure:
+                    raise Interrupted(block, failure)
+                yield lengths
+                pace.record(len(lengths), block.nbytes())
+                start += len(lengths)
+        except Interrupted as failed:
+            place = source.where(start + len(failed.done))
+            add_context(failed.cause, f"in measuring {source!r} at {source.site}, on {place}")
+            raise failed.cause from None
+        finally:
+            source.finish()
+
+
+def place_of(node: Node, position: int) -> str:
+    """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
+    while node.inputs:
+        pulls = zip(node.inputs, node.locate(At(torch.tensor([position]), 0)), strict=True)
+        node, position = next((n, int(at.positions)) for n, (at, _) in pulls if len(at.positions))
+    return node.where(position)
