@@ -1,0 +1,43 @@
+"""Readers of the formats that other loaders convert data to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardpipe.pipe import Pipe
+from shardpipe.sources.mds import mds_source
+from shardpipe.sources.megatron import ReadMegatron, megatron_files
+from shardpipe.sources.spans import chosen, require_columns
+from shardpipe.stages.widen import Widen
+from shardpipe.storage.paths import Options, Paths
+
+
+def read_megatron(
+    prefix: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Tensor]]:
+    """Documents `{"input_ids": int64[n]}` of `prefix.bin` and `prefix.idx`, or of many pairs."""
+    require_columns(chosen("read_megatron", columns), ["input_ids"], "Megatron's format")
+    return Pipe(Widen((ReadMegatron.over(megatron_files(prefix, storage_options)),), "input_ids"))
+
+
+def read_mds(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Any]]:
+    """The samples of Mosaic's MDS folders. Images stay bytes until `decode`; no pickles."""
+    return Pipe(mds_source(path, columns, storage_options))
+
+
+def read_tfrecord(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    raw: bool = False,
+    storage_options: Options = None,
+) -> Pipe[dict[str, Any]]:
+    """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
+    from shardpipe.sources.tfrecord import tfrecord_source
+
+    return Pipe(tfrecord_source(path, columns, raw, storage_options))

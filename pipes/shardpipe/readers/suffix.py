@@ -1,0 +1,99 @@
+"""`read`: choosing a reader by the names of the files."""
+
+from __future__ import annotations
+
+import inspect
+import posixpath
+import re
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from shardpipe.media import IMAGE_EXTENSIONS
+from shardpipe.pipe import Pipe
+from shardpipe.sources.megatron import partner
+from shardpipe.storage.layouts import entries, suffixed
+from shardpipe.storage.paths import File, Options, Paths, find_files
+
+_SUFFIXES = {
+    "read_parquet": "parquet pq parq",
+    "read_arrow": "arrow arrows arrow_file feather ipc stream",
+    "read_csv": "csv tsv",
+    "read_jsonl": "jsonl ndjson json",
+    "read_text": "txt text",
+    "read_tar": "tar",
+    "read_npy": "npy",
+    "read_tokens": "bin",
+    "read_megatron": "idx",
+    "read_mds": "mds",
+    "read_tfrecord": "tfrecord tfrecords tfrec",
+    "read_files": " ".join(IMAGE_EXTENSIONS) + " wav flac mp3 ogg opus mp4 webm mkv avi mov pdf",
+}
+_READERS = {suffix: reader for reader, text in _SUFFIXES.items() for suffix in text.split()}
+_SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
+_PAPERS = ("readme", "license", "licence", "notice")
+
+
+def read(path: Paths, **options: Any) -> Pipe[Any]:
+    """Read with the reader that the files' suffixes call for, which gets the `options`."""
+    paths = entries(path)
+    name = reader_of(paths, options.get("storage_options"))
+    if name == "read_npy" and "length" in options:
+        name = "read_tokens"
+    reader = getattr(import_module("shardpipe"), name)
+    try:
+        if name == "read_npy" and options.keys() - {
+            "storage_options"
+        }:  # it would take them for columns
+            raise TypeError(f"it has no option {min(options)!r}")
+        inspect.signature(reader).bind(paths, **options)
+    except TypeError as error:
+        raise TypeError(f"these files are for {name}, and {error}") from None
+    pipe: Pipe[Any] = reader(paths, **options)
+    return pipe
+
+
+def reader_of(paths: list[str], options: Options = None) -> str:
+    """The name of the one reader that fits."""
+    files = [file for entry in paths for file in _listed(entry, options)]
+    found: dict[str, list[File]] = {}
+    for file in files:
+        name = posixpath.basename(file.plain_path).lower()
+        suffix = "".join(match.groups("")) if (match := _SUFFIX.search(name)) else ""
+        if suffix in _READERS and not (len(files) > 1 and name.startswith(_PAPERS)):
+            found.setdefault(_READERS[suffix], []).append(file)
+
+    if _paired(found.get("read_tokens", [])):
+        found["read_megatron"] = found.pop("read_tokens")
+    elif len(found) > 1:  # other formats have .idx files beside them too
+        found.pop("read_megatron", None)
+    plain_json = all(file.plain_path.endswith(".json") for file in found.get("read_jsonl", ()))
+    if len(found) > 1 and plain_json:  # which describes the data beside it
+        found.pop("read_jsonl", None)
+    if found.keys() == {"read_files", "read_text"}:  # captions
+        return "read_files"
+    if len(files) == 1 and files[0].path.endswith("/index.json"):
+        return "read_mds"
+    if len(found) == 1:
+        return next(iter(found))
+    if found:
+        kinds = " and ".join(f"{own[0].path} is for {reader}" for reader, own in found.items())
+        raise ValueError(f"the files differ in format: {kinds}; call one, or narrow the pattern")
+    raise ValueError(
+        f"cannot tell the format of {files[0].path} by its name; call one of {', '.join(_SUFFIXES)}"
+    )
+
+
+def _listed(entry: str, options: Options) -> tuple[File, ...]:
+    try:
+        return find_files(entry, ("",), options)
+    except FileNotFoundError:
+        with suppress(FileNotFoundError):  # Megatron's prefix names no file
+            return find_files(suffixed(entry, ".idx"), ("",), options)
+        raise
+
+
+def _paired(tokens: list[File]) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(tokens and partner(tokens[0], ".idx"))
+    return False

@@ -1,0 +1,245 @@
+"""Mosaic's MDS: an `index.json`, and shards that each start with a table of offsets."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipe.block import Block, Columns, Objects
+from shardpipe.errors import Interrupted, add_context, each
+from shardpipe.media import ImageFile, RawPixels
+from shardpipe.node import stage
+from shardpipe.sources.memory import block_of
+from shardpipe.sources.spans import ReadSpans, Records, Spans, chosen, require_columns
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.layouts import entries, for_each, suffixed
+from shardpipe.storage.paths import File, Options, Paths, find_files
+
+_INDEX = "index.json"
+# By the code that an array of no stated dtype starts with.
+_DTYPES = {8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32"}
+_DTYPES |= {33: "int32", 34: "float32", 64: "uint64", 65: "int64", 66: "float64"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What `index.json` says of one."""
+
+    file: File
+    samples: int
+    size: int  # once decompressed
+    hashes: Mapping[str, str]  # of those bytes
+    encodings: Mapping[str, str]  # by column, in the order stored
+    sizes: tuple[int | None, ...]  # None where each sample states it
+
+    def fields(self, sample: bytes) -> dict[str, bytes]:
+        count = self.sizes.count(None)
+        stated = iter(struct.unpack_from(f"<{count}I", sample.ljust(4 * count, b"\xff")))
+        sizes = [next(stated) if size is None else size for size in self.sizes]
+        return dict(zip(self.encodings, _pieces(sample, 4 * count, sizes), strict=True))
+
+
+def _pieces(data: bytes, start: int, sizes: Iterable[int]) -> list[bytes]:
+    bounds = list(accumulate(sizes, initial=start))
+    if bounds[-1] != len(data):
+        raise ValueError(f"the sample is damaged: {len(data)} bytes claim to be {bounds[-1]}")
+    return [data[low:high] for low, high in pairwise(bounds)]
+
+
+class _Encoding(NamedTuple):
+    """Either a function of each value's bytes, or the one type and shape of all."""
+
+    decode: Callable[[bytes], Any]
+    fixed: np.dtype[Any] | None = None
+
+    def block(self, values: list[Any]) -> Block:
+        if self.fixed is None:
+            return Objects(values)
+        data = bytearray().join(values)
+        return block_of(np.ndarray((len(values), *self.fixed.shape), self.fixed.base, data))
+
+
+def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
+    item = np.dtype((np.dtype(dtype).newbyteorder("<"), shape))
+    return _Encoding(lambda data: _pieces(data, 0, [item.itemsize])[0], item)
+
+
+def _array(dtype: str | None, data: bytes) -> Any:
+    at = 0 if dtype else 1
+    item = np.dtype(dtype or _DTYPES[data[0]]).newbyteorder("<")
+    axes, width = data[at] // 4, 2 ** (data[at] % 4)
+    shape = np.frombuffer(data, f"<u{width}", axes, at + 1).tolist()
+    (values,) = _pieces(data, at + 1 + axes * width, [math.prod(shape) * item.itemsize])
+    return block_of(np.ndarray((1, *shape), item, bytearray(values))).rows()[0]
+
+
+def _images(kind: type[ImageFile], at: int, data: bytes) -> list[bytes]:
+    (count,) = struct.unpack_from("<I", data, at)
+    sizes = np.frombuffer(data, "<u4", count, at + 4).tolist()
+    return list(map(kind, _pieces(data, at + 4 + 4 * count, sizes)))
+
+
+_IMAGES = {"jpeg": ImageFile, "png": ImageFile, "pil": RawPixels}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "bytes": bytes,
+    "str": bytes.decode,
+    "json": json.loads,
+    "str_int": int,
+    "str_float": float,
+    "str_decimal": lambda data: Decimal(data.decode()),
+    **_IMAGES,
+    **{f"list[{name}]": partial(_images, kind, 4) for name, kind in _IMAGES.items()},
+    **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_images, ImageFile, 0)),
+}
+
+
+@cache
+def _encoding(name: str) -> _Encoding | None:
+    if name == "int" or name in _DTYPES.values():
+        return _fixed("int64" if name == "int" else name)
+    kind, dtype, shape, *_ = *name.split(":"), None, None
+    if kind == "ndarray" and (not dtype or dtype in _DTYPES.values()):
+        if dtype and shape:
+            return _fixed(dtype, tuple(map(int, shape.split(","))))
+        return _Encoding(partial(_array, dtype))
+    return _Encoding(_DECODERS[kind]) if kind in _DECODERS else None
+
+
+@stage
+class ReadMds(ReadSpans):
+    shards: tuple[Shard, ...] = ()
+
+    reader, kind = "read_mds", "mds 1"
+
+    def parse(self, records: Records) -> Block:
+        names = self.columns or ()
+        encodings: dict[str, Any] = {n: _encoding(self.shards[0].encodings[n]) for n in names}
+
+        def values(sample: bytes, number: int) -> list[Any]:
+            fields, row = self.shards[number].fields(sample), []
+            for name, encoding in encodings.items():
+                try:
+                    row.append(encoding.decode(fields[name]))
+                except (ValueError, LookupError, ArithmeticError, struct.error) as error:
+                    raise ValueError(f"column {name!r} is damaged: {error!r}") from None
+            return row
+
+        def block(rows: list[list[Any]]) -> Block:
+            return Columns(
+                {n: encodings[n].block([row[i] for row in rows]) for i, n in enumerate(names)}
+            )
+
+        try:
+            return block(each(values, records.data(), records.numbers.tolist()))
+        except Interrupted as stop:
+            stop.done = block(stop.done.rows())
+            raise
+
+
+def _scan(shards: Mapping[str, Shard], file: File) -> Scanned:
+    shard, damaged = shards[file.path], f"{file.path} is cut short or damaged"
+    with file.stream() if file.compression else file.open() as stream:
+        head = stream.read(min(4 * shard.samples + 8, shard.size))
+        size = file.size
+        if file.compression:  # all of it has to be read anyway
+            known = sorted(shard.hashes.keys() & hashlib.algorithms_guaranteed)[:1]
+            digests, size = [hashlib.new(name, head) for name in known], len(head)
+            while piece := stream.read(2**20):
+                size += len(piece)
+                for digest in digests:
+                    digest.update(piece)
+            if any(digest.hexdigest() != shard.hashes[digest.name] for digest in digests):
+                raise ValueError(f"{damaged}: its {known[0]} differs from that in {_INDEX}")
+    table = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    if size != shard.size or len(table) != shard.samples + 2 or table[0] != shard.samples:
+        raise ValueError(f"{damaged}: it is not the {shard.samples} samples that {_INDEX} lists")
+    offsets = table[1:]  # (samples + 1,)
+    steps = np.diff(offsets, prepend=len(head), append=size)
+    if (steps < 0).any() or steps[-1]:
+        raise ValueError(f"{damaged}: the offset of sample {steps.argmin()} is out of place")
+    return Scanned({"starts": offsets[:-1], "stops": offsets[1:]})
+
+
+def _shard(index: File, facts: Mapping[str, Any]) -> Shard:
+    if (facts["format"], facts["version"]) != ("mds", 2):
+        raise ValueError(f"only MDS 2 can be read, not {facts['format']} {facts['version']}")
+    raw, packed = facts["raw_data"], facts.get("zip_data")
+    try:
+        file = _stored(index, packed or raw)
+    except FileNotFoundError:
+        if not packed:
+            raise
+        file, packed = _stored(index, raw), None  # as Mosaic's loader leaves a download
+    if packed and not file.compression:
+        raise ValueError(f"{file.path} has {facts['compression']} compression; decompress it")
+    encodings = dict(zip(facts["column_names"], facts["column_encodings"], strict=True))
+    hashes, sizes = raw.get("hashes") or {}, tuple(facts["column_sizes"])
+    return Shard(file, facts["samples"], raw["bytes"], hashes, encodings, sizes)
+
+
+def _stored(index: File, facts: Mapping[str, Any]) -> File:
+    name = PurePosixPath(facts["basename"])
+    if name.is_absolute() or ".." in name.parts:
+        raise ValueError(f"the shard {name} is outside the dataset's folder")
+    file = index.sibling(str(name))
+    if file.size != facts["bytes"]:
+        raise ValueError(f"{file.path} is cut short: it has {file.size} of {facts['bytes']} bytes")
+    return file
+
+
+def _shards(index: File) -> list[Shard]:
+    try:
+        try:
+            return for_each(partial(_shard, index), json.loads(index.read(0, index.size))["shards"])
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"not an MDS index, or a damaged one: {error!r}") from None
+    except (ValueError, FileNotFoundError) as error:
+        add_context(error, f"in {index.path}")
+        raise
+
+
+def _indexes(entry: str, options: Options) -> list[File]:
+    """A folder's own index, which covers any below it; or else the topmost of those."""
+    try:
+        return list(find_files(suffixed(entry.rstrip("/"), f"/{_INDEX}"), (_INDEX,), options))
+    except (FileNotFoundError, NotADirectoryError):
+        files = find_files(entry, (f"/{_INDEX}",), options)
+    folders = {PurePosixPath(file.path).parent for file in files}
+    return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
+
+
+def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) -> ReadMds:
+    wanted = chosen("read_mds", columns)
+    indexes = [index for entry in entries(paths) for index in _indexes(entry, options)]
+    shards = [shard for index in indexes for shard in _shards(index)]
+    if not shards:
+        raise ValueError(f"{indexes[0].path} lists no shard")
+    names = wanted or tuple({name: None for shard in shards for name in shard.encodings})
+    for shard in shards:
+        require_columns(names, shard.encodings, shard.file.path)
+        for name in names:
+            own, first = shard.encodings[name], shards[0].encodings[name]
+            if own != first:
+                cause = f"but {first} in {shards[0].file.path}"
+            elif not _encoding(own):
+                cause = "which could run code" if own == "pkl" else "which is unknown"
+            else:
+                continue
+            raise ValueError(
+                f"column {name!r} has the encoding {own} in {shard.file.path}, {cause}; "
+                "leave it out with columns="
+            )
+    scan = partial(_scan, {shard.file.path: shard for shard in shards})
+    spans = Spans(indexed([shard.file for shard in shards], ReadMds.kind, scan))
+    return ReadMds((), spans, names, tuple(shards))

@@ -1,0 +1,128 @@
+"""Megatron's documents: tokens end to end in a `.bin` file, and their borders in an `.idx`."""
+
+from __future__ import annotations
+
+import posixpath
+import struct
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardpipe.block import Block, Columns, Ints, Ragged, offsets_of
+from shardpipe.node import stage
+from shardpipe.sources.memory import block_of
+from shardpipe.sources.spans import ReadSpans, Records
+from shardpipe.storage.indexes import Scanned
+from shardpipe.storage.layouts import entries, for_each, suffixed
+from shardpipe.storage.paths import File, Options, Paths, find_files
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+
+
+@stage
+class ReadMegatron(ReadSpans):
+    """Tokens stay as narrow as the files have them."""
+
+    reader, kind = "read_megatron", "megatron 1"
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        index = partner(file, ".idx")
+        dtype, lengths, starts, documents = _read_index(index)
+        bounds = offsets_of(lengths) * np.dtype(dtype).itemsize  # (sequences + 1,)
+        if (wrong := np.flatnonzero((starts != bounds[:-1]) | (lengths < 0))).size:
+            raise ValueError(f"{index.path} is damaged: sequence {wrong[0]} is out of place")
+        if bounds[-1] != file.size:
+            raise ValueError(
+                f"{file.path} has {file.size} bytes, but {index.path} describes {bounds[-1]}; "
+                "it is cut short, or they are no pair"
+            )
+        if len(documents) < 2 and not documents.any():
+            documents = np.arange(len(bounds))  # its writer marked no documents
+        if documents[0] or documents[-1] != len(lengths):
+            raise ValueError(f"{index.path} is damaged: its documents do not cover its sequences")
+        if (wrong := np.flatnonzero(np.diff(documents) < 0)).size:
+            raise ValueError(f"{index.path} is damaged: document {wrong[0]} ends before it starts")
+        borders = bounds[documents]
+        return Scanned({"starts": borders[:-1], "stops": borders[1:]}, dtype)
+
+    @cached_property
+    def _dtypes(self) -> list[np.dtype[Any]]:
+        return list(map(np.dtype, self.spans.index.info))
+
+    @cached_property
+    def _widths(self) -> Ints:
+        return np.array([dtype.itemsize for dtype in self._dtypes])
+
+    @cached_property
+    def _kinds(self) -> set[np.dtype[Any]]:
+        return set(self._dtypes)
+
+    def lengths(self, column: str) -> Ints | None:
+        if column != "input_ids":
+            return None
+        array = self.spans.index.array
+        widths = enumerate(self._widths)
+        return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
+
+    def parse(self, records: Records) -> Block:
+        dtype = np.result_type(*self._kinds)
+        if len(self._kinds) == 1:
+            tokens = np.frombuffer(bytearray().join(records.data()), dtype)
+        else:
+            own = (self._dtypes[number] for number in records.numbers)
+            tokens = np.concatenate(list(map(np.frombuffer, records.data(), own)), dtype=dtype)
+        offsets = offsets_of((records.stops - records.starts) // self._widths[records.numbers])
+        return Columns({"input_ids": Ragged(block_of(tokens), offsets, stacked=True)})
+
+
+def _read_index(file: File) -> tuple[str, Ints, Ints, Ints]:
+    """The tokens' dtype, each sequence's length and first byte, and each document's sequence."""
+    data = file.read(0, file.size)
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise ValueError(f"{file.path} is cut short or no Megatron index: it starts {data[:9]!r}")
+    _, version, code, sequences, documents = _HEADER.unpack_from(data)
+    if version != 1 or code not in _DTYPES:
+        raise ValueError(
+            f"{file.path} has version {version} and dtype code {code}; "
+            "only version 1 with integer tokens can be read"
+        )
+    size = _HEADER.size + 12 * sequences + 8 * documents
+    if len(data) not in (size, size + sequences):  # multimodal data adds a byte for each
+        raise ValueError(
+            f"{file.path} has {len(data)} bytes, but its header describes {size}; "
+            "it is cut short or damaged"
+        )
+    lengths: Any = np.frombuffer(data, "<i4", sequences, _HEADER.size)
+    rest = np.frombuffer(data, "<i8", sequences + documents, _HEADER.size + 4 * sequences)
+    return _DTYPES[code], lengths, rest[:sequences], rest[sequences:]
+
+
+def partner(file: File, suffix: str) -> File:
+    """The other file of a pair."""
+    return file.sibling(posixpath.splitext(posixpath.basename(file.path))[0] + suffix)
+
+
+def megatron_files(paths: Paths, options: Options) -> list[File]:
+    """The `.bin` files of prefixes, folders or patterns, or of either file of a pair."""
+    found: list[File] = []
+    for entry in entries(paths):
+        try:
+            found += find_files(suffixed(entry, ".bin"), (".bin",), options)
+        except FileNotFoundError:
+            files = find_files(entry, (".bin", ".idx"), options)
+            stems = {posixpath.splitext(file.path)[0]: file for file in files}
+            found += stems.values()
+    return for_each(_tokens_of, found)
+
+
+def _tokens_of(file: File) -> File:
+    if not file.path.endswith((".bin", ".idx")):
+        raise ValueError(f"{file.path} is no .bin or .idx file; pass the prefix of such a pair")
+    tokens, index = (file if file.path.endswith(s) else partner(file, s) for s in (".bin", ".idx"))
+    # What is cached about the tokens comes from their index, and must go when that changes.
+    return replace(tokens, version=f"{tokens.version}|{index.size} {index.version}")
