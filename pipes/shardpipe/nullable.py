@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self, cast, final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.block import Block, Columns, Ints, Mixed, Objects, join
 
@@ -45,6 +45,14 @@ class Nullable(Block):
     def joined(cls, blocks: Sequence[Self]) -> Block:
         values = join([block.values for block in blocks])
         return Nullable(values, np.concatenate([block.valid for block in blocks]))
+
+
+class Holed(list[Any]):
+    """A row that would be a tensor but for the nulls in it. `collate` makes it one again."""
+
+    def __init__(self, items: list[Any], dtype: DTypeLike) -> None:
+        super().__init__(items)
+        self.dtype = dtype
 
 
 def nullable(values: Block, valid: NDArray[np.bool_]) -> Block:

@@ -1,6 +1,9 @@
+import pickle
 from collections import OrderedDict, namedtuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 import shardpipe as sp
 from shardpipe.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
 from shardpipe.node import Node, stage
-from shardpipe.nullable import Nullable, nullable
+from shardpipe.nullable import Holed, Nullable, nullable
 
 Point = namedtuple("Point", "x y")
 
@@ -211,6 +214,15 @@ def test_a_null_struct_is_null_in_every_field():
         assert batch["s"]["a"].tolist() == [-1, -1, 3]
 
 
+def test_nulls_inside_a_list():
+    tensor = torch.tensor([1, 2], dtype=torch.int8)
+    rows = pickle.loads(pickle.dumps([tensor, Holed([None, 3], np.int8), Holed([None], np.int8)]))
+    first, second = sp.from_sequence(rows).batch(2).collate(fill_null=9)
+    assert_close([first, second], [tensor.new_tensor([[1, 2], [9, 3]]), tensor.new_tensor([[9]])])
+    mixed = sp.from_sequence([tensor, [None, 3, 4]]).batch(2).collate(ragged="pad", fill_null=9)
+    assert mixed[0].tolist() == [[1, 2, 0], [9, 3, 4]]
+
+
 def test_columns_in_another_order_keep_their_dtypes():
     a, b = torch.zeros(1, dtype=torch.int8), torch.ones(1).half()
     batch = (sp.from_arrays(a=a, b=b) + sp.from_arrays(b=b, a=a)).batch(2).collate()[0]
@@ -286,3 +298,18 @@ def test_jagged_batches_cross_processes():
     expected = [lists_of(batch["x"]) for batch in pipe]
     for batches in DataLoader(pipe, None, num_workers=2), pipe.prefetch(processes=1):
         assert [lists_of(batch["x"]) for batch in batches] == expected
+
+
+@pytest.mark.parametrize("group", [1, 3, 6])
+def test_parquet_batches_do_not_depend_on_row_groups(tmp_path, group):
+    lists = pa.array([[1, 2], [3], None, [4, 5], None, None], pa.list_(pa.int16()))
+    table = pa.table({"x": lists, "y": pa.array([1, None, 2, 3, None, None], pa.float32())})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=group)
+    pipe = sp.read_parquet(tmp_path).batch(2).collate(ragged="pad", pad=9, fill_null=-1)
+    x = [[[1, 2], [3, 9]], [[9, 9], [4, 5]], [[], []]]
+    expected = [
+        {"x": torch.tensor(own, dtype=torch.int16), "y": torch.tensor(y)}
+        for own, y in zip(x, [[1.0, -1], [2.0, 3], [-1.0, -1]], strict=True)
+    ]
+    assert_close(list(pipe), expected)
+    assert_close([pipe[i] for i in range(3)], expected)

@@ -3,11 +3,14 @@ import io
 import os
 import pickle
 import struct
+import tarfile
 import threading
 import zlib
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -162,6 +165,19 @@ def test_paths_and_structs_name_the_type():
         decode({"bytes": None, "path": "a.png"})
 
 
+def test_images_in_files_archives_and_tables(tmp_path):
+    expected = [decode(data) for data in JPEGS[:3]]
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for i, data in enumerate(JPEGS[:3]):
+            (tmp_path / f"{i}.jpg").write_bytes(data)
+            tar.add(tmp_path / f"{i}.jpg", f"{i}.jpg")
+    structs = [None, *({"bytes": data, "path": "a.png"} for data in JPEGS[:3])]
+    pq.write_table(pa.table({"x": structs, "image": [None, *JPEGS[:3]]}), tmp_path / "a.parquet")
+    for pattern, name in [("*.jpg", "data"), ("*.tar", "jpg"), ("*t", "x"), ("*t", "image")]:
+        images = [row[name] for row in sp.read(tmp_path / pattern).decode()]
+        assert_close(images, [None] * (pattern == "*t") + expected)
+
+
 def test_batches_are_the_same_however_they_are_made():
     labels = torch.arange(12, dtype=torch.int8)
     source = sp.from_arrays(jpg=np.array(JPEGS, object), y=labels)
@@ -182,6 +198,12 @@ def test_batches_are_the_same_however_they_are_made():
     ):
         assert_close(list(batches), expected)
     begun.close()
+
+
+def test_a_view_that_is_kept_is_never_overwritten():
+    batches = columns(jpg=JPEGS * 200).shuffle().decode().batch(12).collate()
+    kept = [(b["jpg"][0, 0].numpy(), b["jpg"][0, 0].tolist()) for b in batches]
+    assert all(view.tolist() == copy for view, copy in kept)
 
 
 def test_images_of_many_sizes_can_be_padded():

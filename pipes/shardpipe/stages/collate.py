@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import Node, RowStage, Work, shown, stage
-from shardpipe.nullable import Nullable, unmixed, with_nulls
+from shardpipe.nullable import Holed, Nullable, unmixed, with_nulls
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
 
 
@@ -180,6 +180,8 @@ class _Column:
             return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
         if types <= {int, float, bool} and float in types:
             return torch.from_numpy(np.array(values, np.float64))
+        if Holed in types:
+            return self.of_rows([self._filled(v) if type(v) is Holed else v for v in values])
         if type(None) in types:
             return self._of_rows_with_nulls(values)
         if isinstance(first, str | bytes):
@@ -195,6 +197,8 @@ class _Column:
             for value in values
         }
         arrays = any(issubclass(kind, Tensor | np.ndarray) for kind in types)
+        if self.ragged and arrays and list in types:
+            values = [self.of_rows(v) if type(v) is list and v else v for v in values]
         if self.ragged and arrays and len(set(map(len, shapes))) == 1 and () not in shapes:
             return self._of_arrays(values, shapes)
         if len(shapes) > 1:
@@ -204,6 +208,13 @@ class _Column:
         columns = map(list, zip(*values, strict=True))
         parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
+
+    def _filled(self, row: Holed) -> Tensor:
+        self.need_fill()
+        cells = np.array(row, object)
+        valid = np.not_equal(cells, np.array(None))
+        present = torch.from_numpy(cells[valid].astype(row.dtype))
+        return spread(present, valid, self.checked("fill_null", present.dtype))
 
     def _of_mappings(self, values: list[Any]) -> Any:
         first = values[0]
