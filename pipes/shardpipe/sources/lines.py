@@ -45,7 +45,7 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
             used = int(borders[-1])
             at, kept = at + used, size - used
             if kept >= MOST_RECORD_BYTES:
-                raise ValueError(f"{file.path} has a line of over 1 GiB at byte {at}")
+                raise ValueError(f"{file.path} has a line of over {kept} bytes at byte {at}")
             rest, buffer = buffer[used:], buffer if used else np.empty(2 * size, np.uint8)
             buffer[:kept] = rest
 

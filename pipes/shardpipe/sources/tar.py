@@ -32,7 +32,7 @@ _PAX_RECORD = re.compile(rb"(\d+) ([^=]+)=")
 @contextmanager
 def _opened(file: File) -> Iterator[Callable[[slice], bytes]]:
     """A function that gives slices of the contents, which must be asked for in order."""
-    with file.stream() as stream:
+    with file.open() if file.mappable else file.stream() as stream:
 
         def read(span: slice) -> bytes:
             stream.seek(span.start)
@@ -66,6 +66,8 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
             if len(headers) == _CHECKED_AT_ONCE:
                 _check_sums(file, headers)
                 headers.clear()
+                if file.watch and file.mappable:
+                    file.watch(at)
             headers[at], start, kind = header, at + _BLOCK, header[156]
             try:
                 if b"size" in extended:

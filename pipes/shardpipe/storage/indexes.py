@@ -8,9 +8,11 @@ from __future__ import annotations
 import json
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ from shardpipe.storage.remote import REQUESTS
 
 _FORMAT = 1
 _QUIET_SECONDS = 2
+_SHOWN_BYTES = 2**23
 
 
 class Scanned(NamedTuple):
@@ -106,34 +109,42 @@ class Indexes:
         class Bar(tqdm):  # type: ignore[type-arg]
             monitor_interval = 0  # or a thread would outlive the bar
 
+        def build(wait: bool, path: Path) -> bool:
+            file, reached = missing[path], 0
+
+            def watch(offset: int) -> None:
+                nonlocal reached
+                if stopped:
+                    raise CancelledError
+                if offset - reached >= min(_SHOWN_BYTES, file.size - reached):
+                    with counting:
+                        bar.update(offset - reached)
+                    reached = offset
+
+            with cache.locked(path, wait=wait) as mine:
+                if mine and not _header(path):
+                    arrays, info = self._scan(replace(file, watch=watch))
+                    file.check()
+                    with cache.drafted(path) as draft:
+                        _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
+            if mine:
+                watch(file.size)
+            return mine
+
         remote = any(file.remote for file in missing.values())
         total = sum(file.size for file in missing.values())
+        todo, stopped, counting = list(missing), False, threading.Lock()
         with (
+            Bar(None, "Indexing", total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar,
             ThreadPoolExecutor(REQUESTS if remote else min(os.cpu_count() or 1, 8)) as pool,
-            Bar(
-                desc="Indexing", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS
-            ) as bar,
         ):
-            # Passing over the files that others are at shares the work between ranks.
-            for wait in False, True:
-                todo = list(missing.items())
-                results = pool.map(partial(self._build, wait), todo)
-                missing = {}
-                for (path, file), done in zip(todo, results, strict=True):
-                    if done:
-                        bar.update(file.size)
-                    else:
-                        missing[path] = file
-
-    def _build(self, wait: bool, job: tuple[Path, File]) -> bool:
-        path, file = job
-        with cache.locked(path, wait=wait) as mine:
-            if mine and not _header(path):
-                arrays, info = self._scan(file)
-                file.check()
-                with cache.drafted(path) as draft:
-                    _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
-        return mine
+            try:
+                # Passing over the files that others are at shares the work between ranks.
+                for wait in False, True:
+                    built = pool.map(partial(build, wait), todo)
+                    todo = [path for path, done in zip(todo, built, strict=True) if not done]
+            finally:
+                stopped = True  # so that an error or Ctrl-C waits for no long scan
 
 
 def _padded(size: Any) -> Any:

@@ -7,7 +7,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeAlias, cast
 import bracex
 
 from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
-from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges
+from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
@@ -36,6 +36,8 @@ class File:
     compression: str | None = None  # by suffix: "gzip", "zstd", "bz2" or "lzma"
     store: Store | None = field(default=None, repr=False, compare=False)
     address: str = field(default="", repr=False)  # what the store calls it, secrets included
+    # Set for a scan. It is told how far `stream` has got, and raises if the scan should stop.
+    watch: Callable[[int], None] | None = field(default=None, repr=False, compare=False)
 
     @property
     def remote(self) -> bool:
@@ -69,8 +71,11 @@ class File:
     def stream(self) -> BinaryIO:
         """The contents, decompressed and buffered, for reading and seeking forward."""
         stream: Any = self.open()
-        if self.store:
-            stream = io.BufferedReader(stream, min(_STREAMED_BYTES, self.size + 1))
+        if self.watch:
+            stream = Watched(stream, self.watch)
+        if self.store or self.watch:
+            size = _STREAMED_BYTES if self.store else io.DEFAULT_BUFFER_SIZE
+            stream = io.BufferedReader(stream, min(size, self.size + 1))
         if self.compression:
             stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
         return cast(BinaryIO, stream)

@@ -31,7 +31,7 @@ def redacted(text: str) -> str:
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), ()
+    record.msg, record.args, record.exc_info = redacted(record.getMessage()), (), None
     return True
 
 

@@ -23,17 +23,44 @@ FREE_BYTES = 2**28
 MOST_GROWTH = 500
 
 
-class Ranges(io.RawIOBase):
-    """Each read is one call of `fetch(start, stop)`."""
-
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._at = fetch, size, 0
-
+class _Readable(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
         return True
+
+
+class _Over(_Readable):
+    """Reads another file object, and closes it."""
+
+    _raw: Any
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class Watched(_Over):
+    """Tells `watch` where each read has got to."""
+
+    def __init__(self, raw: Any, watch: Callable[[int], None]) -> None:
+        self._raw, self._watch = raw, watch
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._raw.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._raw.readinto(buffer)
+        self._watch(self._raw.tell())
+        return count
+
+
+class Ranges(_Readable):
+    """Each read is one call of `fetch(start, stop)`."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._at = fetch, size, 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
@@ -53,8 +80,8 @@ class Ranges(io.RawIOBase):
         return len(data)
 
 
-class Decompressed(io.RawIOBase):
-    """The contents of a compressed file, which it closes. It seeks forward only."""
+class Decompressed(_Over):
+    """The contents of a compressed file. It seeks forward only."""
 
     def __init__(self, raw: BinaryIO, compression: str, path: str) -> None:
         self._raw, self._path, self._compression, self._at = raw, path, compression, 0
@@ -63,12 +90,6 @@ class Decompressed(io.RawIOBase):
         if compression == "zstd":  # files made with --long need the largest window
             options["options"] = {module.DecompressionParameter.window_log_max: 31}
         self._stream = module.open(raw, "rb", **options)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         target = offset + self._at * whence
@@ -81,6 +102,8 @@ class Decompressed(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             count: int = self._stream.readinto(memoryview(buffer)[: 2**22])
+            if not count and not self._raw.tell():
+                raise EOFError("it is empty")  # which gzip would let pass
         except Exception as error:
             if isinstance(error, OSError) and (error.errno or self._path in str(error)):
                 raise  # the store failed, not the data
@@ -95,7 +118,3 @@ class Decompressed(io.RawIOBase):
                 "if that is right, decompress it first"
             )
         return count
-
-    def close(self) -> None:
-        self._raw.close()
-        super().close()

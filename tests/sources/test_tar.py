@@ -1,0 +1,132 @@
+"""read_tar, on archives that `tarfile` writes."""
+
+import io
+import pickle
+import tarfile
+
+import pytest
+
+import shardpipe as sp
+from reference import assert_resumes
+
+
+def write(path, *members, **options):
+    """A name stands for a file that holds that name."""
+    with tarfile.open(path, "w:gz" if path.suffix.endswith("gz") else "w", **options) as tar:
+        for member in members:
+            if isinstance(member, str):
+                data = member.encode()
+                tar.addfile(info(member, size=len(data)), io.BytesIO(data))
+            else:
+                tar.addfile(member, io.BytesIO(bytes(member.size)))
+    return path
+
+
+def info(name, **fields):
+    member = tarfile.TarInfo(name)
+    for field, value in fields.items():
+        setattr(member, field, value)
+    return member
+
+
+def sample(key, *fields):
+    return {"__key__": key, **{field.lower(): f"{key}.{field}".encode() for field in fields}}
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tgz"])
+@pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_names_become_keys_and_fields(tmp_path, name, dialect):
+    long = "d" * 120 + "/" + "é" * 40
+    junk = "._a.jpg", ".DS_Store", "README", "__meta__/x.json", "__MACOSX/b.jpg"
+    folder = info("v1.0", type=tarfile.DIRTYPE)
+    members = "a.jpg", "a.txt", folder, "v1.0/a.seg.png", f"{long}.JPG", "b__c.cls"
+    write(tmp_path / name, *junk, *members, format=dialect)
+    assert list(sp.read_tar(tmp_path)) == [
+        sample("a", "jpg", "txt"),
+        sample("v1.0/a", "seg.png"),
+        sample(long, "JPG"),
+        sample("b__c", "cls"),
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+def test_a_sample_is_whole_wherever_its_members_lie_but_ends_with_its_shard(tmp_path, suffix):
+    write(tmp_path / f"1.{suffix}", "0.jpg", "1.jpg", "1.txt", "0.txt")
+    write(tmp_path / f"2.{suffix}")
+    write(tmp_path / f"3.{suffix}", "0.txt", "0.jpg")
+    pipe = sp.read_tar(tmp_path)
+    expected = [sample(key, "jpg", "txt") for key in "010"]
+    assert list(pipe) == [pipe[i] for i in range(3)] == expected
+    assert list(pickle.loads(pickle.dumps(pipe))) == expected
+    assert pipe.batch(3).collate()[0] == {k: [row[k] for row in expected] for k in expected[0]}
+    assert_resumes(lambda: sp.read_tar(tmp_path).shuffle())
+
+
+def test_columns_are_chosen_and_checked(tmp_path):
+    path = write(tmp_path / "a.tar", "0.jpg", "0.cls", "1.jpg", "2.txt")
+    pipe = sp.read_tar(path, columns=["cls", "jpg"])
+    expected = [(b"0.cls", b"0.jpg"), (None, b"1.jpg"), (None, None)]
+    for rows in list(pipe), pipe.batch(3)[0], [pipe[i] for i in range(3)]:
+        assert [list(row.items()) for row in rows] == [
+            [("cls", c), ("jpg", j)] for c, j in expected
+        ]
+    with pytest.raises(ValueError, match=r"no column 'png'.*'jpg', 'cls', 'txt'"):
+        sp.read_tar(path, columns=["png"])
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tgz"])
+def test_a_hard_link_has_its_targets_bytes_and_other_links_are_refused(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    write(path, "0.txt", "1.txt", info("2.txt", type=tarfile.LNKTYPE, linkname="0.txt"))
+    assert [row["txt"] for row in sp.read_tar(path)] == [b"0.txt", b"1.txt", b"0.txt"]
+    write(path, info("2.txt", type=tarfile.SYMTYPE, linkname="/elsewhere"))
+    with pytest.raises(ValueError, match=r"2\.txt as a link.*--dereference"):
+        sp.read_tar(path)
+
+
+def test_archives_joined_end_to_end_are_read_whole(tmp_path):
+    parts = [write(tmp_path / "a.tar", f"{key}.txt").read_bytes() for key in "01"]
+    (tmp_path / "a.tar").write_bytes(b"".join(parts))
+    assert list(sp.read_tar(tmp_path)) == [sample("0", "txt"), sample("1", "txt")]
+
+
+def test_a_repeated_member_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match=r"a\.tar has two members for 1\.jpg"):
+        sp.read_tar(write(tmp_path / "a.tar", "0.jpg", "1.jpg", "2.jpg", "1.JPG"))
+
+
+@pytest.mark.parametrize("size", [0, 100, 512, 514, 1024, 1100, 2048])
+def test_a_cut_is_noticed_even_between_members(tmp_path, size):
+    path = write(tmp_path / "a.tar", "0.txt", "1.txt")
+    path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(ValueError, match=r"a\.tar is cut short .* at byte"):
+        sp.read_tar(path)
+
+
+@pytest.mark.parametrize(
+    ("at", "damage"), [(0, b"9"), (124, b"7"), (124, b"x"), (124, b"-"), (0, bytes(512))]
+)
+def test_a_damaged_header_is_named(tmp_path, at, damage):
+    path = write(tmp_path / "a.tar", "0.txt", "1.txt", "2.txt")
+    with path.open("r+b") as handle:
+        handle.seek(1024 + at)
+        handle.write(damage)
+    with pytest.raises(ValueError, match=r"a\.tar .*damaged at byte (1024|1536)"):
+        sp.read_tar(path)
+
+
+def test_a_huge_extended_header_is_refused(tmp_path):
+    path = write(tmp_path / "a.tar", info("0.txt", pax_headers={"comment": "x" * 2**21}))
+    with pytest.raises(ValueError, match="header of over 1 MiB at byte 0"):
+        sp.read_tar(path)
+
+
+def test_sizes_in_binary_and_in_extended_headers(tmp_path):
+    size = 2**33 + 5  # more than a header's digits hold
+    for dialect in tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
+        with (path := tmp_path / f"{dialect}.tar").open("wb") as handle:
+            handle.write(info("0.mp4", size=size).tobuf(dialect))
+            handle.seek(2**33 + 512, io.SEEK_CUR)  # a hole, which takes no room
+            handle.write(write(tmp_path / "rest", "1.txt").read_bytes())
+        assert sp.read_tar(path)[1] == sample("1", "txt")
+        path.unlink()

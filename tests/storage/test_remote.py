@@ -1,0 +1,228 @@
+"""Remote files, from servers on loopback."""
+
+import gzip
+import io
+import json
+import logging
+import os
+import tarfile
+import threading
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from reference import assert_resumes
+from shardpipe.sources import fixed, spans
+from shardpipe.storage import cache, remote
+from shardpipe.storage.paths import find_files
+from webserver import serving
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
+ROWS = [{"id": number} for number in range(100)]
+TEXT = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
+SECRET = "hunter2hunter2"
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    for module in spans, fixed:
+        monkeypatch.setattr(module, "BLOCK_BYTES", 120)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "WAITS", (0,) * 4)
+    (tmp_path / "a.jsonl").write_bytes(TEXT)
+    with serving(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """The options for a bucket with JSON Lines under data/."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = "http://{}:{}".format(*server.get_host_and_port())
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
+    client = boto3.client("s3", "us-east-1", endpoint_url=url, **keys)
+    client.create_bucket(Bucket="bucket")
+    lines = TEXT.splitlines(keepends=True)
+    objects = {"": b"", "_SUCCESS": b"", ".hidden/0.jsonl": b"{}", "2.jsonl": b"".join(lines[:40])}
+    objects |= {"3.jsonl": b"", "10.jsonl.gz": gzip.compress(b"".join(lines[40:]))}
+    for name, body in objects.items():
+        client.put_object(Bucket="bucket", Key=f"data/{name}", Body=body)
+    client.close()
+    yield {"key": "dummy", "secret": SECRET, "endpoint_url": url}
+    server.stop()
+
+
+def by_id(rows):
+    return sorted(rows, key=lambda row: row["id"])
+
+
+@pytest.mark.parametrize("path", ["data", "data/", "data/*.jsonl*", "data/{2,3,10}.json*"])
+def test_s3_folders_and_patterns(s3, path):
+    assert list(sp.read_jsonl(f"s3://bucket/{path}", storage_options=s3)) == ROWS
+
+
+@pytest.mark.parametrize("path", ["bucket/gone.jsonl", "bucket/data/*.tar", "gone/a.jsonl"])
+def test_s3_names_what_is_missing(s3, path):
+    with pytest.raises(FileNotFoundError) as error:
+        sp.read_jsonl(f"s3://{path}", storage_options=s3)
+    assert f"s3://{path}" in str(error.value)
+
+
+def test_workers_forked_after_a_read_get_the_same_rows(s3, small_blocks):
+    pipe = sp.read_jsonl("s3://bucket/data", storage_options=s3).shuffle()
+    rows = list(pipe)
+    assert rows != by_id(rows) == ROWS
+    assert SECRET not in json.dumps(pipe.state_dict()) + pipe.explain()
+    cache.clear("blocks")
+    pipe.set_epoch(0)
+    assert list(DataLoader(pipe, None, num_workers=2, multiprocessing_context="fork")) == rows
+
+
+def test_a_spawned_worker_opens_the_store_itself(server):
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl")
+    assert list(DataLoader(pipe, None, num_workers=1, multiprocessing_context="spawn")) == ROWS
+
+
+def test_passing_faults_are_retried(server):
+    server.faulty, server.faults = ("HEAD", "GET"), [503, 503, 429, 429, 0, 503, 429, "cut"]
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl")
+    assert not server.faults
+    server.faulty, server.faults = ("GET",), [503, 429, "cut"]
+    assert list(pipe) == ROWS and not server.faults
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(404, FileNotFoundError), (403, PermissionError), (503, OSError)]
+)
+@pytest.mark.parametrize("methods", [("HEAD", "GET"), ("GET",)])
+def test_a_lasting_fault_names_the_url_and_no_secret(server, caplog, status, kind, methods):
+    caplog.set_level(logging.DEBUG)
+    url = server.url.replace("//", f"//me:{SECRET}@") + f"/a.jsonl?token={SECRET}"
+    server.faulty, server.faults = methods, [status] * 20
+    with pytest.raises(kind, match=f"cannot read {server.url}/a.jsonl: ") as error:
+        sp.read_jsonl(url)
+    assert error.type is kind and error.value.__context__ is None
+    assert len(server.gets()) == (5 if status == 503 else 1)
+    assert SECRET not in "".join(traceback.format_exception(error.value)) + caplog.text
+
+
+def test_a_secret_reaches_the_server_and_nothing_else(server, cache_folder):
+    (file,) = find_files(url := f"{server.url}/a.jsonl?token={SECRET}", ())
+    pipe = sp.read_jsonl(url).shuffle()
+    shown = [next(iter(pipe)), pipe.state_dict(), pipe.explain(), file, file.sibling("a.jsonl")]
+    shown += [path.read_bytes() for path in cache_folder.glob("*/*")]
+    assert SECRET not in repr(shown)
+    assert {path for _, path, _ in server.requests} == {f"/a.jsonl?token={SECRET}"}
+
+
+def test_rows_before_a_lost_file_are_delivered(server, tmp_path):
+    (tmp_path / "b.jsonl").write_bytes(TEXT)
+    pipe, rows = sp.read_jsonl(server.url + "/{a,b}.jsonl"), []
+    (tmp_path / "b.jsonl").unlink()
+    with pytest.raises(FileNotFoundError, match=r"(?s)cannot read.*b\.jsonl, line 1"):
+        rows.extend(pipe)
+    assert rows == ROWS
+
+
+def test_blocks_are_fetched_ahead_and_only_once(server, small_blocks):
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl")
+    server.requests.clear()
+    rows = iter(pipe)
+    next(rows)
+    with server.changed:
+        assert server.changed.wait_for(lambda: len(server.gets()) >= 9, 30)
+    assert len(list(rows)) == 99
+    assert by_id(sp.read_jsonl(f"{server.url}/a.jsonl").shuffle()) == ROWS
+    assert len(server.gets()) == len(set(server.gets())) == 9
+
+
+def test_leaving_early_leaves_no_thread(server, small_blocks):
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl").shuffle().batch(10)
+    assert pipe[0] == next(iter(pipe))
+    assert not [thread for thread in threading.enumerate() if "shardpipe" in thread.name]
+
+
+def test_a_rank_fetches_little_more_than_its_share(server, small_blocks, tmp_path):
+    (tmp_path / "b.txt").write_text("".join(f"{number:09}\n" for number in range(12 * 256)))
+    pipe = sp.read_text(f"{server.url}/b.txt").shuffle().sharding_filter(rank=3, world_size=8)
+    server.requests.clear()
+    assert len(list(pipe)) == 12 * 32
+    assert 32 <= len(server.gets()) <= 1.25 * 32
+
+
+def test_remote_files_resume(server, small_blocks):
+    assert_resumes(lambda: sp.read_jsonl(f"{server.url}/a.jsonl").shuffle().batch(30))
+
+
+def test_a_server_that_ignores_ranges(server, small_blocks):
+    server.ranges = False
+    assert list(sp.read_jsonl(f"{server.url}/a.jsonl")) == ROWS
+
+
+@pytest.mark.parametrize("etags", [True, False])
+def test_a_rewritten_file_is_never_served_from_the_cache(server, tmp_path, etags):
+    server.etags = etags
+    assert list(sp.read_jsonl(f"{server.url}/a.jsonl")) == ROWS
+    (tmp_path / "a.jsonl").write_bytes(b"".join(TEXT.splitlines(keepends=True)[::-1]))
+    assert list(sp.read_jsonl(f"{server.url}/a.jsonl")) == ROWS[::-1]
+
+
+def test_a_file_rewritten_under_a_pipe_is_an_error(server, tmp_path):
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl")
+    os.utime(tmp_path / "a.jsonl", (1, 1))
+    with pytest.raises(OSError, match=r"a\.jsonl has changed"):
+        list(pipe)
+
+
+def test_tar_and_whole_files(server, small_blocks, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name in "0.jpg", "1.jpg", "2.jpg", "1.txt", "0.txt":
+            tar.add(tmp_path / "a.jsonl", name)
+    assert list(sp.read_tar(f"{server.url}/a.tar")) == list(sp.read_tar(tmp_path))
+    (tmp_path / "a.gz").write_bytes(b"")
+    rows = sp.read_files(server.url + "/a.{gz,jsonl}")
+    assert [(row["path"], row["data"]) for row in rows] == [
+        (f"{server.url}/a.gz", b""),
+        (f"{server.url}/a.jsonl", TEXT),
+    ]
+
+
+def test_arrays_and_tokens(server, small_blocks, tmp_path):
+    x = np.arange(300, dtype="u2").reshape(50, 2, 3)
+    for name, array in {"x1": x[:13], "x2": x[:0], "x3": x[13:], "y": np.arange(50)}.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    pipe = sp.read_npy(x=server.url + "/x{1..3}.npy", y=tmp_path / "y.npy").shuffle()
+    batch = pipe.batch(50).collate()[0]
+    assert batch["y"].tolist() != sorted(batch["y"].tolist()) == list(range(50))
+    assert batch["x"].tolist() == x[batch["y"]].tolist()
+    x.tofile(tmp_path / "t.bin")
+    for stride in 3, 7, 100:
+        windows = sp.read_tokens(f"{server.url}/t.bin", 7, stride=stride)
+        expected = torch.arange(300).unfold(0, 7, stride)
+        assert [row["input_ids"].tolist() for row in windows] == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("array", "cut", "message"),
+    [
+        (np.arange(9), 8, "cut short by 8 bytes"),
+        (np.array([{}]), 0, "pickled objects"),
+        (np.eye(3).T, 0, "Fortran order"),
+    ],
+)
+def test_arrays_that_cannot_be_read_in_ranges(server, tmp_path, array, cut, message):
+    np.save(saved := io.BytesIO(), array)
+    (tmp_path / "a.npy").write_bytes(saved.getvalue()[: -cut or None])
+    with pytest.raises(ValueError, match=message):
+        sp.read_npy(f"{server.url}/a.npy")
