@@ -17,8 +17,8 @@ def refused(plan, world_size):
         try:
             next(iter(build(plan, rank, world_size)), None)
             verdicts.add(False)
-        except ValueError as error:
-            assert "hangs a job" in str(error)
+        except (ValueError, RuntimeError) as error:
+            assert "hangs a job" in str(error) or "needs the process group" in str(error)
             verdicts.add(True)
     (verdict,) = verdicts
     return verdict

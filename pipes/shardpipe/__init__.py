@@ -5,9 +5,14 @@ from typing import TYPE_CHECKING
 
 # Each name is imported on first use, so that the command line can answer before torch has loaded.
 _HOMES = {
-    "constructors": "arange from_arrays from_iterable from_sequence read_npy read_tokens",
+    "constructors": "arange from_arrays from_iterable from_sequence mix",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
+    "readers.containers": "read_mds read_megatron read_tfrecord",
+    "readers.records": "read_files read_jsonl read_npy read_tar read_text read_tokens",
+    "readers.suffix": "read",
+    "readers.tables": "read_arrow read_csv read_parquet",
+    "stages.pack": "cu_seqlens",
     "stages.sharding": "SHARDING_PRIORITIES",
 }
 
@@ -16,14 +21,27 @@ if TYPE_CHECKING:
     from shardpipe.constructors import from_arrays as from_arrays
     from shardpipe.constructors import from_iterable as from_iterable
     from shardpipe.constructors import from_sequence as from_sequence
-    from shardpipe.constructors import read_npy as read_npy
-    from shardpipe.constructors import read_tokens as read_tokens
+    from shardpipe.constructors import mix as mix
     from shardpipe.index import Dim as Dim
     from shardpipe.index import Layout as Layout
     from shardpipe.index import Permutation as Permutation
     from shardpipe.index import broadcast_args as broadcast_args
     from shardpipe.index import match_levels as match_levels
     from shardpipe.pipe import Pipe as Pipe
+    from shardpipe.readers.containers import read_mds as read_mds
+    from shardpipe.readers.containers import read_megatron as read_megatron
+    from shardpipe.readers.containers import read_tfrecord as read_tfrecord
+    from shardpipe.readers.records import read_files as read_files
+    from shardpipe.readers.records import read_jsonl as read_jsonl
+    from shardpipe.readers.records import read_npy as read_npy
+    from shardpipe.readers.records import read_tar as read_tar
+    from shardpipe.readers.records import read_text as read_text
+    from shardpipe.readers.records import read_tokens as read_tokens
+    from shardpipe.readers.suffix import read as read
+    from shardpipe.readers.tables import read_arrow as read_arrow
+    from shardpipe.readers.tables import read_csv as read_csv
+    from shardpipe.readers.tables import read_parquet as read_parquet
+    from shardpipe.stages.pack import cu_seqlens as cu_seqlens
     from shardpipe.stages.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names.split())

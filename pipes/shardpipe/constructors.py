@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from numpy.typing import DTypeLike, NDArray
-from torch import Tensor
-
 from shardpipe.errors import integer
-from shardpipe.pipe import Pipe
-from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
+from shardpipe.pipe import Pipe, nodes_of
 from shardpipe.sources.iterable import FromIterable
 from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name
-from shardpipe.stages.widen import Widen
-from shardpipe.storage.paths import Paths
+from shardpipe.stages.mix import mixed
 
 T = TypeVar("T", covariant=True)
-Array = Tensor | NDArray[Any]
+
+
+class Array(Protocol):
+    """A tensor, a NumPy array, or one that is read on demand, such as zarr's or h5py's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 class Indexable(Protocol[T]):
@@ -53,19 +54,14 @@ def from_arrays(array: Array | None = None, /, **columns: Array) -> Pipe[Any]:
     return Pipe(FromArrays((), by_name("from_arrays", array, columns)))
 
 
-def read_npy(path: Paths | None = None, **columns: Paths) -> Pipe[Any]:
-    """Slices of the first axis of .npy files, read in place; or dicts of them, by column."""
-    paths = by_name("read_npy", path, columns)
-    return Pipe(ReadNpy((), {name: npy_records(each) for name, each in paths.items()}))
-
-
-def read_tokens(
-    path: Paths, length: int, dtype: DTypeLike = "uint16", stride: int | None = None
-) -> Pipe[dict[str, Tensor]]:
-    """Windows `{"input_ids": int64[length]}`, `stride` tokens apart, each within one file.
-
-    `dtype` is that of bare files. One with an llm.c or .npy header states its own.
-    """
-    length = integer(length, "read_tokens(length)", 1)
-    stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
-    return Pipe(Widen((ReadTokens((), token_windows(path, length, dtype, stride)),), "input_ids"))
+def mix(
+    pipes: Sequence[Pipe[T]] | Mapping[str, Pipe[T]],
+    weights: Sequence[Any] | Mapping[Any, Any],
+    *,
+    seed: int = 0,
+) -> Pipe[T]:
+    """An endless blend of pipes, given as a list or by name, with counts that follow `weights`."""
+    named = dict(pipes) if isinstance(pipes, Mapping) else dict(enumerate(pipes))
+    return Pipe(
+        mixed(dict(zip(named, nodes_of("mix", *named.values()), strict=True)), weights, seed)
+    )

@@ -15,6 +15,28 @@ class Interrupted(Exception):
         self.done, self.cause = done, cause
 
 
+class Where(str):
+    """A row's place as an error shows it, with the parts that `with_origin` gives."""
+
+    origin: dict[str, Any]
+
+    @staticmethod
+    def of(text: str, source: str, file: str | None, row: int) -> "Where":
+        place = Where(text)
+        place.origin = {"source": source, "file": file or "", "row": row}
+        return place
+
+    @staticmethod
+    def like(text: str, other: str, **changes: Any) -> "Where":
+        place = Where(text)
+        place.origin = {**getattr(other, "origin", {}), **changes}
+        return place
+
+    @staticmethod
+    def within(place: str, source: str) -> "Where":
+        return Where.like(f"{place} of source {source!r}", place, source=source)
+
+
 def each(fn: Callable[..., Any], first: list[Any], *others: Iterable[Any]) -> list[Any]:
     """`list(map(fn, ...))`, raising `Interrupted` on a failure."""
     done: list[Any] = []

@@ -80,6 +80,9 @@ class Work(Protocol):
     def keys(self) -> Tensor:
         """A hash of the node's `key` and each one's epoch and place in the global order."""
 
+    def where(self, row: int) -> str:
+        """An output's place in the data; only for a node that `reads_places`."""
+
 
 class Flow(Protocol):
     """What `stream` may ask of the runtime."""
@@ -112,6 +115,8 @@ class Node:
     keeps_order: ClassVar[bool] = False  # outputs come in the order of the inputs that make them
     streams: ClassVar[bool] = False  # outputs cannot be found by position
     arithmetic: ClassVar[bool] = False  # its `locate` works on any device, and reads no value
+    reads_places: ClassVar[bool] = False  # its `apply` reads `work.where`
+    allows_gaps: ClassVar[bool] = False  # its `apply` can do without some rows of an output
     reads_positions: ClassVar[bool] = False  # its `apply` reads `work.at`, as a source's does
 
     @property
@@ -243,6 +248,11 @@ class Node:
 
     # How it runs
 
+    @property
+    def slice_bytes(self) -> int:
+        """The slice size that it wants, if that is more than suits a CPU's cache."""
+        return 0
+
     def prepare(self) -> None:
         """Get ready for a pass, or raise."""
 
@@ -321,6 +331,10 @@ class Node:
             return self.on(self.input.resumed(position))
         return Remainder((self,), position)
 
+    def shared_by(self, ranks: int) -> Node:
+        """The node with a multiple of `ranks` outputs, if it can regroup its rows to that end."""
+        return self.on(self.input.shared_by(ranks)) if self.one_to_one else self
+
 
 @stage
 class Remainder(Node):
@@ -363,6 +377,20 @@ class RowStage(Node):
     """A node whose output i is made from input i alone. It writes only `apply`."""
 
     one_to_one = keeps_order = True
+
+
+@stage
+class Choice(Node):
+    """A node whose every output is one row of one input. It writes `choose` for `locate`."""
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The inputs' names."""
+        raise NotImplementedError
+
+    def choose(self, at: At) -> tuple[Ints, At]:
+        """Each output's input, and its position there."""
+        raise NotImplementedError
 
 
 def positions(start: int, stop: int, epoch: int) -> At:

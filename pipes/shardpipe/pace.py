@@ -13,12 +13,13 @@ class Pace:
     and stays a small part of what has been made.
     """
 
-    def __init__(self, most: int, burst: int | None = BURST_ROWS) -> None:
+    def __init__(self, most: int, burst: int | None = BURST_ROWS, nbytes: int = 0) -> None:
+        self._bytes = max(nbytes, _BYTES)
         self.size, self._most, self._burst, self._made = 1, most, burst, 0
 
     def record(self, rows: int, nbytes: int) -> None:
         nbytes = max(nbytes, 1)
-        size = min(self._most, rows * _BYTES // nbytes)
+        size = min(self._most, rows * self._bytes // nbytes)
         if self._burst is not None:
             self._made += rows
             tiny = min(rows * _BURST_BYTES // nbytes, self._made // 16)

@@ -2,33 +2,57 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, final, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Self,
+    TypeVar,
+    final,
+    overload,
+)
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from shardpipe.errors import function, integer
 from shardpipe.index import Layout
 from shardpipe.node import Node
 from shardpipe.runtime.session import Session
 from shardpipe.stages import sharding
+from shardpipe.stages.axes import axis_reindexed, context_split, rearranged
 from shardpipe.stages.batch import batched
-from shardpipe.stages.collate import Collate
+from shardpipe.stages.broadcast import broadcast_mapped
+from shardpipe.stages.bucket import batched_by_length
+from shardpipe.stages.collate import collated
 from shardpipe.stages.columns import Selection
 from shardpipe.stages.combine import Cycle, Zip, concatenated
+from shardpipe.stages.decode import decoded
+from shardpipe.stages.device import moved, moved_again
 from shardpipe.stages.expand import Filter, Judge, flat_mapped, mapped_batches, unbatched
 from shardpipe.stages.order import Reindex, Slice, sliced
+from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.pack import packed
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
 from shardpipe.stages.shuffle import shuffled, split
+from shardpipe.stages.skip import SkipErrors
+from shardpipe.stages.tiles import tiled
 from shardpipe.stages.transform import Transform
+from shardpipe.stages.windows import windowed
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+    from shardpipe.runtime.profile import Profile
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -92,14 +116,14 @@ class Pipe(IterableDataset[T]):
 
     def concat(self, *others: Pipe[U]) -> Pipe[T | U]:
         """This pipe, then the others."""
-        return Pipe(concatenated(_nodes("concat", self, *others)))
+        return Pipe(concatenated(nodes_of("concat", self, *others)))
 
     def __add__(self, other: Pipe[U]) -> Pipe[T | U]:  # type: ignore[override]
         return self.concat(other)
 
     def zip(self, *others: Pipe[Any]) -> Pipe[tuple[Any, ...]]:
         """Tuples of one output from each pipe, until the shortest ends."""
-        return Pipe(Zip(_nodes("zip", self, *others)))
+        return Pipe(Zip(nodes_of("zip", self, *others)))
 
     @overload
     def random_split(
@@ -146,6 +170,10 @@ class Pipe(IterableDataset[T]):
         """
         return Pipe(Reindex.by(self._node, order))
 
+    def window(self, size: int, stride: int = 1) -> Pipe[Any]:
+        """Runs of `size` consecutive rows, stacked, one every `stride`; none crosses a file."""
+        return Pipe(windowed(self._node, size, stride))
+
     # Sharding
 
     def sharding_filter(
@@ -169,7 +197,8 @@ class Pipe(IterableDataset[T]):
         """
         group = None if sharding_group_filter is None else sharding.group_of(sharding_group_filter)
         given = sharding.given_share(mesh, rank, world_size)
-        return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous)))
+        peers = None if mesh is None else tuple(mesh.mesh.tolist())
+        return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous), peers))
 
     def apply_sharding(
         self, num_of_instances: int, instance_id: int, sharding_group: int = DEFAULT
@@ -237,6 +266,79 @@ class Pipe(IterableDataset[T]):
         fn = None if fn is None else function(fn, "flatmap(fn)")
         return Pipe(flat_mapped(self._node, fn, Selection.of(input_col)))
 
+    def decode(self, mode: str | None = "RGB", *, threads: int | None = None) -> Pipe[Any]:
+        """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors."""
+        return Pipe(decoded(self._node, mode, threads))
+
+    def with_origin(self) -> Pipe[dict[str, Any]]:
+        """Add `__origin__`: each row's source, file and number there. Other rows go in "value"."""
+        return Pipe(WithOrigin((self._node,)))
+
+    def skip_errors(self, limit: int) -> Pipe[T]:
+        """Log and leave out up to `limit` rows a pass on which the stages so far fail."""
+        return Pipe(SkipErrors((self._node,), integer(limit, "skip_errors(limit)", 0)))
+
+    def cache(self, path: str | os.PathLike[str], key: str) -> Pipe[T]:
+        """Run the stages so far once, for all ranks, and read their outputs from `path`, indexed.
+
+        `key` names the functions upstream: change it when they change.
+        """
+        from shardpipe.runtime.cache import cached
+
+        return Pipe(cached(self._node, path, key))
+
+    def in_memory_cache(self, size: int | None = None) -> Pipe[T]:
+        """Keep the outputs of the stages so far in memory, up to `size` MB, for later epochs."""
+        from shardpipe.runtime.cache import kept_in_memory
+
+        return Pipe(kept_in_memory(self._node, size))
+
+    # Shapes
+
+    def broadcast_map(
+        self,
+        fn: Callable[..., Tensor],
+        *operands: Any,
+        dims: str | None = None,
+        output_col: Hashable = None,
+    ) -> Pipe[Any]:
+        """Call `fn`, written for one sample, once for a whole block.
+
+        An operand is a column's name, a constant, or `...` for the row. `dims` names their axes
+        and the result's, as in "h w c, c -> c h w"; without it they align from the right.
+        """
+        return Pipe(broadcast_mapped(self._node, fn, operands, dims, output_col))
+
+    def rearrange(self, pattern: str, input_col: Column = None, **sizes: int) -> Pipe[Any]:
+        """Apply an einops pattern to each sample."""
+        return Pipe(rearranged(self._node, pattern, input_col, sizes))
+
+    def reindex_axis(self, layout: Layout, input_col: Column = None, dim: int = 0) -> Pipe[Any]:
+        """Reorder one axis inside each sample, so that its entry t is the old `layout(t)`."""
+        return Pipe(axis_reindexed(self._node, layout, input_col, dim))
+
+    def tile(
+        self,
+        size: int | Sequence[int | None],
+        stride: int | Sequence[int | None] | None = None,
+        input_col: Column = None,
+    ) -> Pipe[Any]:
+        """One row for each tile of a sample, with the tile's coordinates."""
+        return Pipe(tiled(self._node, size, stride, input_col))
+
+    def context_parallel(
+        self,
+        mesh: DeviceMesh | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        columns: Column = None,
+        dim: int = -1,
+    ) -> Pipe[Any]:
+        """This rank's part of each sequence: one piece from its head and one from its tail."""
+        given = sharding.given_share(mesh, rank, world_size)
+        return Pipe(context_split(self._node, given, columns, dim))
+
     # Batches
 
     def batch(
@@ -260,6 +362,10 @@ class Pipe(IterableDataset[T]):
         self,
         conversion: Callable[[Any], Any] | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        *,
+        ragged: Literal["pad", "jagged"] | None = None,
+        pad: float | Mapping[str, float] = 0,
+        fill_null: Any = None,
     ) -> Pipe[Any]:
         """Turn each list of rows into tensors, or give it to a function of your own.
 
@@ -268,12 +374,31 @@ class Pipe(IterableDataset[T]):
         {'x': tensor([1, 2]), 's': ['a', 'b']}
         """
         if (fn := conversion if collate_fn is None else collate_fn) in (None, default_collate):
-            return Pipe(Collate((self._node,)))
+            return Pipe(moved_again(collated(self._node, ragged, pad, fill_null)))
+        if ragged is not None or fill_null is not None:
+            raise ValueError("collate takes a function, or ragged= and fill_null=, but not both")
         return Pipe(Map((self._node,), "collate", function(fn, "collate(collate_fn)")))
 
     def unbatch(self, unbatch_level: int = 1) -> Pipe[Any]:
         """The rows of each list, `unbatch_level` deep; -1 for all the way."""
         return Pipe(unbatched(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
+
+    def batch_by_length(self, budget: int, input_col: Hashable = None) -> Pipe[list[T]]:
+        """Lists of rows of similar length, each within `budget` once padded to its longest."""
+        return Pipe(batched_by_length(self._node, budget, input_col))
+
+    def pack(
+        self,
+        length: int,
+        columns: str | Sequence[str] = ("input_ids",),
+        *,
+        method: Literal["concat", "best_fit"] = "concat",
+        pad: int | Mapping[str, float] | None = None,
+        overflow: Literal["split", "truncate", "drop"] | None = None,
+        shift: bool = False,
+    ) -> Pipe[dict[str, Tensor]]:
+        """Rows of `length` tokens made of whole or split documents, with positions and segments."""
+        return Pipe(packed(self._node, length, columns, method, pad, overflow, shift))
 
     # Extending
 
@@ -307,6 +432,10 @@ class Pipe(IterableDataset[T]):
         The default is one thread. Outputs, their order and the state do not change.
         """
         return Pipe(Prefetch((self._node,), buffer_size, threads, processes, start_method))
+
+    def to(self, device: torch.device | str | int) -> Pipe[T]:
+        """Deliver tensors on `device`, moving many batches at once while the device computes."""
+        return Pipe(moved(self._node, device))
 
     def progress(self, **options: Any) -> Pipe[T]:
         """Show a bar of the outputs delivered, on the first rank. `options` go to tqdm."""
@@ -354,8 +483,47 @@ class Pipe(IterableDataset[T]):
         """The stages as this rank would run them, with their lengths and what is guaranteed."""
         return self._session.explain()
 
+    def profile(self, steps: int | None = 100) -> Profile:
+        """Time each stage over the first `steps` outputs of the coming epoch, and begin none."""
+        from shardpipe.runtime.profile import profile
 
-def _nodes(caller: str, *pipes: Pipe[Any]) -> tuple[Node, ...]:
+        return profile(self._session, steps)
+
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        rows_per_file: int | None = None,
+        *,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> list[str]:
+        """Write the outputs in the format of `path`'s suffix, and return this rank's files."""
+        from shardpipe.writers.write import write
+
+        return write(self._session, path, rows_per_file, overwrite, options)
+
+    # Leaving
+
+    def loader(self, **options: Any) -> DataLoader[T]:
+        """A `StatefulDataLoader` that gives this pipe's outputs, in its order, and resumes."""
+        from shardpipe.integrations.loader import loader
+
+        return loader(self, options)
+
+    def to_node(self) -> Any:
+        """This pipe as a node of `torchdata.nodes`."""
+        from shardpipe.integrations.nodes import to_node
+
+        return to_node(self)
+
+    def as_dataset(self) -> Dataset[T]:
+        """A map-style view, for trainers that sample and shard by themselves."""
+        from shardpipe.integrations.dataset import as_dataset
+
+        return as_dataset(self)
+
+
+def nodes_of(caller: str, *pipes: Pipe[Any]) -> tuple[Node, ...]:
     for pipe in pipes:
         if not isinstance(pipe, Pipe):
             raise TypeError(

@@ -43,7 +43,8 @@ def machine() -> str:
     model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+    installed = (found for name in PACKAGES for found in [*metadata.distributions(name=name)][:1])
+    versions = ", ".join(f"{found.name} {found.version}" for found in installed)
     return (
         f"Hardware: {model[1] if model else platform.machine()}, {cores} cores, {memory:.0f} GiB, "
         f"{platform.system()}.\nVersions: Python {platform.python_version()}, {versions}."

@@ -43,7 +43,39 @@ def workers(pipe, count=2, method="fork"):
     return DataLoader(pipe, batch_size=None, num_workers=count, multiprocessing_context=method)
 
 
+def uneven_stream(uneven, **where):
+    """The first rank's filter keeps 20 rows, and each later one's 7."""
+    rows = sp.from_arrays(id=torch.arange(40)).sharding_filter(uneven=uneven, **where)
+    return rows.filter(lambda i: i % 2 == 0 or i < 14, "id").batch(3).collate().prefetch()
+
+
+def ids(batches):
+    return [{name: column.tolist() for name, column in batch.items()} for batch in batches]
+
+
+def data(batch):
+    return [
+        None if pad else i
+        for i, pad in itertools.zip_longest(batch["id"], batch.get("__pad__", ()))
+    ]
+
+
+def evened_streams(seen, **where):
+    for uneven in "drop", "pad":
+        pipe, again = uneven_stream(uneven, **where), uneven_stream(uneven, **where)
+        seen[f"stream {uneven}"] = ids(lockstep(pipe))
+        first = ids(itertools.islice(pipe, 5 if uneven == "pad" else 2))
+        again.load_state_dict(pipe.state_dict())
+        assert list(map(data, first + ids(lockstep(again)))) == list(
+            map(data, seen[f"stream {uneven}"])
+        )
+
+
 def two_ranks(seen, folder):
+    evened_streams(seen)
+    seen["stream in workers"] = refusal(lambda: list(workers(uneven_stream("drop"), 1)))
+    failing = sp.arange(9).sharding_filter(uneven="drop").filter(lambda i: 1 / (i - 5))
+    seen["stream failure"] = refusal(lambda: list(failing))
     seen["spawned"] = lockstep(workers(sp.arange(12).sharding_filter(), 1, "spawn"))
     pipe = training()
     pipe.load_state_dict(json.loads((folder / "state.json").read_text()))
@@ -65,6 +97,7 @@ def two_ranks(seen, folder):
 def four_ranks(seen, folder):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     seen["mesh"] = lockstep(workers(sp.arange(8).sharding_filter(mesh=mesh["dp"])))
+    evened_streams(seen, mesh=mesh["dp"])
     seen["whole mesh"] = refusal(lambda: sp.arange(8).sharding_filter(mesh=mesh))
     pipe = training()
     lockstep(pipe)

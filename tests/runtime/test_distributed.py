@@ -47,10 +47,21 @@ def check_any_job(seen, world):
         assert re.match(r"RuntimeError.*sharding_filter\(\).*unsharded", seen["no filter"][rank])
         assert re.match(r'ValueError.*uneven="drop".*"pad".*"allow"', seen["tail"][rank])
         assert re.match(r'ValueError.*streamed.*"allow"', seen["stream"][rank])
-        assert seen["logged"][rank] == [
+        assert [line for line in seen["logged"][rank] if line.startswith("sharding_filter")] == [
             f"sharding_filter: rank {rank} of {world}, from {source}"
             for source in ("RANK and WORLD_SIZE", "torch.distributed")
         ]
+
+
+def check_streams(seen, ranks):
+    dropped, padded = ([seen[f"stream {how}"][rank] for rank in ranks] for how in ("drop", "pad"))
+    assert [[batch["id"] for batch in batches] for batches in dropped] == [
+        [[0, 2, 4], [6, 8, 10], [12, 14, 16]],
+        [[1, 3, 5], [7, 9, 11], [13]],
+    ]
+    assert [[len(batch["id"]) for batch in batches] for batches in padded] == [[3] * 7] * 2
+    rows = [row for batch in chain(*padded) for row in zip(*batch.values(), strict=True)]
+    assert sorted(i for i, pad in rows if not pad) == [*range(14), *range(14, 40, 2)]
 
 
 # One test, because each process that pytest runs in would start the jobs of a fixture again.
@@ -74,6 +85,13 @@ def test_a_job_of_four_ranks_and_its_resume_on_two(tmp_path):
         steps = global_batches(ranks)
         assert steps[:-2] == [sorted(order[8 * t : 8 * t + 8]) for t in range(len(order) // 8 - 1)]
         assert sorted(chain(*steps)) == sorted(order)
+    check_streams(two, [0, 1])
+    check_streams(four, [1, 2])
+    assert all("prefetch(processes" in error for error in two["stream in workers"])
+    assert [error.split(":")[0] for error in two["stream failure"]] == [
+        "RuntimeError",
+        "ZeroDivisionError",
+    ]
     for error in two["accelerate"]:
         assert re.match(r"RuntimeError: Accelerate.*unsharded\(\).*rank=", error)
     assert sorted(chain(*two["prepared"])) == list(range(16))

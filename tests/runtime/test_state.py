@@ -105,8 +105,8 @@ def test_a_place_that_means_something_else_here_is_refused(make, words):
 
 
 def test_each_rank_finds_its_own_state_in_a_list():
-    def rank(number, world_size=2):
-        pipe = sp.arange(12).sharding_filter(rank=number, world_size=world_size, uneven="allow")
+    def rank(number):
+        pipe = sp.arange(12).sharding_filter(rank=number, world_size=2, uneven="allow")
         return pipe.filter(bool)
 
     states = [after(rank(number), 2) for number in range(2)]
@@ -114,8 +114,6 @@ def test_each_rank_finds_its_own_state_in_a_list():
         [6, 8, 10],
         [5, 7, 9, 11],
     ]
-    with pytest.raises(ValueError, match="only on 2 ranks"):
-        rank(0, 3).load_state_dict(states)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from shardpipe.constructors import read_npy, read_tokens
 from shardpipe.pipe import Pipe
+from shardpipe.readers.records import read_npy, read_tokens
 from shardpipe.storage.paths import find_files
 
 

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shardpipe.node import ENDLESS, Node
+from shardpipe.runtime.lockstep import Lockstep
 from shardpipe.runtime.topology import NESTED, Ranks
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.expand import Expanding
+from shardpipe.stages.filler import Filler
+from shardpipe.stages.mix import Mix
+from shardpipe.stages.order import Slice
 from shardpipe.stages.sharding import (
     DEFAULT,
     DISTRIBUTED,
@@ -30,6 +34,7 @@ class _Path:
 
     ranks: int | None = None  # of the rank filter or `unsharded` on it
     worker_filter: bool = False
+    streamed: bool = False  # whether a stage on it makes a stream's length unsure
     batches: tuple[Batch, ...] = ()  # those that only one-to-one stages separate from here
 
 
@@ -39,7 +44,12 @@ class Binding:
     def __init__(self, plan: Node, find_ranks: Callable[[], Ranks], worker: Share | None) -> None:
         self._find_ranks, self._worker = find_ranks, worker or WHOLE
         self.found: Ranks | None = None  # if a filter had to look for its rank
+        self.lockstep: Lockstep | None = None  # if the ranks must agree on a stream's end
         self.plan = _flagged(self._bind(plan, _Path()))
+        if self.plan.size == ENDLESS:
+            self.lockstep = None
+        elif self.lockstep and self.lockstep.filter.uneven == "pad":
+            self.plan = _filled(self.plan, self.lockstep.filter.site)
         self.dealt = self._dealt(plan)
 
     def _bind(self, node: Node, path: _Path) -> Node:
@@ -55,7 +65,11 @@ class Binding:
                 node = _divided(node, self._rank(filters[0]).total if filters else path.ranks or 1)
             path = replace(path, batches=(*path.batches, node))
         elif not node.one_to_one:
-            path = replace(path, batches=())
+            path = replace(
+                path,
+                batches=(),
+                streamed=path.streamed or not (node.indexed or isinstance(node, Slice)),
+            )
         inputs = [self._bind(source, path) for source in node.inputs]
         return node.on(*(inputs if node.one_to_one else map(_flagged, inputs)))
 
@@ -74,7 +88,11 @@ class Binding:
         if MULTIPROCESSING in groups:
             share = by_hand[MULTIPROCESSING].within(share)
         uneven = node.uneven or ("allow" if groups else None)
+        if uneven in ("drop", "pad") and (path.streamed or (uneven == "pad" and not node.indexed)):
+            uneven, self.lockstep = "allow", Lockstep(node, share.total)
         batch = math.prod(batch.rows for batch in path.batches)
+        if uneven is None:
+            source = source.shared_by(share.total)
         return Shard((source,), share, uneven, node.contiguous, batch, site=node.site)
 
     def _rank(self, node: ShardingFilter) -> Share:
@@ -153,6 +171,16 @@ def _flagged(node: Node) -> Node:
     return FlagPadding((node,), site=shard.site) if padded else node
 
 
+def _filled(node: Node, site: str, batch: int = 1) -> Node:
+    """Pad a stream before its last batches, so that they are full, but after their maps."""
+    below = node
+    while below.one_to_one or (isinstance(below, Slice) and not below.start and below.step == 1):
+        below = below.input
+    if not isinstance(below, Batch):
+        return Filler((node,), batch, site=site)
+    return node.on(_filled(node.input, site, batch * (below.rows if node is below else 1)))
+
+
 def check_tail(plan: Node) -> None:
     """Refuse a pass in which a rank could wait for ever for another."""
     if plan.even or not plan.strict:
@@ -163,14 +191,10 @@ def check_tail(plan: Node) -> None:
         cause = f"would take from {least} to {most} steps"
     else:
         cause = "could take unequal numbers of steps through this streamed pipe"
-    choices = 'uneven="drop" to leave out the odd rows, "pad" to repeat rows under a __pad__ flag'
-    if shard.uneven or any(node.streams and node.ranks > 1 for node in plan.walk()):
-        choices += ' (both need the stages after it to keep the count), or "allow"'
-    else:
-        choices += ', or "allow"'
     raise ValueError(
         f"the {shard.ranks} ranks {cause}, which hangs a job. Give the sharding_filter at "
-        f"{shard.site} {choices} if the ranks need not keep step"
+        f'{shard.site} uneven="drop" to leave out the odd rows, "pad" to repeat rows under a '
+        '__pad__ flag, or "allow" if the ranks need not keep step'
     )
 
 
@@ -186,7 +210,16 @@ def deal(node: Node, worker: Share, run: int = 1, exact: bool = False) -> Node:
             return node.on(deal(node.input, worker, run * node.rows, exact or node.drop_last))
         # Ranks that promise equal steps need equal last batches in their workers.
         free = not exact and (not node.strict or node.size == ENDLESS)
-        finite_cycle = isinstance(node, Cycle) and node.count is not None
-        if free and (finite_cycle or isinstance(node, Expanding | Shuffle | Concat)):
+        if isinstance(node, Mix | Cycle):
+            # Each worker repeats its own rows, so an odd row must be a small part of them.
+            finite = isinstance(node, Cycle) and node.count is not None
+            free = free and (finite or _fewest_rows(node) >= 100 * worker.total)
+        if free and isinstance(node, Expanding | Shuffle | Concat | Mix | Cycle):
             return node.on(*(deal(source, worker) for source in node.inputs))
     return Turns((node,), worker, run, site=node.site)
+
+
+def _fewest_rows(node: Node) -> int:
+    if node.indexed or not node.inputs:
+        return node.size or 0
+    return min(map(_fewest_rows, node.inputs))

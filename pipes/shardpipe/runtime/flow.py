@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from torch import Tensor
 
 from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import add_context
 from shardpipe.index.hashing import combine
 from shardpipe.node import Node, positions
 from shardpipe.pace import BURST_ROWS, Pace
+from shardpipe.runtime.failures import Skips, fail
+from shardpipe.runtime.locate import Forgiving, locate, over, row_keys
 from shardpipe.runtime.pools import Pools
-from shardpipe.runtime.task import Failure, Given, Step, Task, locate, over, row_keys
+from shardpipe.runtime.task import Given, Step, Task
 from shardpipe.runtime.topology import as_every_worker
 from shardpipe.stages.running import Prefetch
+from shardpipe.stages.skip import Holed, SkipErrors
 from shardpipe.stages.split import Turns
 
 _LOCATED_ROWS = 2**15  # enough to hide the fixed cost of each tensor operation
@@ -44,6 +46,8 @@ class Flow:
     in_worker: bool = False
     limit: int = 2**13
     prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
+    forgiving: SkipErrors | None = None  # likewise
+    skips: Skips = field(default_factory=Skips)
 
     def open(self, node: Node, mark: Mark, epoch: int | None = None) -> Iterator[Chunk]:
         if epoch is not None:
@@ -60,7 +64,11 @@ class Flow:
                 if self.pools.get(source):
                     break
                 stages.insert(0, source)
-            return self._run(_mapped(stages, self.open(source, mark)), stages, node.fan)
+            skip = next(
+                (stage for stage in stages if isinstance(stage, SkipErrors)), self.forgiving
+            )
+            chunks = replace(self, forgiving=skip).open(source, mark)
+            return self._run(_mapped(stages, chunks), stages, node.fan)
         if isinstance(node, Turns) and self.in_worker:
             return self._repeated(node.stream(self, mark))
         return node.stream(self, mark)
@@ -99,7 +107,7 @@ class Flow:
             if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
                 buffered = max(buffered, node.buffer_size * node.fan // fan)
                 most = min(most, max(node.buffer_size // 2, workers) * node.fan // fan)
-        pace = Pace(most, burst if calls_user else None)
+        pace = Pace(most, burst if calls_user else None, max(node.slice_bytes for node in nodes))
 
         def submit(node: Node, task: Task) -> Task:
             pool = pooled.get(node)
@@ -112,6 +120,8 @@ class Flow:
                     task = job.task.cut(start, min(start + pace.size, job.task.count))
                     if outer:
                         task = Step(outer, task.count, [task], [None])
+                    if self.forgiving:
+                        task = Forgiving(self.forgiving, task.count, task)
                     yield job, start, task.launched(submit) if pooled else task
                     start += task.count
 
@@ -121,7 +131,9 @@ class Flow:
 
         for job, start, task in _ahead(slices(), enough) if pooled else slices():
             block, weight, failure = task.run()
-            if len(block):
+            if isinstance(block, Holed):
+                yield from self.skips.passed(_chunk(job, start, block), block)
+            elif len(block):
                 yield _chunk(job, start, block)
             if failure:
                 fail(failure, failure.place or job.where(start + len(block)))
@@ -137,8 +149,10 @@ class Flow:
 
 
 def _mapped(stages: Sequence[Node], chunks: Iterator[Chunk]) -> Iterator[_Job]:
+    placed = any(node.reads_places for node in stages)
     for chunk in chunks:
-        task: Task = Given(chunk.block, len(chunk))
+        places = list(map(chunk.where, range(len(chunk)))) if placed else None
+        task: Task = Given(chunk.block, len(chunk), places)
         keys = cache(chunk.keys)
         for node in stages:
             task = over(node, task, keys)
@@ -167,8 +181,3 @@ def _ahead(
         yield from waiting
         raise
     yield from waiting
-
-
-def fail(failure: Failure, place: str) -> NoReturn:
-    add_context(failure.error, f"in {failure.stage}, on {place}")
-    raise failure.error

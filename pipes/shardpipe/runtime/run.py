@@ -11,10 +11,13 @@ from functools import cache
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.node import Node, Remainder
 from shardpipe.runtime.bind import Binding, check_tail, deal
+from shardpipe.runtime.failures import Skips
 from shardpipe.runtime.flow import Flow
 from shardpipe.runtime.pools import Pools
+from shardpipe.runtime.resize import ready_for, with_legs
 from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
 from shardpipe.runtime.topology import Ranks
+from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
 
 
@@ -30,7 +33,9 @@ class Pass:
 
         # A place that one process saved is in its order, so workers can only take turns at it.
         binding = Binding(plan, find_ranks, None if start.begun else worker)
-        self._found = binding.found
+        self._found, self._lockstep = binding.found, binding.lockstep
+        if self._lockstep:
+            self._lockstep.check()
         self._whole = node = recalled(binding.plan, start)
         if start.begun and start.layout is not None:
             check_layout(start.layout, node, elastic=not start.steps)
@@ -40,6 +45,8 @@ class Pass:
             node = node.resumed(start.position)
         check_tail(node)
         self._resumed = node
+        if start.begun or not self.worker:
+            node = ready_for(with_legs(node), start.mark)
         if start.steps or start.mark is not None:
             node = Remainder((node,), start.steps, start.mark)
         self.plan = deal(node, self.worker) if self.worker and not binding.dealt else node
@@ -54,8 +61,11 @@ class Pass:
                 node.prepare()
                 stack.callback(node.finish)
             pools = stack.enter_context(Pools(self.plan, self.start.epoch))
-            flow = Flow(self.start.epoch, pools, in_worker=self.worker is not None)
-            yield from flow.open(self.plan, self.start.worker and self.start.worker["mark"])
+            skips = Skips(keep_step=self.plan.indexed and self.plan.strict)
+            flow = Flow(self.start.epoch, pools, self.worker is not None, skips=skips)
+            chunks = flow.open(self.plan, self.start.worker and self.start.worker["mark"])
+            filler = next((node for node in self.plan.walk() if isinstance(node, Filler)), None)
+            yield from self._lockstep.run(chunks, filler) if self._lockstep else chunks
 
     def place(self) -> Place:
         start = self.start

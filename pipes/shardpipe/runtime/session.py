@@ -18,14 +18,18 @@ from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import state
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.explain import explain
-from shardpipe.runtime.flow import fail
+from shardpipe.runtime.failures import fail
 from shardpipe.runtime.ledger import Ledger
+from shardpipe.runtime.locate import locate
 from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.progress import counted, progress_bar
+from shardpipe.runtime.resize import resized, with_legs
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.state import Place
-from shardpipe.runtime.task import locate
 from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker
+from shardpipe.stages.device import delivered
+from shardpipe.stages.legs import Legs
+from shardpipe.stages.skip import Holed
 from shardpipe.stages.split import Shard
 
 
@@ -79,11 +83,15 @@ class Session:
             node.prepare()
         task = locate(plan, positions(position, position + 1, self._ledger.peek().epoch))
         block, _, failure = _nested()(task.run)
-        return fail(failure, failure.place) if failure else block.rows()[0]
+        if isinstance(block, Holed) and not block.present[0]:
+            failure = block.skipped[0][0].failure
+        if failure:
+            fail(failure, failure.place)
+        return next(delivered((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
         self._latest = None
-        return self._outputs(self._ledger.open())
+        return delivered(self._outputs(self._ledger.open()), self.plan)
 
     def _outputs(self, number: int) -> Generator[Any, None, None]:
         start, worker = self._ledger.take(number), find_worker()
@@ -142,16 +150,26 @@ class Session:
         return state.dump(place, self._order)
 
     def load_state_dict(self, saved: Any) -> None:
-        saved = saved if isinstance(saved, list | tuple) and saved else [saved]
-        places = [state.parse(each, self._order) for each in saved]
-        if any(place != places[0] for place in places):
-            shards = [node.share for node in self.bound().walk() if isinstance(node, Shard)]
-            if not shards or shards[0].total != len(places):
-                raise ValueError(
-                    f"these {len(places)} states differ, so they resume only on {len(places)} ranks"
-                )
-            places = [places[shards[0].id]]
-        self._start_at(places[0])
+        listed = isinstance(saved, list | tuple) and len(saved) > 0
+        places = [state.parse(each, self._order) for each in (saved if listed else [saved])]
+        alike = all(place == places[0] for place in places)
+        if alike and not places[0].memos and (not listed or self.plan.indexed):
+            return self._start_at(places[0])
+        binding = Binding(self.plan, self._ranks, None)
+        shares = [node.share for node in binding.plan.walk() if isinstance(node, Shard)]
+        try:
+            if not alike and [share.total for share in shares[:1]] != [len(places)]:
+                raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
+            place = places[0 if alike else shares[0].id]
+            state.recalled(binding.plan, place)
+            if listed and place.begun:
+                state.check_layout(place.layout or [], binding.plan, elastic=not place.steps)
+        except ValueError:
+            plan = with_legs(binding.plan)
+            if not any(isinstance(node, Legs) for node in plan.walk()):
+                raise
+            place = resized(plan, places, evened=binding.lockstep is not None)
+        self._start_at(place)
 
     @cached_property
     def _order(self) -> list[str]:

@@ -49,11 +49,15 @@ def memos_of(plan: Node) -> list[Any]:
     return [memo for node in plan.inputs for memo in memos_of(node)]
 
 
-def recalled(plan: Node, place: Place) -> Node:
-    """The plan with each node's saved memo handed back to it."""
+def recalled(plan: Node, place: Place, frontiers: Mapping[Node, int] | None = None) -> Node:
+    """The plan with each node's saved memo handed back to it.
+
+    `frontiers` has positions that no rank has passed, where a stream's mark tells of none.
+    """
     memos = iter(place.memos)
 
     def visit(node: Node, position: int | None) -> Node:
+        position = (frontiers or {}).get(node, position)
         if node.memo() is not None:
             return node.recall(next(memos), position)
         passes = node.one_to_one or (node.regrouped and node.extent == node.input.extent)
@@ -86,7 +90,7 @@ def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
         raise ValueError(
             f"this state holds only for {' -> '.join(saved) or 'an unsplit pipe'}, and the pipe "
             f"now runs {' -> '.join(now) or 'unsplit'}. Resume with those ranks, workers and batch "
-            "sizes, each rank from its own state; explain() tells what ties a state to them"
+            "sizes, or load the list of every rank's state; explain() tells what holds"
         )
 
 

@@ -1,4 +1,4 @@
-"""Tasks: a plan with positions filled in. Locating is done in bulk, and applying in slices."""
+"""Tasks: a plan with positions filled in, which can be cut into slices and run."""
 
 from __future__ import annotations
 
@@ -6,23 +6,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from shardpipe.block import Block, Ints, Objects, join
-from shardpipe.errors import Interrupted
-from shardpipe.index.hashing import combine, extend
-from shardpipe.node import At, Node
+from shardpipe.block import Block, Ints, Objects, offsets_of
+from shardpipe.errors import Interrupted, Where
+from shardpipe.node import Node
 from shardpipe.stages.running import Prefetch
+from shardpipe.stages.skip import Holed, join_holed
 
 
 class Failure(NamedTuple):
     error: Exception
     stage: str
     place: str  # empty if only the stream that the rows came from knows
+
+
+class Skip(NamedTuple):
+    """A failure, and the `skip_errors` that passed over it."""
+
+    site: str
+    limit: int
+    failure: Failure
 
 
 class Outcome(NamedTuple):
@@ -61,18 +69,21 @@ class Given(Task):
 
     block: Block
     count: int
+    places: list[str] | None = None
 
     def run(self) -> Outcome:
         return Outcome(self.block)
 
     def cut(self, start: int, stop: int) -> Task:
-        return Given(self.block.cut(start, stop), stop - start)
+        return Given(
+            self.block.cut(start, stop), stop - start, self.places and self.places[start:stop]
+        )
 
     def where(self, row: int) -> str:
-        return ""
+        return self.places[row] if self.places else ""
 
 
-_NOTHING = Given(Objects([]), 0)
+NOTHING = Given(Objects([]), 0)
 
 
 @final
@@ -91,7 +102,7 @@ class Pending(Task):
             if outcomes[-1].failure:
                 break
         blocks, weights, failures = zip(*outcomes, strict=True)
-        return Outcome(join(blocks), max(weights), failures[-1])
+        return Outcome(join_holed(blocks), max(weights), failures[-1])
 
     def cut(self, start: int, stop: int) -> Task:
         return self if stop - start == self.count else _Part(self, start, stop - start)
@@ -132,6 +143,7 @@ class Step(Task):
     offsets: Sequence[Ints | None]
     at: Any = None
     keys: Any = None
+    part_of: tuple[Step, Ints] | None = None  # with holes left out: the whole, and its rows here
 
     def cut(self, start: int, stop: int) -> Step:
         if stop - start == self.count:
@@ -140,7 +152,7 @@ class Step(Task):
         offsets: list[Ints | None] = []
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
             low, high = (start, stop) if bounds is None else (int(bounds[start]), int(bounds[stop]))
-            inputs.append(task.cut(low, high) if high > low else _NOTHING)
+            inputs.append(task.cut(low, high) if high > low else NOTHING)
             offsets.append(None if bounds is None else bounds[start : stop + 1] - low)
         at = self.at and self.at.select(slice(start, stop))
         keys = None if self.keys is None else self.keys[start:stop]
@@ -157,19 +169,51 @@ class Step(Task):
                 if done < count:
                     count, failure = done, failed
         if not count:
-            return Outcome(_NOTHING.block, weight, failure)
+            return Outcome(NOTHING.block, weight, failure)
         work = self.cut(0, count)
         if failure:
             blocks = [b.cut(0, task.count) for b, task in zip(blocks, work.inputs, strict=True)]
-        try:
-            block = self.node.apply(blocks, work)
-        except Interrupted as stop:
-            return Outcome(stop.done, weight, self._failure(stop.cause, len(stop.done)))
-        except Exception as error:
-            return Outcome(_NOTHING.block, weight, self._failure(error, 0))
+        holed = Holed in map(type, blocks)
+        block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
         if not self.node.keeps_order or self.node.one_to_one:
             weight = max(weight, block.nbytes())
-        return Outcome(block, weight, failure)
+        return Outcome(block, weight, failed or failure)
+
+    def _apply(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:
+        try:
+            return self.node.apply(blocks, self), None
+        except Interrupted as stop:
+            return stop.done, self._failure(stop.cause, len(stop.done))
+        except Exception as error:
+            return NOTHING.block, self._failure(error, 0)
+
+    def _apply_around(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:
+        """Apply to the rows that are there. An output with nothing to be made of is a hole."""
+        holed = list(map(Holed.of, blocks))
+        bounds = [np.arange(self.count + 1) if own is None else own for own in self.offsets]
+        there = [np.diff(offsets_of(b.present)[own]) for b, own in zip(holed, bounds, strict=True)]
+        whole = np.all([n == np.diff(own) for n, own in zip(there, bounds, strict=True)], axis=0)
+        present = np.any(there, axis=0) if self.node.allows_gaps else whole
+        skipped: list[tuple[Skip, ...]] = [()] * self.count
+        values = []
+        for block, own in zip(holed, bounds, strict=True):
+            owners = np.repeat(np.arange(self.count), np.diff(own))
+            for row in compress(range(len(block)), block.skipped):
+                skipped[owners[row]] += block.skipped[row]
+            values.append(block.values.take(np.flatnonzero(present[owners[block.present]])))
+        rows = np.flatnonzero(present)
+        if not len(rows):
+            return Holed(NOTHING.block, present, skipped), None
+        kept = torch.from_numpy(rows)
+        offsets = [
+            None if own is None else offsets_of(n[rows])
+            for n, own in zip(there, self.offsets, strict=True)
+        ]
+        at, keys = self.at and self.at.select(kept), None if self.keys is None else self.keys[kept]
+        work = Step(self.node, len(rows), self.inputs, offsets, at, keys, (self, rows))
+        made, failure = work._apply(values)
+        count = int(rows[len(made)]) if failure else self.count
+        return Holed(made, present[:count], skipped[:count]), failure
 
     def _failure(self, error: Exception, row: int) -> Failure:
         if isinstance(error, StopIteration):  # it would end the user's loop
@@ -177,14 +221,18 @@ class Step(Task):
         return Failure(error, f"{self.node!r} at {self.node.site}", self.where(row))
 
     def where(self, row: int) -> str:
+        if self.part_of:
+            return self.part_of[0].where(int(self.part_of[1][row]))
         if not self.inputs:
-            return self.node.where(int(self.at.positions[row]))
-        places = []
+            position, name = int(self.at.positions[row]), repr(self.node).partition("(")[0]
+            return Where.of(self.node.where(position), name, *self.node.origin(position))
+        texts, places = [], []
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
             low, high = (row, row + 1) if bounds is None else map(int, bounds[row : row + 2])
             if high > low:
-                places.append("the batch from " * (high > low + 1) + task.where(low))
-        return " and ".join(places)
+                places.append(task.where(low))
+                texts.append("the batch from " * (high > low + 1) + places[-1])
+        return Where.like(" and ".join(texts), places[0]) if any(places) else ""
 
     def announce(self) -> None:
         if not self.inputs:
@@ -202,38 +250,3 @@ class Step(Task):
 
 def _owner(offsets: Ints, row: int) -> int:
     return int(offsets.searchsorted(row, "right")) - 1
-
-
-def locate(node: Node, at: At) -> Task:
-    """The task that makes these outputs of an indexed node."""
-    if not len(at.positions):
-        return _NOTHING
-    given = at
-    if node.device:
-        at = at.to(node.device)
-    pulls = node.locate(at)
-    inputs = [locate(source, pull.at) for source, pull in zip(node.inputs, pulls, strict=True)]
-    if type(node).apply is Node.apply and not isinstance(node, Prefetch):
-        return inputs[0]
-    keys = None if node.key is None else extend(node.key, row_keys(node, given))
-    own = at if node.reads_positions or not inputs else None
-    return Step(node, len(at.positions), inputs, [pull.offsets for pull in pulls], own, keys)
-
-
-def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Step:
-    """The task of a one-to-one node whose input has no positions."""
-    own = None if node.key is None else extend(node.key, keys())
-    return Step(node, task.count, [task], [None], None, own)
-
-
-def row_keys(node: Node, at: At) -> Tensor:
-    """A hash of each output's epoch and place in the order that the ranks share."""
-    if not node.keeps_order:
-        return torch.as_tensor(combine(at.epoch, node.salt, at.positions))
-    keys = torch.empty_like(at.positions)
-    for source, (own, offsets) in zip(node.inputs, node.locate(at), strict=True):
-        if offsets is None:
-            return row_keys(source, own)
-        made = np.flatnonzero(np.diff(offsets))  # a group has the place of its first member
-        keys[made] = row_keys(source, own.select(torch.from_numpy(offsets[made])))
-    return keys

@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.block import Objects
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import add_context
+from shardpipe.errors import Where, add_context
 from shardpipe.index.hashing import combine
 from shardpipe.node import Flow, Node, Size, stage
 from shardpipe.pace import Pace
@@ -121,7 +121,7 @@ def _mark(seen: int, before: list[Any], after: list[Any], count: int) -> Mark:
 
 
 def _where(seen: int, row: int) -> str:
-    return f"item {seen + row}"
+    return Where.of(f"item {seen + row}", "from_iterable", None, seen + row)
 
 
 def _keys(epoch: int, seen: int, count: int, salt: int) -> Tensor:

@@ -22,7 +22,7 @@ class Batch(Node):
     drop_last: bool
     divided: bool = False
 
-    keeps_order = True
+    keeps_order = allows_gaps = True
 
     def __repr__(self) -> str:
         size = f"global_size={self.rows}" if self.divided else self.rows

@@ -53,6 +53,7 @@ class ShardingFilter(Node):
     given: Share | None
     uneven: Uneven | None
     contiguous: bool
+    peers: tuple[int, ...] | None = None  # the global ranks of its mesh
     by_hand: ByHand = field(default_factory=ByHand)
 
     def __post_init__(self) -> None:
@@ -69,9 +70,8 @@ class ShardingFilter(Node):
                     f"the pipe is already split by the sharding_filter at {node.site}; "
                     "a second one for the same group would lose rows, so remove one"
                 )
-        if not self.input.indexed and (self.contiguous or self.uneven == "pad"):
-            option = "contiguous=True" if self.contiguous else 'uneven="pad"'
-            raise ValueError(f"{option} needs an indexed pipe; shard before the streamed stage")
+        if self.contiguous and not self.input.indexed:
+            raise ValueError("contiguous=True needs an indexed pipe; shard before streamed stages")
 
     @property
     def splits_ranks(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
 import numpy as np
+from torch import Tensor
 
 from shardpipe.block import Block, Dense
 from shardpipe.chunk import Chunk, Mark, regroup
@@ -24,6 +25,7 @@ class Shard(Node):
     uneven: Uneven | None
     contiguous: bool = False
     batch: int = 1  # padding fills batches of this many rows
+    stop: int | None = None  # where a streamed input is taken to end
 
     keeps_order = arithmetic = True
 
@@ -89,7 +91,7 @@ class Shard(Node):
         return [Pull(at.moved(rows))]
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        return _deal(flow, self.input, mark, self.share, 1, drop=self.uneven == "drop")
+        return _deal(flow, self.input, mark, self.share, 1, self.uneven == "drop", self.stop)
 
     @cached_property
     def regrouped(self) -> bool:
@@ -136,11 +138,17 @@ class Turns(Node):
         return [Pull(at.moved(turn * self.run + at.positions % self.run))]
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        return _deal(flow, self.input, mark, self.share, self.run, drop=False)
+        return _deal(flow, self.input, mark, self.share, self.run)
 
 
 def _deal(
-    flow: Flow, node: Node, mark: Mark, share: Share, run: int, drop: bool
+    flow: Flow,
+    node: Node,
+    mark: Mark,
+    share: Share,
+    run: int,
+    drop: bool = False,
+    stop: int | None = None,
 ) -> Iterator[Chunk]:
     """Marks fall at the ends of whole rounds, so that they are the same for all who take part."""
     seen, inner = mark or (0, None)
@@ -148,6 +156,10 @@ def _deal(
     for chunk in regroup(flow.open(node, inner), cycle, flush=not drop):
         if drop and len(chunk) % cycle:
             return
+        if stop is not None:
+            if seen >= stop:
+                return
+            chunk = chunk.cut(0, min(stop - seen, len(chunk)))
         rows = np.flatnonzero(np.arange(seen, seen + len(chunk)) // run % share.total == share.id)
         counted = chunk.counted(seen)
         if share.total == 1:
@@ -174,10 +186,13 @@ class FlagPadding(RowStage):
         shard = self.input
         while not isinstance(shard, Shard):
             shard = shard.input
-        if not all(isinstance(row, dict) for row in blocks[0].cut(0, 1).rows()):
-            raise TypeError(
-                f'uneven="pad" adds the column "{PAD}", so rows must be dicts; '
-                'map them to dicts before batch(), or use uneven="drop"'
-            )
-        flags = work.at.positions >= min(shard.real, 2**63 - 1)
-        return Selection((PAD,)).write(blocks[0], Dense(flags))
+        return flagged(blocks[0], work.at.positions >= min(shard.real, 2**63 - 1))
+
+
+def flagged(block: Block, flags: Tensor) -> Block:
+    if not all(isinstance(row, dict) for row in block.cut(0, 1).rows()):
+        raise TypeError(
+            f'uneven="pad" adds the column "{PAD}", so rows must be dicts; '
+            'map them to dicts before batch(), or use uneven="drop"'
+        )
+    return Selection((PAD,)).write(block, Dense(flags))

@@ -1,0 +1,87 @@
+"""Equal steps for streams, whose ranks must ask each other how much they have left."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from shardpipe.chunk import Chunk
+from shardpipe.stages.filler import Filler
+from shardpipe.stages.sharding import ShardingFilter
+
+_FAILED = -1
+
+
+class Lockstep(NamedTuple):
+    filter: ShardingFilter
+    ranks: int
+
+    def check(self) -> None:
+        """Raise unless the other ranks can be reached."""
+        if self.ranks == 1:
+            return
+        if get_worker_info():
+            cause = (
+                "a DataLoader's worker has none; use prefetch(processes=...) in place of workers"
+            )
+        elif not (dist.is_available() and dist.is_initialized()):
+            cause = "there is none; call torch.distributed.init_process_group first"
+        elif not self.filter.peers and dist.get_world_size() != self.ranks:
+            cause = f"it has {dist.get_world_size()} ranks and not {self.ranks}; pass mesh="
+        else:
+            return
+        raise RuntimeError(
+            f'uneven="{self.filter.uneven}" at {self.filter.site} needs the process group to even '
+            f'a stream, and {cause}, or use uneven="allow"'
+        )
+
+    def run(self, chunks: Iterator[Chunk], filler: Filler | None) -> Iterator[Chunk]:
+        """End with the first rank or, with a `filler`, the last.
+
+        The ranks agree on as many steps as they have in hand, so most steps cost no message.
+        """
+        held: Chunk | None = None
+        used = agreed = delivered = 0
+        while True:
+            try:
+                if not held or used == len(held):
+                    held, used = next(chunks, None), 0
+            except Exception:
+                if not agreed:
+                    self._exchange(_FAILED)
+                raise
+            ready = len(held) - used if held else 0
+            if not agreed:
+                real = max(filler.real[0] - delivered, 0) if filler and filler.real else ready
+                least, most = self._exchange(min(ready, real))
+                if least == _FAILED:
+                    raise RuntimeError("another rank's pipe has failed; its own error says why")
+                agreed = most if filler else least
+            if not held or not agreed:
+                if ready and not filler:
+                    message = 'uneven="drop": another rank has ended after %d steps'
+                    logging.getLogger("shardpipe").info(message, delivered)
+                return
+            count = min(agreed, ready)
+            yield held.cut(used, used + count)
+            used, agreed, delivered = used + count, agreed - count, delivered + count
+
+    def _exchange(self, count: int) -> tuple[int, int]:
+        """The least and the most of the ranks' counts."""
+        bounds = torch.tensor([-count, count], device="cpu")
+        if self.ranks > 1:
+            dist.all_reduce(bounds, dist.ReduceOp.MAX, _group(dist.group.WORLD, self.filter.peers))
+        return -int(bounds[0]), int(bounds[1])
+
+
+@cache
+def _group(world: Any, peers: tuple[int, ...] | None) -> Any:
+    """A group of our own, so that these messages never cross the model's."""
+    ranks = None if peers is None else list(peers)
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=peers is not None)

@@ -1,0 +1,47 @@
+"""Padding for a stream that ends before the other ranks' do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import field, replace
+
+import numpy as np
+import torch
+
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.node import Flow, Node, Size, stage
+from shardpipe.stages.split import PAD, flagged
+
+
+@stage
+class Filler(Node):
+    """The input's rows, then its last without end, flagged. The runtime stops the pass."""
+
+    batch: int  # rows to an output of the pipe
+    real: list[int] = field(default_factory=list, init=False)  # outputs with data, once known
+
+    streams = keeps_order = True
+
+    def __repr__(self) -> str:
+        return f'flag_padding("{PAD}")'
+
+    def length(self, *sizes: Size) -> Size:
+        return None
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        rows, last = 0, None
+        for last in flow.open(self.input, mark):
+            rows += len(last)
+            yield replace(last, block=flagged(last.block, torch.zeros(len(last), dtype=torch.bool)))
+        self.real.append(-(-rows // self.batch))
+        end = last.mark(len(last)) if last else mark
+        if not (last := last or next(flow.open(self.input, None), None)):
+            raise ValueError(
+                f'this rank has no row to repeat for uneven="pad" at {self.site}; use fewer ranks'
+            )
+        repeats = last.take(np.full(self.batch, len(last) - 1), lambda count: end)
+        while True:
+            block = flagged(
+                repeats.block.take(np.arange(self.batch)), torch.ones(self.batch).bool()
+            )
+            yield replace(repeats, block=block)

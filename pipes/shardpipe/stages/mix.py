@@ -1,0 +1,176 @@
+"""Endless weighted blends of pipes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.block import Ints, join
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import Where, integer
+from shardpipe.index.hashing import combine, extend
+from shardpipe.node import ENDLESS, At, Choice, Flow, Node, Size, stage
+from shardpipe.stages.combine import Cycle
+from shardpipe.stages.schedule import Schedule, parse_weights
+
+_PLANNED = 2**12  # positions that a stream decides at a time
+
+
+@stage
+class Mix(Choice):
+    """Its inputs are endless, and in the order of `schedule.names`."""
+
+    schedule: Schedule
+
+    def __post_init__(self) -> None:
+        for name, node in zip(self.labels, self.inputs, strict=True):
+            if 0 in node.spread and any(weights[name] for _, weights in self.schedule.weights):
+                raise ValueError(f"mix's source {name!r} has no rows; give it the weight 0")
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return self.schedule.names
+
+    def __repr__(self) -> str:
+        return f"mix({len(self.inputs)} sources, seed={self.schedule.seed})"
+
+    @cached_property
+    def identity(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.schedule.weights).encode()).hexdigest()[:12]
+        return f"mix(seed={self.schedule.seed}, weights {digest})"
+
+    def length(self, *sizes: Size) -> Size:
+        return ENDLESS
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.schedule.lanes
+
+    def choose(self, at: At) -> tuple[Ints, At]:
+        sources, rows = self.schedule.draw(at.positions)
+        return sources.numpy(), at.moved(rows)
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        position: int = mark[0] if mark else 0
+        marks: dict[str, Mark] = mark[1] if mark else {}
+        streams: dict[int, Iterator[Chunk]] = {}
+        held: dict[int, tuple[Chunk, int]] = {}  # each source's chunk, and its rows used
+        left = np.zeros(len(self.inputs), np.int64)
+        while True:
+            planned = self.schedule.draw(torch.arange(position, position + _PLANNED))[0].numpy()
+            while len(planned):
+                if not left[first := int(planned[0])]:
+                    if first not in streams:
+                        streams[first] = flow.open(
+                            self.inputs[first], marks.get(self.labels[first])
+                        )
+                    held[first] = next(streams[first]), 0
+                    left[first] = len(held[first][0])
+                # Go as far as the chunks in hand allow, so that an error waits for its turn.
+                which = planned[: int(left.sum())]
+                short = np.flatnonzero(_ordinals(which) >= left[which])
+                which = which[: short[0]] if len(short) else which
+                yield self._chunk(position, which, dict(held), marks)
+                for source, count in zip(*np.unique(which, return_counts=True), strict=True):
+                    held[source] = held[source][0], held[source][1] + int(count)
+                    left[source] -= count
+                position, planned = position + len(which), planned[len(which) :]
+
+    def _chunk(
+        self, position: int, which: Ints, held: dict[int, tuple[Chunk, int]], marks: dict[str, Mark]
+    ) -> Chunk:
+        counts = np.bincount(which, minlength=len(self.inputs)).tolist()
+        parts = {s: c.cut(at, at + counts[s]) for s, (c, at) in sorted(held.items()) if counts[s]}
+        order = which.argsort(kind="stable").argsort()
+
+        def mark(count: int) -> Mark:
+            used = np.bincount(which[:count], minlength=len(self.inputs)).tolist()
+            own = {self.labels[s]: chunk.mark(at + used[s]) for s, (chunk, at) in held.items()}
+            return [position + count, {**marks, **own}]
+
+        def where(row: int) -> str:
+            source = int(which[row])
+            place = parts[source].where(int((which[:row] == source).sum()))
+            return Where.within(place, self.labels[source])
+
+        block = join([part.block for part in parts.values()]).take(order)
+        return Chunk(block, mark, where, partial(self._keys, parts, order))
+
+    def _keys(self, parts: dict[int, Chunk], order: Ints) -> Tensor:
+        keys = [extend(part.keys(), combine(*self.labels[s].encode())) for s, part in parts.items()]
+        return torch.cat([torch.as_tensor(each) for each in keys])[torch.from_numpy(order)]
+
+    def notes(self, ranks: int) -> list[str]:
+        weights = self.schedule.weights[-1][1]
+        total, lines = sum(weights.values()), []
+        when = f" from row {start:,} on" if (start := self.schedule.weights[-1][0]) else ""
+        for name, node in zip(self.labels, self.inputs, strict=True):
+            share, size = weights[name] / total, isinstance(node, Cycle) and node.input.size
+            repeat = (
+                f", repeating every {size / share:,.0f} rows of the mix" if size and share else ""
+            )
+            lines.append(f"mix: {name} has {share:.2%}{when}{repeat}")
+        return lines
+
+    # Weights and sources may change at a resume, so they are in the memo and not in the order.
+
+    def order(self) -> list[str]:
+        return [f"mix(seed={self.schedule.seed})"]
+
+    @cached_property
+    def _sources(self) -> dict[str, list[str]]:
+        identities = ([n.identity for n in node.walk() if n.identity] for node in self.inputs)
+        return dict(zip(self.labels, identities, strict=True))
+
+    def memo(self) -> Any:
+        return {"sources": self._sources, "lanes": self.lanes, "history": self.schedule.history()}
+
+    def recall(self, memo: Any, position: int | None) -> Node:
+        for name, saved in memo["sources"].items():
+            if (now := self._sources.get(name, ["missing"])) != saved:
+                raise ValueError(
+                    f"the state is from other data or another order: mix's source {name!r} was "
+                    f"{' -> '.join(saved)} and is now {' -> '.join(now)}. Give new data a new "
+                    "name, and a source that is no longer wanted the weight 0"
+                )
+        if not self.indexed:  # each source's mark says where it is
+            return self
+        history, schedule = memo["history"], None
+        if history[-1][1] != self.schedule.weights:
+            if position is None:
+                raise ValueError(
+                    f"the weights of the mix at {self.site} have changed, but the state does not "
+                    "say how far all ranks had come in it. Load the list of every rank's state, "
+                    "and keep to maps between the mix and sharding_filter"
+                )
+            history = [*history, [position, self.schedule.weights]]
+        for since, weights in history:
+            schedule = Schedule(weights, self.schedule.seed, memo["lanes"], since, schedule)
+        return replace(self, schedule=schedule or self.schedule)
+
+
+def _ordinals(which: Ints) -> Ints:
+    """How many earlier entries equal each."""
+    order = which.argsort(kind="stable")
+    ordinals = np.empty_like(which)
+    ordinals[order] = np.arange(len(which)) - which[order].searchsorted(which[order])
+    return ordinals
+
+
+def mixed(nodes: Mapping[Hashable, Node], weights: Any, seed: int) -> Mix:
+    named = {str(name): node for name, node in nodes.items()}
+    if not named or len(named) < len(nodes):
+        raise ValueError(f"mix needs some pipes, with distinct names; got {list(nodes)}")
+    indexed = all(node.indexed for node in named.values())
+    lanes = max(node.lanes for node in named.values()) if indexed else 1
+    schedule = Schedule(parse_weights(weights, list(named)), integer(seed, "mix(seed)"), lanes)
+    inputs = (named[name] for name in schedule.names)
+    return Mix(tuple(n if n.size == ENDLESS else Cycle((n,), None) for n in inputs), schedule)

@@ -1,0 +1,27 @@
+"""Saying in each row where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardpipe.block import Block, Columns, Objects
+from shardpipe.node import RowStage, Work, stage
+from shardpipe.stages.columns import Selection
+
+ORIGIN = "__origin__"
+
+
+@stage
+class WithOrigin(RowStage):
+    reads_places = True
+
+    def __repr__(self) -> str:
+        return "with_origin()"
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        block = blocks[0]
+        origins = [dict(getattr(work.where(row), "origin", {})) for row in range(len(block))]
+        if isinstance(block, Columns) and block.kind is dict:
+            return Selection((ORIGIN,)).write(block, Objects(origins))
+        rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())
+        return Objects([{**row, ORIGIN: origin} for row, origin in zip(rows, origins, strict=True)])
