@@ -2,9 +2,12 @@
 
 import sys
 
+import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
+import zarr
 from torch.utils.data import Subset, TensorDataset
 
 import shardpipe as sp
@@ -146,3 +149,24 @@ def test_a_structured_array_gives_dicts():
 def test_bad_arrays_are_refused_when_built(args, columns, kind, message):
     with pytest.raises(kind, match=message):
         sp.from_arrays(*args, **columns)
+
+
+@pytest.mark.parametrize("library", ["zarr", "h5py"])
+def test_array_likes_give_numpys_rows_in_any_order(library, tmp_path):
+    array, order = np.arange(120, dtype="i2").reshape(20, 3, 2), [7, 7, 19, 0, 3, 4, 5, 3]
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        x, y = (
+            zarr.array(values) if library == "zarr" else file.create_dataset(name, data=values)
+            for name, values in {"x": array, "y": array[:, 0, 0]}.items()
+        )
+        rows = sp.from_arrays(x=x, y=y)
+        assert [(row["x"].tolist(), row["y"]) for row in rows.reindex(order)] == [
+            (array[i].tolist(), 6 * i) for i in order
+        ]
+        batch = rows.batch(20).collate()[0]["x"]
+        assert (batch.dtype, batch.tolist()) == (torch.int16, array.tolist())
+
+
+def test_sparse_matrices_are_refused():
+    with pytest.raises(TypeError, match="got a csr_array; convert it"):
+        sp.from_arrays(scipy.sparse.csr_array(np.eye(2)))

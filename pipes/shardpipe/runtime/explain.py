@@ -1,4 +1,4 @@
-"""A plan in words: its stages, their lengths, and what it guarantees."""
+"""A plan in words: its stages, their lengths and outputs, and what it guarantees."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from shardpipe.node import ENDLESS, Node
 from shardpipe.pretty import Doc, text, vcat
 from shardpipe.runtime.bind import check_tail
 from shardpipe.runtime.pools import why_inline
+from shardpipe.runtime.preview import Preview
 from shardpipe.runtime.state import layout_of
 from shardpipe.stages.rows import Map
 from shardpipe.stages.running import Prefetch
@@ -17,27 +18,26 @@ from shardpipe.stages.split import Shard
 
 def explain(plan: Node, problem: str | None = None) -> str:
     """`problem` says why the plan could not be fitted to this job's ranks."""
-    rows = [("stage", "outputs", "kind", "built at"), *_rows(plan, 0)]
-    widths = [max(len(row[i]) for row in rows) for i in range(3)]
-    table = vcat(
-        f"{name:<{widths[0]}}  {size:>{widths[1]}}  {kind:<{widths[2]}}  {site}"
-        for name, size, kind, site in rows
-    )
+    preview = Preview()
+    rows = [("stage", "outputs", "kind", "built at", "on", "an output"), *_rows(plan, 0, preview)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = vcat("  ".join(map("{:{}{}}".format, row, "<><<<<", widths)).rstrip() for row in rows)
     notes = [text("cannot run: ") >> problem] if problem else _notes(plan)
-    return str(table + "" + vcat(notes))
+    return str(table + "" + vcat([*(f"sample: {line}" for line in preview.problems), *notes]))
 
 
-def _rows(node: Node, depth: int) -> Iterator[tuple[str, str, str, str]]:
+def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]:
     name, inputs = repr(node), node.inputs
     if node.streams and inputs and isinstance(inputs[0], Map) and name == f"{inputs[0].name}()":
         name, inputs = repr(inputs[0]), inputs[0].inputs  # one call made both
     for source in inputs:
-        yield from _rows(source, depth + (len(inputs) > 1))
+        yield from _rows(source, depth + (len(inputs) > 1), preview)
     size = (
         "unknown" if node.size is None else "endless" if node.size == ENDLESS else f"{node.size:,}"
     )
     kind = "indexed" if node.indexed else "streamed"
-    yield "  " * depth + name, size, kind, os.path.basename(node.site)
+    form, devices = preview.describe(node)
+    yield "  " * depth + name, size, kind, os.path.basename(node.site), devices, form
 
 
 def _notes(plan: Node) -> Iterator[Doc]:

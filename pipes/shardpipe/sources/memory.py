@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch import Tensor
 from shardpipe.block import Block, Columns, Dense, Objects
 from shardpipe.errors import each
 from shardpipe.node import Node, Size, Work, stage
+
+DEVICE_SLICE_BYTES = 2**25  # a kernel or a transfer takes as long to start as to do a few MB
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @stage
@@ -77,38 +81,63 @@ class FromSequence(Node):
 class FromArrays(Node):
     """`arrays` has the one key None if rows are bare."""
 
-    arrays: Mapping[str | None, Tensor | NDArray[Any]]
+    arrays: Mapping[str | None, Any]
 
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
             what = "the array" if name is None else f"column {name!r}"
-            if not isinstance(array, Tensor | np.ndarray):
+            # pandas would look rows up by label, and SciPy would give sparse matrices.
+            unfit = hasattr(array, "iloc") or hasattr(array, "toarray")
+            if unfit or not all(hasattr(array, each) for each in ("shape", "dtype", "__getitem__")):
                 raise TypeError(
-                    f"{what} must be a tensor or a NumPy array, got a {type(array).__name__}; "
-                    "convert it, or use from_sequence"
+                    f"{what} must be a tensor or an array like NumPy's, zarr's or h5py's, got a "
+                    f"{type(array).__name__}; convert it, or use from_sequence"
                 )
             if isinstance(array, Tensor) and array.layout != torch.strided:
                 raise TypeError(f"{what} is {array.layout}; use to_dense(), or from_sequence")
-            if not array.ndim:
+            if not array.shape:
                 raise ValueError(f"{what} has no axis of rows")
-        common_length("from_arrays", {name: len(array) for name, array in self.arrays.items()})
+        common_length("from_arrays", {name: array.shape[0] for name, array in self.arrays.items()})
 
     @property
     def identity(self) -> str:
         return f"from_arrays({self.size} rows)"
 
     def length(self, *sizes: Size) -> Size:
-        return len(next(iter(self.arrays.values())))
+        return int(next(iter(self.arrays.values())).shape[0])
+
+    @cached_property
+    def device(self) -> torch.device | None:
+        # A column on the host would have to wait for its positions to come back.
+        held = {a.device if isinstance(a, Tensor) else None for a in self.arrays.values()}
+        return held.pop() if len(held) == 1 and torch.device("cpu") not in held else None
+
+    @property
+    def slice_bytes(self) -> int:
+        return DEVICE_SLICE_BYTES if self.device else 0
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         rows = work.at.positions
         return named({name: _gather(array, rows) for name, array in self.arrays.items()})
 
 
-def _gather(array: Tensor | NDArray[Any], rows: Tensor) -> Block:
+def indexed(tensor: Tensor, *index: Tensor) -> Tensor:
+    """`tensor[index]`, for any dtype and device and without waiting for the device."""
+    index = tuple(each.to(tensor.device, non_blocking=each.is_cpu) for each in index)
+    if tensor.dtype in _SIGNED:  # few kernels take the wide unsigned types
+        return indexed(tensor.view(_SIGNED[tensor.dtype]), *index).view(tensor.dtype)
+    return tensor.index_select(0, *index) if len(index) == 1 < tensor.ndim else tensor[index]
+
+
+def _gather(array: Any, rows: Tensor) -> Block:
     if isinstance(array, Tensor):
-        rows = rows.to(array.device)
-        return Dense(array.index_select(0, rows) if array.ndim > 1 else array[rows])
+        return Dense(indexed(array, rows))
+    if not isinstance(array, np.ndarray):
+        # h5py takes only rising rows, and zarr decodes each chunk once for each request.
+        wanted, order = np.unique(rows.numpy(), return_inverse=True)
+        start, stop = (int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else (0, 0)
+        found = array[start:stop] if stop - start == len(wanted) else array[wanted]
+        return block_of(np.asanyarray(found)[order])
     # `take` is the faster, but would first copy all of an array that is not contiguous.
     packed = array.flags.c_contiguous and array.flags.aligned
     return block_of(array.take(rows.numpy(), 0) if packed else array[rows.numpy()])

@@ -10,11 +10,13 @@ import torch
 
 from shardpipe.block import Block, Columns, Dense, Ragged
 from shardpipe.node import RowStage, Work, stage
+from shardpipe.stages.transfer import Target, sent
 
 
 @stage
 class Widen(RowStage):
     column: str
+    target: Target | None = None  # set by `to`
 
     def __repr__(self) -> str:
         return f"widen({self.column!r})"
@@ -22,13 +24,13 @@ class Widen(RowStage):
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block = blocks[0]
         assert isinstance(block, Columns)
-        return Columns({**block.columns, self.column: _wide(block.columns[self.column])})
+        return Columns({**block.columns, self.column: self._wide(block.columns[self.column])})
 
-
-def _wide(block: Block) -> Block:
-    if isinstance(block, Ragged):
-        return replace(block, values=_wide(block.values))
-    assert isinstance(block, Dense)
-    if block.tensor.is_cpu:  # torch would start OpenMP, which hangs after a fork
-        return Dense(torch.from_numpy(block.tensor.numpy().astype(np.int64, copy=False)))
-    return Dense(block.tensor.long())
+    def _wide(self, block: Block) -> Block:
+        if isinstance(block, Ragged):
+            return replace(block, values=self._wide(block.values))
+        assert isinstance(block, Dense)
+        (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
+        if ids.is_cpu:  # torch would start OpenMP, which hangs after a fork
+            return Dense(torch.from_numpy(ids.numpy().astype(np.int64, copy=False)))
+        return Dense(ids.long())

@@ -1,0 +1,108 @@
+"""Moving outputs to a device, with the stages that widen them run after the move."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from shardpipe.block import Block
+from shardpipe.node import Node, RowStage, Work, stage
+from shardpipe.sources.memory import DEVICE_SLICE_BYTES
+from shardpipe.stages import cuda
+from shardpipe.stages.batch import Batch
+from shardpipe.stages.broadcast import BroadcastMap
+from shardpipe.stages.collate import Collate
+from shardpipe.stages.running import Prefetch
+from shardpipe.stages.samples import ShapeStage
+from shardpipe.stages.transfer import Target, sent, tensors_in, with_tensors
+from shardpipe.stages.widen import Widen
+
+
+@stage
+class Move(RowStage):
+    """Moves the tensors that are not there yet. Python scalars stay what they are."""
+
+    target: Target
+
+    def __repr__(self) -> str:
+        return f"to({str(self.target.given)!r})"
+
+    @cached_property
+    def slice_bytes(self) -> int:
+        return 0 if self.target.given.type == "cpu" else DEVICE_SLICE_BYTES
+
+    def notes(self, ranks: int) -> list[str]:
+        early = [node for node in self.walk() if getattr(node, "target", None) is self.target]
+        return [f"move: {self!r} happens before {early[0]!r}"] if len(early) > 1 else []
+
+    def prepare(self) -> None:
+        if get_worker_info():
+            raise RuntimeError(
+                f"{self!r} at {self.site} cannot run in a DataLoader's worker. Iterate the pipe "
+                "itself, with prefetch(processes=...) before to() in place of workers"
+            )
+        self.target.settle()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        tensors = iter(sent(tensors_in(blocks[0]), self.target.device))
+        return with_tensors(lambda _: next(tensors), blocks[0])  # type: ignore[no-any-return]
+
+
+def moved(node: Node, device: torch.device | str | int) -> Node:
+    if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
+        raise TypeError(f'to() takes a device such as "cuda", got {device!r}')
+    target = Target(torch.device("cuda", device) if type(device) is int else torch.device(device))
+    if target.given.type == "cuda" and (target.given.index or 0) >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise RuntimeError(f'to({device!r}): torch finds {count} CUDA devices; use to("cpu")')
+    if target.given.type != "cpu":
+        node = _sunk(node, target) or _read_ahead(node)
+    return Move((node,), target)
+
+
+def _sunk(node: Node, target: Target) -> Node | None:
+    """The plan with its last widening stages set to run on `target`; None if it has none."""
+    if isinstance(node, Widen | BroadcastMap):
+        source = _sunk(node.input, target) or _read_ahead(node.input)
+        return replace(node, inputs=(source,), target=target)
+    inner = _sunk(node.input, target) if _follows_device(node) else None
+    return inner and node.on(inner)
+
+
+def _follows_device(node: Node) -> bool:
+    """Whether it runs wherever its input is, and uses every row that it is given."""
+    if isinstance(node, Collate):  # padding by a mask would wait for the device
+        return node.ragged is None and node.fill_null is None
+    if isinstance(node, Prefetch):
+        return not node.processes
+    if type(node).apply is Node.apply:  # a streamed shard or slice drops rows once they are made
+        return len(node.inputs) == 1 and (node.indexed or node.one_to_one)
+    return isinstance(node, ShapeStage | Batch)
+
+
+def _read_ahead(node: Node) -> Node:
+    """Gather the next slice on a thread, unless a user's code or choice is upstream."""
+    for each in node.walk():
+        if each.calls_user or each.device or isinstance(each, Prefetch | BroadcastMap | Move):
+            return node
+    return Prefetch((node,), None, None, None, None) if node.indexed else node
+
+
+def moved_again(node: Node) -> Node:
+    """For `collate` after `to`: the tensors that it makes of Python scalars belong there too."""
+    source = node
+    while len(source.inputs) == 1 and not isinstance(source, Move) and not source.calls_user:
+        source = source.input
+    return Move((node,), source.target) if isinstance(source, Move) else node
+
+
+def delivered(outputs: Generator[Any, None, None], plan: Node) -> Generator[Any, None, None]:
+    """The outputs, each safe to use and to keep on the CUDA stream that asks for it."""
+    devices = (n.target.given if isinstance(n, Move) else n.device for n in plan.walk())
+    gpus = [device for device in devices if device and device.type == "cuda"]
+    return cuda.handed_over(outputs, gpus[-1], tensors_in) if gpus else outputs
