@@ -12,6 +12,9 @@ enter() {
         echo "Installing into $venv" >&2
         python -m pip install --quiet torch==2.13.0
         python -m pip install --quiet --editable "$root${1:+[$1]}"
+        if [[ ${1:-} == *test* ]]; then  # the last release with DataPipes, for the tests to compare
+            python -m pip install --quiet --no-deps --upgrade --target "$venv/datapipes" torchdata==0.9.0
+        fi
         echo "$wanted" >"$stamp"
     fi
 }

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 # Each name is imported on first use, so that the command line can answer before torch has loaded.
 _HOMES = {
-    "constructors": "arange from_arrays from_iterable from_sequence mix",
+    "constructors": "IterableWrapper arange from_arrays from_iterable from_sequence functional mix",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
     "readers.containers": "read_mds read_megatron read_tfrecord",
@@ -17,10 +17,12 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from shardpipe.constructors import IterableWrapper as IterableWrapper
     from shardpipe.constructors import arange as arange
     from shardpipe.constructors import from_arrays as from_arrays
     from shardpipe.constructors import from_iterable as from_iterable
     from shardpipe.constructors import from_sequence as from_sequence
+    from shardpipe.constructors import functional as functional
     from shardpipe.constructors import mix as mix
     from shardpipe.index import Dim as Dim
     from shardpipe.index import Layout as Layout

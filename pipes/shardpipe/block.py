@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -290,5 +291,7 @@ def _weigh(value: Any, depth: int) -> int:
         return 128 + value.numel() * value.element_size()
     if isinstance(value, np.ndarray | np.generic):
         return 128 + value.nbytes
+    if isinstance(value, io.BytesIO) and not value.closed:
+        return 128 + value.getbuffer().nbytes
     # An unknown object may hold anything, such as an image or an open file.
     return 8 if value is None else 2**15

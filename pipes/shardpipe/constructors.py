@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from shardpipe.errors import integer
@@ -12,6 +13,7 @@ from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name
 from shardpipe.stages.mix import mixed
 
 T = TypeVar("T", covariant=True)
+F = TypeVar("F", bound=Callable[..., Iterable[Any]])
 
 
 class Array(Protocol):
@@ -65,3 +67,34 @@ def mix(
     return Pipe(
         mixed(dict(zip(named, nodes_of("mix", *named.values()), strict=True)), weights, seed)
     )
+
+
+def IterableWrapper(iterable: Iterable[T], deepcopy: bool = True) -> Pipe[T]:
+    """DataPipes' name for a source. With `deepcopy`, stages may change a list's items in place."""
+    if not isinstance(iterable, list | tuple | range):
+        return from_iterable(iterable)
+    pipe: Pipe[T] = from_sequence(iterable)
+    return pipe.map(copy.deepcopy) if deepcopy and not isinstance(iterable, range) else pipe
+
+
+def functional(name: str) -> Callable[[F], F]:
+    """Make a function from an iterable to an iterable, or a DataPipe's class, a method of Pipe."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise TypeError(f'functional takes a name, as in @sp.functional("twice"); got {name!r}')
+    if hasattr(Pipe, name) and not hasattr(getattr(Pipe, name), "added"):
+        raise ValueError(f"Pipe already has a method {name!r}; choose another name")
+
+    def add(fn: F) -> F:
+        def method(self: Pipe[Any], /, *args: Any, **kwargs: Any) -> Pipe[Any]:
+            def stage(rows: Iterable[Any]) -> Any:
+                return fn(rows, *args, **kwargs)
+
+            stage.__name__ = name
+            return self.transform(stage)
+
+        method.__name__, method.__doc__ = name, fn.__doc__
+        vars(method)["added"] = True
+        setattr(Pipe, name, method)
+        return fn
+
+    return add

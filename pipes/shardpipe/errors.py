@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from shardpipe.block import Block, Objects
@@ -72,6 +73,7 @@ def call_site() -> str:
 
 def name_of(fn: Any) -> str:
     """A short name for a user's function."""
+    fn = fn.func if isinstance(fn, partial) else fn
     return getattr(fn, "__name__", None) or type(fn).__name__
 
 

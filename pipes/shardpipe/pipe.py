@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -26,7 +29,7 @@ from shardpipe.errors import function, integer
 from shardpipe.index import Layout
 from shardpipe.node import Node
 from shardpipe.runtime.session import Session
-from shardpipe.stages import sharding
+from shardpipe.stages import datapipes, opened, sharding
 from shardpipe.stages.axes import axis_reindexed, context_split, rearranged
 from shardpipe.stages.batch import batched
 from shardpipe.stages.broadcast import broadcast_mapped
@@ -37,6 +40,7 @@ from shardpipe.stages.combine import Cycle, Zip, concatenated
 from shardpipe.stages.decode import decoded
 from shardpipe.stages.device import moved, moved_again
 from shardpipe.stages.expand import Filter, Judge, flat_mapped, mapped_batches, unbatched
+from shardpipe.stages.opened import Opened
 from shardpipe.stages.order import Reindex, Slice, sliced
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.pack import packed
@@ -447,7 +451,8 @@ class Pipe(IterableDataset[T]):
 
     def __len__(self) -> int:
         """This rank's outputs in a whole epoch; a TypeError if unknown or endless."""
-        return self._session.length()
+        claims = any(isinstance(node, datapipes.SetLength) for node in self._node.walk())
+        return (Session(datapipes.believing(self._node)) if claims else self._session).length()
 
     def __bool__(self) -> bool:
         return True
@@ -521,6 +526,199 @@ class Pipe(IterableDataset[T]):
         from shardpipe.integrations.dataset import as_dataset
 
         return as_dataset(self)
+
+    # The rest of what DataPipes programs use, with the arguments that it has there
+
+    def list_files(
+        self,
+        masks: str | list[str] = "",
+        *,
+        recursive: bool = False,
+        abspath: bool = False,
+        non_deterministic: bool = False,
+        length: int = -1,
+    ) -> Pipe[str]:
+        """The files in each folder that match `masks`, always in sorted order."""
+        lister = partial(opened.list_files, masks=masks, recursive=recursive, abspath=abspath)
+        return self.flatmap(lister).set_length(length)
+
+    def open_files(
+        self, mode: str = "r", encoding: str | None = None, length: int = -1
+    ) -> Pipe[Opened]:
+        """`(path, open file)` for each path. Text is UTF-8 unless `encoding` says otherwise."""
+        if mode not in ("r", "t", "rt", "b", "rb") or ("b" in mode and encoding):
+            raise ValueError(f'open_files takes mode "t", or "b" with no encoding; got {mode!r}')
+        return self.map(partial(opened.open_file, mode=mode, encoding=encoding)).set_length(length)
+
+    def decompress(self: Pipe[Opened], file_type: str | None = None) -> Pipe[Opened]:
+        """Unpack each open gzip, xz or bz2 file, as its suffix or `file_type` says."""
+        return self.map(partial(opened.decompress, file_type=file_type))
+
+    def load_from_tar(self, mode: str = "r:*", length: int = -1) -> Pipe[Opened]:
+        """`(path, open file)` for each member of each open tar file."""
+        return self.flatmap(partial(opened.tar_members, mode=mode)).set_length(length)
+
+    def load_from_zip(self, length: int = -1) -> Pipe[Opened]:
+        """`(path, open file)` for each member of each open zip file."""
+        return self.flatmap(opened.zip_members).set_length(length)
+
+    def webdataset(self) -> Pipe[dict[str, Any]]:
+        """Adjacent `(path, data)` pairs of one stem as a dict, by suffix, with `__key__`."""
+        return self.transform(opened.samples)
+
+    def readlines(
+        self,
+        *,
+        skip_lines: int = 0,
+        strip_newline: bool = True,
+        decode: bool = False,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        return_path: bool = True,
+    ) -> Pipe[Any]:
+        """The lines of each open file."""
+        parse = opened.stripped if strip_newline else iter
+        return self.flatmap(
+            opened.line_reader(parse, skip_lines, decode, encoding, errors, return_path)
+        )
+
+    def parse_csv(
+        self,
+        *,
+        skip_lines: int = 0,
+        decode: bool = True,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        return_path: bool = False,
+        as_tuple: bool = False,
+        **fmtparams: Any,
+    ) -> Pipe[Any]:
+        """The records of each open file, as lists of text. `fmtparams` go to `csv.reader`."""
+        parse = partial(opened.records, tuple if as_tuple else list, fmtparams)
+        return self.flatmap(
+            opened.line_reader(parse, skip_lines, decode, encoding, errors, return_path)
+        )
+
+    def parse_csv_as_dict(
+        self,
+        *,
+        skip_lines: int = 0,
+        decode: bool = True,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        return_path: bool = False,
+        **fmtparams: Any,
+    ) -> Pipe[Any]:
+        """The records of each open file, as dicts of text. `fmtparams` go to `csv.DictReader`."""
+        parse = partial(csv.DictReader, **fmtparams)
+        return self.flatmap(
+            opened.line_reader(parse, skip_lines, decode, encoding, errors, return_path)
+        )
+
+    def parse_json_files(self: Pipe[Opened], **kwargs: Any) -> Pipe[tuple[str, Any]]:
+        """`(path, value)` for each open JSON file. `kwargs` go to `json.loads`."""
+        return self.map(partial(opened.parse_json, options=kwargs))
+
+    def enumerate(self, starting_index: int = 0) -> Pipe[tuple[int, T]]:
+        """`(number, output)` pairs."""
+        return Pipe(datapipes.enumerated(self._node, integer(starting_index, "starting_index")))
+
+    def fork(
+        self, num_instances: int, buffer_size: int = 1000, copy: str | None = None
+    ) -> list[Pipe[T]]:
+        """Pipes with the same outputs. Each runs the stages so far itself, and needs no buffer."""
+        return [Pipe(self._node) for _ in range(integer(num_instances, "fork(num_instances)", 1))]
+
+    def demux(
+        self,
+        num_instances: int,
+        classifier_fn: Callable[[T], int | None],
+        drop_none: bool = False,
+        buffer_size: int = 1000,
+    ) -> list[Pipe[T]]:
+        """One pipe for each class, like `fork` with a filter on each."""
+        classify = function(classifier_fn, "demux(classifier_fn)")
+        belongs = partial(datapipes.belongs, classify=classify, count=num_instances, drop=drop_none)
+        return [
+            p.filter(partial(belongs, number=i)) for i, p in enumerate(self.fork(num_instances))
+        ]
+
+    def unzip(
+        self: Pipe[Any],
+        sequence_length: int,
+        buffer_size: int = 1000,
+        columns_to_skip: Sequence[int] | None = None,
+    ) -> list[Pipe[Any]]:
+        """One pipe for each item of the rows, like `fork` with a map on each."""
+        columns = range(integer(sequence_length, "unzip(sequence_length)", 1))
+        return [self.map(itemgetter(i)) for i in columns if i not in (columns_to_skip or ())]
+
+    def mux(self, *others: Pipe[U]) -> Pipe[T | U]:
+        """One output from each pipe in turn, until the shortest ends."""
+        return Pipe(datapipes.muxed(nodes_of("mux", self, *others)))
+
+    def groupby(
+        self,
+        group_key_fn: Callable[[T], Any],
+        *,
+        keep_key: bool = False,
+        buffer_size: int = 10000,
+        group_size: int | None = None,
+        guaranteed_group_size: int | None = None,
+        drop_remaining: bool = False,
+    ) -> Pipe[Any]:
+        """Lists of rows with one key, by torch's `Grouper`."""
+        return self.transform(
+            partial(
+                datapipes.grouped,
+                key=function(group_key_fn, "groupby(group_key_fn)"),
+                keep_key=keep_key,
+                buffer_size=buffer_size,
+                group_size=group_size,
+                guaranteed_group_size=guaranteed_group_size,
+                drop_remaining=drop_remaining,
+            )
+        )
+
+    def zip_with_iter(
+        self,
+        ref_datapipe: Pipe[Any],
+        key_fn: Callable[[T], Any],
+        ref_key_fn: Callable[[Any], Any] | None = None,
+        keep_key: bool = False,
+        buffer_size: int | None = 10000,
+        merge_fn: Callable[[T, Any], Any] | None = None,
+    ) -> Pipe[Any]:
+        """Pair each row with the other pipe's row of the same key."""
+        matcher = datapipes.Matcher(function(key_fn, "zip_with_iter(key_fn)"), merge_fn, keep_key)
+        match = partial(matcher.with_iter, key=ref_key_fn or key_fn, most=buffer_size)
+        return Pipe(Transform(nodes_of("zip_with_iter", self, ref_datapipe), match))
+
+    def zip_with_map(
+        self,
+        map_datapipe: Any,
+        key_fn: Callable[[T], Any],
+        merge_fn: Callable[[T, Any], Any] | None = None,
+        keep_key: bool = False,
+    ) -> Pipe[Any]:
+        """Pair each row with `map_datapipe[key]`; a dict or a Dataset will do."""
+        matcher = datapipes.Matcher(function(key_fn, "zip_with_map(key_fn)"), merge_fn, keep_key)
+        return self.map(partial(matcher.with_map, table=map_datapipe))
+
+    def set_length(self, length: int) -> Pipe[T]:
+        """What `len` is to say where it cannot know; -1 for no claim. It changes no output."""
+        length = integer(length, "set_length(length)", -1)
+        return Pipe(self._node if length < 0 else datapipes.SetLength((self._node,), length))
+
+    def pin_memory(
+        self, device: Any = None, pin_memory_fn: Callable[[Any, Any], Any] = datapipes.pinned
+    ) -> Pipe[T]:
+        """Put tensors in page-locked memory. `to(device)` does that by itself."""
+        return self.map(lambda output: pin_memory_fn(output, device))
+
+    def fullsync(self, timeout: float = 1800) -> Pipe[T]:
+        """End on all ranks together, as `uneven="drop"` does. The group's own timeout applies."""
+        return Pipe(datapipes.synced(self._node))
 
 
 def nodes_of(caller: str, *pipes: Pipe[Any]) -> tuple[Node, ...]:

@@ -97,7 +97,7 @@ class Pools:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if os.getpid() != self._pid:  # a fork's copy of an unfinished pass
+        if not self._pools or os.getpid() != self._pid:  # a fork's copy of an unfinished pass
             return
         pools = set(self._pools.values())
         processes = [process for pool in pools for process in pool.processes]

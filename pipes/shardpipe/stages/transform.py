@@ -17,7 +17,7 @@ from shardpipe.sources.iterable import chunked
 class Transform(Node):
     """The function's state is its own secret, so a resume replays it from the start."""
 
-    fn: Callable[[Any], Iterable[Any]]
+    fn: Callable[..., Iterable[Any]]
 
     streams = True
 
@@ -36,7 +36,9 @@ class Transform(Node):
         return None
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        return chunked(self, lambda: iter(self.fn(Rows(flow, self.input))), flow, mark)
+        return chunked(
+            self, lambda: iter(self.fn(*(Rows(flow, n) for n in self.inputs))), flow, mark
+        )
 
 
 class Rows(IterDataPipe[Any]):

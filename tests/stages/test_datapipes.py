@@ -1,0 +1,130 @@
+import gzip
+import io
+import json
+import os
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterDataPipe
+
+import shardpipe as sp
+from jobs import datapipes_programs as programs
+from jobs.parts import python
+from reference import assert_resumes
+
+ORACLE = Path(sys.prefix, "datapipes")  # where scripts/test puts torchdata 0.9
+
+
+def write_tar(path, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name in "v1.0/0.cls", "v1.0/0.seg.txt", "README", "v1.0/1.cls":
+            member = tarfile.TarInfo(name)
+            member.size = len(name)
+            archive.addfile(member, io.BytesIO(name.encode()))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in "a.txt", "deep/b.txt":
+        (tmp_path / name).write_bytes(f"title\n{name}\r\n\nlast é".encode())
+    (tmp_path / "t.csv").write_text('x,y\n1,"a,\nb"\n2,c\n')
+    (tmp_path / "v.json").write_text('{"k": [1, null]}')
+    (tmp_path / "c.txt.gz").write_bytes(gzip.compress(b"one\ntwo\n"))
+    with zipfile.ZipFile(tmp_path / "z.zip", "w") as archive:
+        archive.writestr("d/", "")
+        archive.writestr("d/m.txt", "member")
+    write_tar(tmp_path / "s.tar.gz", "w:gz")
+    return tmp_path
+
+
+@pytest.mark.skipif(not ORACLE.exists(), reason="torchdata 0.9 is not installed beside the tests")
+def test_programs_give_what_they_gave_in_torchdata(folder):
+    env = {**os.environ, "PYTHONPATH": str(ORACLE)}
+    theirs = json.loads(python("-W", "ignore", programs.__file__, folder, env=env))
+    assert programs.outputs(sp.IterableWrapper, dict, folder) == theirs["outputs"]
+    for name, wanted in theirs["parameters"].items():
+        ours = programs.parameters(getattr(sp.Pipe, name), 1)
+        assert set(wanted) <= set(ours), name
+        assert name == "shuffle" or ours[: len(wanted)] == wanted, name
+    page = (Path(__file__).parents[2] / "docs" / "datapipes.md").read_text()
+    assert [name for name in theirs["catalogue"] if f"`{name}`" not in page] == []
+
+
+def opened(folder, mask, mode="t"):
+    return sp.IterableWrapper([folder]).list_files(mask, recursive=True).open_files(mode)
+
+
+def test_lines_resume_and_are_split_among_workers(folder):
+    def make():
+        return opened(folder, "*.txt").readlines(return_path=False)
+
+    rows = assert_resumes(make)[0]
+    assert sorted(DataLoader(make(), None, num_workers=2)) == sorted(rows) and len(rows) == 8
+
+
+@pytest.mark.parametrize("mode", "tb")
+def test_a_byte_order_mark_is_no_data_and_bad_bytes_are_an_error(tmp_path, mode):
+    (tmp_path / "a.csv").write_bytes(b"\xef\xbb\xbfx\r\n1\r\n")
+    assert list(opened(tmp_path, "a.csv", mode).parse_csv_as_dict()) == [{"x": "1"}]
+    (tmp_path / "b.csv").write_bytes(b"x\ncaf\xe9\n")
+    with pytest.raises(UnicodeDecodeError, match=r"b\.csv"):
+        list(opened(tmp_path, "b.csv", mode).parse_csv())
+
+
+def test_a_tar_cut_between_members_is_an_error(tmp_path):
+    write_tar(tmp_path / "s.tar")
+    assert len(list(opened(tmp_path, "*.tar", "b").load_from_tar())) == 4
+    os.truncate(tmp_path / "s.tar", 2048)
+    with pytest.raises(tarfile.ReadError, match="cut short"):
+        list(opened(tmp_path, "*.tar", "b").load_from_tar())
+
+
+def test_a_wrapped_list_is_not_changed():
+    rows = [[1], [2]]
+    assert list(sp.IterableWrapper(rows).map(list.pop)) == [1, 2] and rows == [[1], [2]]
+
+
+def test_a_claimed_length_does_not_vouch_for_equal_steps():
+    pipe = sp.arange(9).sharding_filter(rank=0, world_size=2).filter(bool).set_length(4)
+    assert len(pipe) == 4
+    with pytest.raises(ValueError, match="hangs a job"):
+        list(pipe)
+
+
+def test_fullsync_drops_only_what_batch_cannot_even():
+    ranks = [sp.arange(7).sharding_filter(rank=rank, world_size=2) for rank in range(2)]
+    assert [list(pipe.fullsync()) for pipe in ranks] == [[0, 2, 4], [1, 3, 5]]
+    assert [list(pipe.batch(4).fullsync()) for pipe in ranks] == [[[0, 2, 4, 6]], [[1, 3, 5]]]
+
+
+def test_pin_memory_keeps_the_values():
+    (row,) = sp.from_sequence([{"x": (torch.ones(2), "s")}]).pin_memory()
+    assert row["x"][0].tolist() == [1, 1] and row["x"][1] == "s"
+    assert row["x"][0].is_pinned() == torch.accelerator.is_available()
+
+
+def test_functional_takes_functions_and_datapipe_classes(monkeypatch):
+    for name in "repeated", "shifted":
+        monkeypatch.setattr(sp.Pipe, name, None, raising=False)  # so that it is removed afterwards
+        delattr(sp.Pipe, name)
+
+    @sp.functional("repeated")
+    def repeated(rows, times=2):
+        return (row for row in rows for _ in range(times))
+
+    @sp.functional("shifted")
+    class Shifted(IterDataPipe):
+        def __init__(self, source, by):
+            self.source, self.by = source, by
+
+        def __iter__(self):
+            return (row + self.by for row in self.source)
+
+    assert list(sp.arange(2).repeated(times=3).shifted(5)) == [5, 5, 5, 6, 6, 6]
+    with pytest.raises(ValueError, match="already has"):
+        sp.functional("map")
