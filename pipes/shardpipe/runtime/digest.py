@@ -1,0 +1,176 @@
+"""Digests of plans, by which stored outputs are known to be theirs."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.node import Node
+from shardpipe.runtime.session import Session
+from shardpipe.sources.iterable import FromIterable
+from shardpipe.stages.device import Move
+from shardpipe.stages.running import Prefetch, Progress
+from shardpipe.stages.sharding import Unsharded
+from shardpipe.typed import on_host
+
+_ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
+_PLACES = "inputs", "site", "target"  # fields that say where a stage is, or runs
+_STEP_BYTES = 2**24
+
+
+def digest(*values: Any) -> str:
+    """Equal for equal contents, in any process."""
+    hasher = hashlib.sha256()
+    for piece in _pieces(values, {}):
+        hasher.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
+    return hasher.hexdigest()[:32]
+
+
+def described(node: Node) -> Any:
+    """What shapes a plan's outputs, but for the code of its functions: data, order and options."""
+    if isinstance(node, Move | Prefetch | Progress | Unsharded):
+        return described(node.input)
+    if not node.inputs and (version := node.version) is not None:
+        return node.identity, version
+    options: Any = None
+    if isinstance(node, FromIterable):
+        options = node.items
+    elif not node.inputs or node.one_to_one:
+        options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
+    return list(map(described, node.inputs)), repr(node), node.identity, node.memo(), options
+
+
+def _fields(node: Node) -> Iterator[tuple[str, Any]]:
+    names = (field.name for field in dataclasses.fields(node))
+    return ((name, getattr(node, name)) for name in names if name not in _PLACES)
+
+
+def _is_function(node: Node, value: Any) -> bool:
+    return bool(node.inputs) and callable(value) and not hasattr(value, "stride")  # a Layout
+
+
+def code_of(plan: Node) -> Any:
+    """The code of a plan's functions, with the constants and functions that they name."""
+    found = (v for node in plan.walk() for _, v in _fields(node) if _is_function(node, v))
+    return [_code(fn, set()) for fn in found]
+
+
+def _code(value: Any, seen: set[int]) -> Any:
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, tuple):
+        return [_code(item, seen) for item in value]
+    if isinstance(value, frozenset):
+        return value
+    if isinstance(value, partial):
+        return _code((value.func, value.args, tuple(value.keywords.items())), seen)
+    if isinstance(value, MethodType):
+        return _code(value.__func__, seen)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _code(value.co_consts, seen)
+    if not isinstance(value, FunctionType) or id(value) in seen:
+        return _name(value)
+    seen.add(id(value))
+    used = [value.__globals__.get(name) for name in _names(value.__code__)]
+    for cell in value.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            used.append(cell.cell_contents)
+    # Libraries are taken by name.
+    used = [_name(x) if callable(x) and x.__module__ != value.__module__ else x for x in used]
+    defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+    return _code((value.__code__, defaults, *used), seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _name(value: Any) -> str:
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def _pieces(value: Any, above: dict[int, int]) -> Iterator[Any]:
+    """`above` has the objects that hold this one, with their depths."""
+    kind = type(value)
+    if kind in _ATOMS:
+        yield from (f"b{len(value)}:", value) if kind is bytes else (f"{value!r},",)
+    elif kind in (list, tuple) and len(value) < 2**16 and _ATOMS.issuperset(map(type, value)):
+        yield repr(value)
+    elif id(value) in above:
+        yield f"^{above[id(value)]}"
+    else:
+        above[id(value)] = len(above)
+        yield f"{kind.__qualname__}("
+        if isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype"):
+            yield from _array(value, above)
+        else:
+            for part in _contents(value):
+                yield from _pieces(part, above)
+        yield ")"
+        del above[id(value)]
+
+
+def _array(array: Any, above: dict[int, int]) -> Iterator[Any]:
+    """Read a piece at a time, since it may be on disk."""
+    yield f"{array.dtype} {array.shape if not getattr(array, 'is_nested', 0) else ''}"
+    if isinstance(array, Tensor) and array.is_nested:
+        yield from _pieces(array.unbind(), above)
+        return
+    if isinstance(array, Tensor) and array.layout != torch.strided:
+        array = array.to_dense()
+    step = max(_STEP_BYTES // 8 // max(int(np.prod(array.shape[1:])), 1), 1)
+    starts = range(0, array.shape[0], step) if array.shape else ()
+    for part in (array[at : at + step] for at in starts) if array.shape else [array]:
+        if isinstance(part, Tensor):
+            yield on_host(part).reshape(-1).view(torch.uint8).numpy()
+        elif (part := np.asanyarray(part)).dtype.hasobject or np.ma.isMaskedArray(part):
+            yield from _pieces(part.tolist(), above)
+        else:
+            yield part.tobytes()
+
+
+def _contents(value: Any) -> Any:
+    """An object's state as pickle would find it. Nothing is pickled or loaded."""
+    if type(value) in (list, tuple):
+        return value
+    if type(value) is dict:
+        return value.items()
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest, value))
+    if isinstance(value, Session):  # of a pipe that is another's source
+        return [described(value.plan)]
+    if isinstance(value, type | FunctionType | ModuleType):
+        return [value.__name__]
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return [value.__qualname__, frame and dict(frame.f_locals)]
+    if isinstance(value, io.IOBase | os.PathLike):
+        with suppress(AttributeError, OSError):
+            status = os.stat(value.fileno() if isinstance(value, io.IOBase) else value)
+            return [
+                str(getattr(value, "name", "")),
+                repr(value),
+                status.st_size,
+                status.st_mtime_ns,
+            ]
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a lock or a connection, or whatever else refuses
+        return [dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", None)]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]

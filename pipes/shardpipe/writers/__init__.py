@@ -1,0 +1,1 @@
+"""Writing a pipe's outputs to files."""

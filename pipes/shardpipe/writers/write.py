@@ -1,0 +1,163 @@
+"""`Pipe.write`: which outputs go into which file, and which rank writes it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.block import Block
+from shardpipe.chunk import Chunk
+from shardpipe.errors import integer
+from shardpipe.node import ENDLESS, Node
+from shardpipe.runtime.digest import code_of, described, digest
+from shardpipe.runtime.sections import Cutter, Section, running
+from shardpipe.runtime.session import Session
+from shardpipe.stages.sharding import WHOLE, ShardingFilter, Share
+from shardpipe.stages.split import Shard
+from shardpipe.storage.paths import File
+from shardpipe.writers.formats import Target
+from shardpipe.writers.parts import Parts
+
+_log = logging.getLogger("shardpipe")
+
+
+def write(
+    session: Session,
+    path: str | os.PathLike[str],
+    rows_per_file: int | None,
+    overwrite: bool,
+    options: Mapping[str, Any],
+) -> list[str]:
+    """Write the whole of the coming epoch, and begin none."""
+    rows = None if rows_per_file is None else integer(rows_per_file, "write(rows_per_file)", 1)
+    options = dict(options)
+    key, target = options.pop("key", None), Target(path, options)
+    plan, epoch = Session(_lossless(session.plan)).bound(), session._ledger.peek().epoch
+    if plan.size == ENDLESS:
+        raise ValueError("this pipe is endless; write a header(n) of it")
+    share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
+    if rows is None and share.total == 1:
+        check_not_input(plan, [target.path])
+        with running(plan, epoch) as chunks:
+            return [target.write(chunks(None), overwrite)]
+
+    whole = _unsharded(plan) if rows and plan.indexed else None
+    # By position in the whole, the parts are the same for any number of ranks.
+    facts = described(whole) if whole else (described(session.plan), share.total)
+    code = digest(code_of(plan) if key is None else key)
+    parts = Parts(target, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
+    check_not_input(plan, parts.existing())
+    parts.clear(lambda number: number % share.total == share.id, overwrite)
+    if kept := len(parts.existing()):
+        _log.info("write: keeping %d finished parts of %s", kept, target.path)
+    if whole and rows:
+        numbers = _by_position(parts, whole, epoch, rows, share)
+    else:
+        numbers = _by_mark(parts, plan, epoch, rows or ENDLESS, share)
+    return [str(path) for path in map(parts.path, numbers) if path.exists()]
+
+
+def write_outputs(
+    outputs: Iterable[Chunk | Block],
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    plan: Node | None = None,
+    **options: Any,
+) -> str:
+    """Write these outputs to one file, which must not be among those that `plan` reads."""
+    target = Target(path, options)
+    if plan:
+        check_not_input(plan, [target.path])
+    return target.write(_chunks(outputs), overwrite)
+
+
+def _chunks(outputs: Iterable[Chunk | Block]) -> Iterator[Chunk]:
+    before = 0
+    for each in filter(len, outputs):
+        if isinstance(each, Block):
+            where = partial(lambda start, row: f"output {start + row}", before)
+            each = Chunk(each, before.__add__, where, partial(torch.arange, len(each)))
+        yield each
+        before += len(each)
+
+
+def _lossless(node: Node) -> Node:
+    """Writers need not keep step, so no row is dropped or repeated to that end."""
+    if isinstance(node, ShardingFilter) and node.splits_ranks:
+        return replace(node, uneven="allow")
+    return node.on(*map(_lossless, node.inputs)) if node.inputs else node
+
+
+def _unsharded(node: Node) -> Node | None:
+    """The plan for all ranks together, unless its outputs depend on the split."""
+    if isinstance(node, Shard):
+        return node.input
+    if node.one_to_one:
+        source = _unsharded(node.input)
+        return source and node.on(source)
+    return node if node.ranks == 1 else None
+
+
+def _by_position(parts: Parts, plan: Node, epoch: int, rows: int, share: Share) -> Sequence[int]:
+    numbers = range(share.id, -(-(plan.size or 0) // rows), share.total)
+    section = Section((plan,))
+    with running(section, epoch) as chunks:
+        for number in numbers:
+            with parts.lock(number):
+                if not parts.receipt(parts.path(number)):
+                    section.bounds[:] = number * rows, (number + 1) * rows
+                    parts.write(number, chunks(None))
+    return numbers
+
+
+def _by_mark(parts: Parts, plan: Node, epoch: int, rows: int, share: Share) -> Sequence[int]:
+    """This rank's own outputs, from the end of the last of its first run of finished parts."""
+    with running(plan, epoch) as chunks, parts.lock(share.id):
+        numbers, mark = count(share.id, share.total), None
+        while receipt := parts.receipt(parts.path(number := next(numbers))):
+            mark = receipt["mark"]
+        cutter = Cutter(chunks(mark))
+        while not cutter.ended:
+            parts.write(number, cutter.take(rows), cutter.mark)
+            number = next(numbers)
+    return range(share.id, number, share.total)
+
+
+def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
+    """Refuse to replace a file that the plan reads, under any of its names."""
+    if not (targets := {_inode(path): path for path in paths if path.exists()}):
+        return
+    for source in (node for node in plan.walk() if not node.inputs):
+        for name in _files(source, 6):
+            if os.path.exists(name) and (path := targets.get(_inode(name))):
+                raise FileExistsError(f"{path} is an input of this pipe; choose another name")
+
+
+def _inode(path: str | Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _files(value: Any, depth: int) -> Iterator[str]:
+    """The files that a source holds, wherever its format keeps them."""
+    if isinstance(value, File):
+        yield value.path
+    elif isinstance(value, np.memmap) and value.filename:
+        yield value.filename
+    elif depth:
+        if type(value).__module__.startswith("shardpipe."):
+            value = getattr(value, "__dict__", value)
+        items = list(value.values()) if isinstance(value, dict) else value
+        if isinstance(items, list | tuple):
+            for item in items:
+                yield from _files(item, depth - 1)
