@@ -116,7 +116,11 @@ class ReadJsonl(_Lines):
         return self
 
     def parse(self, records: Records) -> Block:
-        return Objects(each(self._chosen if self.columns else _value, records.data()))
+        lines = records.data()
+        if not self.columns:
+            with suppress(ValueError, RecursionError):  # no Python runs for each line
+                return Objects(list(map(_decode, lines)))
+        return Objects(each(self._chosen if self.columns else _value, lines))
 
     def _chosen(self, line: bytes) -> dict[str, Any]:
         row, names = _value(line), self.columns or ()
@@ -134,7 +138,7 @@ def _first_lines(files: Sequence[File]) -> Generator[bytes, None, None]:
 def _value(line: bytes) -> Any:
     try:
         return _decode(line)
-    except (ValueError, msgspec.DecodeError):
+    except ValueError:
         # Python writes more than JSON allows: NaN, Infinity and lone surrogates.
         try:
             return json.loads(line.decode("utf-8-sig"))

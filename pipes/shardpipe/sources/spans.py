@@ -58,14 +58,13 @@ class Spans:
         self.firsts = offsets_of(index.counts("starts"))  # (files + 1,)
         self.fingerprint = fingerprint(self.files)
         self.blocks: Blocks | None = None
-        self.bytes: MappedFiles | Shelf
-        if all(file.mappable for file in self.files):
-            self.bytes = MappedFiles(self.files)
-        else:
+        self.mapped = MappedFiles(self.files)
+        self.shelf: Shelf | None = None
+        if not all(file.mappable for file in self.files):
             parts = zip(*map(self._cut, range(len(self.files))), strict=True)
             firsts, numbers, starts, stops = map(np.concatenate, parts)
-            self.bytes = Shelf(self.files, numbers, starts, stops)
-            self.blocks = Blocks(np.append(firsts, self.firsts[-1]), self.bytes.largest)
+            self.shelf = Shelf(self.files, numbers, starts, stops)
+            self.blocks = Blocks(np.append(firsts, self.firsts[-1]), self.shelf.largest)
 
     def _cut(self, number: int) -> tuple[Ints, Ints, Ints, Ints]:
         """One file's blocks. A compressed file has no way in but its start, and so is one."""
@@ -88,13 +87,13 @@ class Spans:
     def read(self, positions: Ints) -> Records:
         numbers, rows = self.place(positions)
         starts, stops = (self.index.gather(name, numbers, rows) for name in ("starts", "stops"))
-        if isinstance(self.bytes, MappedFiles):
-            buffers: list[Buffer] = [self.bytes.memory()]
-            which, shifts = np.zeros_like(rows), self.bytes.starts[numbers]
+        if not self.shelf:
+            buffers: list[Buffer] = [self.mapped.memory()]
+            which, shifts = np.zeros_like(rows), self.mapped.starts[numbers]
         else:
             blocks = self.blocks_of(positions)
-            buffers, which = self.bytes.get(blocks)
-            shifts = -self.bytes.starts[blocks]
+            buffers, which = self.shelf.get(blocks)
+            shifts = -self.shelf.starts[blocks]
         return Records(numbers, rows, starts, stops, buffers, which, shifts)
 
 
@@ -155,12 +154,12 @@ class ReadSpans(Node):
                 file.check()
 
     def expect(self, at: At) -> None:
-        if isinstance(self.spans.bytes, Shelf):
-            self.spans.bytes.expect(self.spans.blocks_of(at.positions.numpy()))
+        if self.spans.shelf:
+            self.spans.shelf.expect(self.spans.blocks_of(at.positions.numpy()))
 
     def finish(self) -> None:
-        if isinstance(self.spans.bytes, Shelf):
-            self.spans.bytes.finish()
+        if self.spans.shelf:
+            self.spans.shelf.finish()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         return fetching(lambda rows: self.parse(self.spans.read(rows)), work.at.positions.numpy())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,13 @@ _BLOCK = 512
 _END = bytes(_BLOCK)
 _FILES = frozenset(b"0\x007")  # types of member
 _HARD_LINK, _SOFT_LINK, _SPARSE, _PAX, _LONG_NAME, _LONG_LINK = b"12SxLK"
+_EXTENSIONS = frozenset([_PAX, _LONG_NAME, _LONG_LINK])
 _BODILESS = frozenset(b"123456")
 _MOST_EXTENSION_BYTES = 2**20
 _CHECKED_AT_ONCE = 4096
+# Not in a top-level __folder__, not hidden, and with a dot after the last slash.
+_MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
+_MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % _MEMBER.pattern)
 _PAX_RECORD = re.compile(rb"(\d+) ([^=]+)=")
 
 
@@ -41,11 +45,14 @@ def _opened(file: File) -> Iterator[Callable[[slice], bytes]]:
         yield map_file(stream, file.size).__getitem__ if file.mappable else read
 
 
-def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
-    """The name, offset and size of each file inside. `tarfile` is many times slower."""
+def _members(file: File) -> tuple[list[bytes], list[int], list[int]]:
+    """The names, starts and stops of the files inside. `tarfile` is many times slower."""
     at, extended = 0, dict[bytes, bytes]()
     headers: dict[int, bytes] = {}  # not yet checked
-    seen: dict[bytes, tuple[int, int]] = {}
+    names: list[bytes] = []
+    starts: list[int] = []
+    stops: list[int] = []
+    seen: dict[bytes, int] = {}  # filled only when a link needs it
 
     def damaged(place: int, problem: str = "is no tar file, or is damaged") -> ValueError:
         _check_sums(file, headers)  # an earlier fault may have led here
@@ -53,7 +60,7 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
 
     with _opened(file) as read:
         while True:
-            header = read(slice(at, at + _BLOCK))
+            header = read(slice(at, start := at + _BLOCK))
             if header == _END:
                 # Archives joined by `cat` go on after their end marks.
                 while header == _END:
@@ -61,6 +68,7 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
                     header = read(slice(at, at + _BLOCK))
                 if not header.strip(b"\0"):
                     break
+                start = at + _BLOCK
             if len(header) < _BLOCK:
                 raise damaged(max(headers, default=0), "is cut short in or after the member")
             if len(headers) == _CHECKED_AT_ONCE:
@@ -68,9 +76,9 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
                 headers.clear()
                 if file.watch and file.mappable:
                     file.watch(at)
-            headers[at], start, kind = header, at + _BLOCK, header[156]
+            headers[at], kind = header, header[156]
             try:
-                if b"size" in extended:
+                if extended and b"size" in extended:
                     size = int(extended[b"size"])
                 elif header[124] == 0x80:
                     size = int.from_bytes(header[125:136])
@@ -82,7 +90,7 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
                 raise damaged(at)
             at = start if kind in _BODILESS else start + -(-size // _BLOCK) * _BLOCK
 
-            if kind in (_PAX, _LONG_NAME, _LONG_LINK):
+            if kind in _EXTENSIONS:
                 if size > _MOST_EXTENSION_BYTES:
                     raise damaged(start - _BLOCK, "has a header of over 1 MiB")
                 extended |= _extension(kind, read(slice(start, start + size)))
@@ -91,12 +99,14 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if extended:
-                name = extended.get(b"path", name)
+                name = extended.get(b"path", name).partition(b"\0")[0]
                 kind = _SPARSE if any(k.startswith(b"GNU.sparse") for k in extended) else kind
-            if kind in _FILES:
-                seen[name] = start, size
-                yield name, start, size
-            elif kind in (_HARD_LINK, _SOFT_LINK, _SPARSE) and _split(name):
+            stop = start + size
+            if kind not in _FILES:
+                if kind not in (_HARD_LINK, _SOFT_LINK, _SPARSE) or not _MEMBER.fullmatch(name):
+                    extended = {}
+                    continue
+                seen |= {names[i]: i for i in range(len(seen), len(names))}
                 target = extended.get(b"linkpath", header[157:257].partition(b"\0")[0])
                 if kind != _HARD_LINK or target not in seen:
                     what = "a sparse file" if kind == _SPARSE else "a link"
@@ -104,10 +114,14 @@ def _members(file: File) -> Iterator[tuple[bytes, int, int]]:
                         f"{file.path} has {os.fsdecode(name)} as {what}; "
                         "make the archive with tar --dereference, and without --sparse"
                     )
-                yield name, *seen[target]
+                start, stop = starts[seen[target]], stops[seen[target]]
+            names.append(name)
+            starts.append(start)
+            stops.append(stop)
             if extended:
                 extended = {}
     _check_sums(file, headers)
+    return names, starts, stops
 
 
 def _extension(kind: int, body: bytes) -> dict[bytes, bytes]:
@@ -132,16 +146,10 @@ def _check_sums(file: File, headers: dict[int, bytes]) -> None:
         raise ValueError(f"{file.path} is no tar file, or is damaged at byte {place}")
 
 
-def _split(name: bytes) -> tuple[bytes, bytes] | None:
-    """The key and the field, unless this member is no part of a sample."""
-    folder = name.rfind(b"/") + 1
-    dot = name.find(b".", folder)
-    if dot <= folder or name.endswith(b"/"):
-        return None
-    top = name.removeprefix(b"./").partition(b"/")[0] if b"__" in name else b""
-    if top == b"__MACOSX" or (top.startswith(b"__") and top.endswith(b"__")):
-        return None
-    return name[:dot], name[dot + 1 :].lower()
+def _numbered(items: list[bytes]) -> tuple[list[bytes], Ints]:
+    """The different items in order of appearance, and each item's number among them."""
+    numbers = dict(zip(dict.fromkeys(items), count()))
+    return list(numbers), np.fromiter(map(numbers.__getitem__, items), np.int64, len(items))
 
 
 @stage
@@ -151,26 +159,25 @@ class ReadTar(ReadSpans):
     @staticmethod
     def scan(file: File) -> Scanned:
         """Sample i has the members from `members[i]` to `members[i + 1]`."""
-        keys: dict[bytes, int] = {}
-        fields: dict[bytes, int] = {}
-        found: list[int] = []
-        for name, start, size in _members(file):
-            if parts := _split(name):
-                sample = keys.setdefault(parts[0], len(keys))
-                found += sample, fields.setdefault(parts[1], len(fields)), start, start + size
-        table = np.array(found, np.int64).reshape(-1, 4)
-        pairs, counts = np.unique(table[:, 0] * len(fields) + table[:, 1], return_counts=True)
-        if len(pairs) < len(table):
+        names, starts, stops = _members(file)
+        # One search of all the names gives the key and the field of each, None if it has none.
+        parts = _MEMBERS.split(b"".join([name + b"\0" for name in names]))
+        kept = np.array([key is not None for key in parts[1::3]], bool)
+        keys, samples = _numbered([key for key in parts[1::3] if key])
+        fields, codes = _numbered([field.lower() for field in parts[2::3] if field is not None])
+        pairs, counts = np.unique(samples * len(fields) + codes, return_counts=True)
+        if len(pairs) < len(samples):
             sample, field = divmod(int(pairs[counts.argmax()]), len(fields))
-            name = list(keys)[sample] + b"." + list(fields)[field]
-            raise ValueError(f"{file.path} has two members for {os.fsdecode(name)}")
-        samples, codes, lows, highs = table[table[:, 0].argsort(kind="stable")].T
+            name = os.fsdecode(keys[sample] + b"." + fields[field])
+            raise ValueError(f"{file.path} has two members for {name}")
+        order = samples.argsort(kind="stable")
+        lows, highs = np.array([starts, stops], np.int64)[:, kept][:, order]
         members = offsets_of(np.bincount(samples))
         arrays = {
             "starts": np.minimum.reduceat(lows, members[:-1]),
             "stops": np.maximum.reduceat(highs, members[:-1]),
             "members": members,
-            "fields": codes,
+            "fields": codes[order],
             "lows": lows,
             "highs": highs,
             "key_offsets": offsets_of(np.array([len(key) + 1 for key in keys], np.int64)),
@@ -212,8 +219,8 @@ class ReadTar(ReadSpans):
             return Columns({k: Objects(columns.get(k, missing)) for k in self.columns or columns})
         pairs = zip(map(names.__getitem__, codes.tolist()), data, strict=True)
         rows: list[dict[str, Any]] = [
-            dict([("__key__", key), *islice(pairs, count)])
-            for key, count in zip(keys, counts.tolist(), strict=True)
+            dict([("__key__", key), *islice(pairs, size)])
+            for key, size in zip(keys, counts.tolist(), strict=True)
         ]
         return Objects(
             [{k: row.get(k) for k in self.columns} for row in rows] if self.columns else rows

@@ -6,7 +6,6 @@ An entry is a line of JSON and then its arrays, each padded to a multiple of 8 b
 from __future__ import annotations
 
 import json
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,12 +51,12 @@ class Indexes:
 
     def __init__(self, files: Sequence[File], kind: str, scan: Scan) -> None:
         self.files, self._kind, self._scan = files, kind, scan
-        self._memory: mmap.mmap | None = None
+        self._views: dict[int, NDArray[Any]] = {}  # of all the entries, by width
         headers = self._open()
         self.info: list[Any] = [header["info"] for header in headers]  # for each file
         self._widths = {name: width for name, _, width in headers[0]["arrays"]}
         self._counts: dict[str, Ints] = {}
-        self._places: dict[str, Ints] = {}  # in `memory`, in units of the array's width
+        self._places: dict[str, Ints] = {}  # in a view, in units of the array's width
         at = self._starts + [header["start"] for header in headers]
         for column, (name, width) in enumerate(self._widths.items()):
             self._counts[name] = np.array([header["arrays"][column][1] for header in headers])
@@ -65,7 +64,7 @@ class Indexes:
             at = at + _padded(self._counts[name] * width)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_memory": None}
+        return {**vars(self), "_views": {}}
 
     @cached_property
     def version(self) -> str:
@@ -86,11 +85,9 @@ class Indexes:
         return self._view(name)[places]
 
     def _view(self, name: str) -> NDArray[Any]:
-        if self._memory is None:
+        if not self._views:
             self._open()
-        assert self._memory is not None
-        size = len(self._memory) // self._widths[name]
-        return np.frombuffer(self._memory, "<i8" if self._widths[name] == 8 else "u1", size)
+        return self._views[self._widths[name]]
 
     def _open(self) -> list[dict[str, Any]]:
         paths = [cache.entry("indexes", f"{self._kind} {version_of([f])}") for f in self.files]
@@ -100,7 +97,11 @@ class Indexes:
             self._build_all(missing)
             headers |= {path: _header(path) for path in missing}
         mapped = MappedFiles([File(str(path), headers[path]["size"]) for path in paths])
-        self._starts, self._memory = mapped.starts[:-1], mapped.memory()
+        self._starts = mapped.starts[:-1]
+        self._views = {
+            8: np.frombuffer(mapped.memory(), "<i8"),
+            1: np.frombuffer(mapped.memory(), "u1"),
+        }
         return [headers[path] for path in paths]
 
     def _build_all(self, missing: dict[Path, File]) -> None:

@@ -9,6 +9,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,8 +41,9 @@ logging.getLogger("fsspec.http").addFilter(_redact)  # it logs each URL whole
 
 def stamp(info: Mapping[str, Any]) -> str:
     """What a listing says of an object's version. One that says nothing never matches a cache."""
-    known = (str(info[name]) for name in _STAMPS.split() if info.get(name))
-    return next(known, None) or f"|{uuid.uuid4()}"
+    value = next(filter(None, map(info.get, _STAMPS.split())), f"|{uuid.uuid4()}")
+    # A store may give a time in one form when listing, and in the other for a single object.
+    return str(value.timestamp() if isinstance(value, datetime) else value)
 
 
 class Store:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -100,8 +101,9 @@ class Shelf:
             state.held = {b: data for b, data in state.held.items() if b in state.due} | found
         return [found[block] for block in used], which
 
-    def finish(self) -> None:
-        if state := self._passes.pop(os.getpid(), None):
+    def finish(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the threads have ended, and this module's names may be gone.
+        if not exiting() and (state := self._passes.pop(os.getpid(), None)):
             with state.lock:
                 state.over.set()
                 state.queue.clear()
