@@ -117,11 +117,19 @@ def test_each_rank_finds_its_own_state_in_a_list():
 
 
 @pytest.mark.parametrize(
-    "change", [{"format": 2}, {"epoch": -1}, {"position": "3"}, {"position": 11}, {"order": None}]
+    "change", [{"format": 2}, {"epoch": 1}, {"position": "3"}, {"place": "{"}, {"place": None}]
 )
 def test_a_damaged_state_is_refused(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         list(resumed(sp.arange(10), after(sp.arange(10), 2) | change))
+
+
+@pytest.mark.parametrize("change", [{"epoch": -1}, {"position": 11}, {"order": None}])
+def test_a_damaged_place_is_refused(change):
+    state = after(sp.arange(10), 2)
+    state["place"] = json.dumps(json.loads(state["place"]) | change)
+    with pytest.raises(ValueError, match=next(iter(change))):
+        list(resumed(sp.arange(10), state | change))
 
 
 def test_a_restored_place_wins_over_a_trainers_count():
@@ -143,6 +151,13 @@ def test_state_follows_the_pass_that_delivered_last():
     assert (saved(pipe)["epoch"], saved(pipe)["position"]) == (0, 2)
 
 
+def test_a_state_is_flat_so_that_no_checkpoint_takes_it_apart():
+    pipe = sp.mix({"a": sp.from_iterable("abc"), "b": sp.arange(5)}, [1, 2])
+    fresh, later = saved(pipe), after(pipe, 7)
+    assert fresh.keys() == later.keys()
+    assert {type(value) for value in later.values()} == {int, str}
+
+
 def pinned_pipes(folder):
     np.arange(4000, dtype=np.uint16).tofile(folder / "a.bin")
     tokens = sp.read_tokens(folder, 4).map(lambda row: int(row["input_ids"][0]))
@@ -157,7 +172,22 @@ def pinned_pipes(folder):
         .shuffle(buffer_size=7)
         .sharding_filter(**shard)
         .skip(1),
+        "reweighted": blend({"a": 1, "b": 1, "c": 2}),
+        "resized": odd(1, 3),
+        "gathered": odd(0, 1),
     }
+
+
+def blend(weights):
+    sources = {name: sp.arange(50).shuffle().map(f"{name}{{}}".format) for name in weights}
+    return sp.mix(sources, weights, seed=4).batch(3)
+
+
+def odd(rank, world_size):
+    rows = (
+        sp.arange(300).shuffle().sharding_filter(rank=rank, world_size=world_size, uneven="allow")
+    )
+    return rows.filter(lambda x: x % 2).shuffle(buffer_size=4).batch(3)
 
 
 def test_states_of_format_1_stand_for_the_same_rows(tmp_path):

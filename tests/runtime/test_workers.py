@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import pickle
+import time
 
 import pytest
 import torch
@@ -223,7 +224,7 @@ def test_one_ranks_indexed_state_serves_another_and_a_streamed_one_is_refused(wo
         return list(other)
 
     assert moved("indexed") == list(stateful("indexed", 0, rank=1))[1:]
-    with pytest.raises(ValueError, match="each rank from its own state"):
+    with pytest.raises(ValueError, match="every rank's state"):
         moved("streamed")
 
 
@@ -260,9 +261,39 @@ def test_a_loader_inside_a_pipe_still_splits_its_own():
     assert list(sp.from_iterable(loader(sp.arange(6)))) == list(range(6))
 
 
-def test_the_loader_may_do_the_batching():
-    batches = DataLoader(shuffled(), batch_size=8, num_workers=2)
-    assert sorted(torch.cat(list(batches)).tolist()) == list(range(100))
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("source", [shuffled, lambda: sp.from_iterable(range(100)).shuffle()])
+def test_the_loader_may_do_the_batching(source, drop_last):
+    options = {"drop_last": drop_last, "num_workers": 3, "persistent_workers": True}
+    batches, expected = DataLoader(source(), 40, **options), source().batch(40, drop_last)
+    assert len(batches) == len(expected)
+    for _ in range(2):
+        assert [batch.tolist() for batch in batches] == list(expected)
+
+
+def test_a_stateful_loader_that_batches_resumes_with_its_batch_size_only():
+    saver, same, other = (StatefulDataLoader(shuffled(), n, num_workers=2) for n in (8, 8, 5))
+    rest = iter(saver)
+    list(itertools.islice(rest, 3))
+    for each in same, other:
+        each.load_state_dict(copy.deepcopy(saver.state_dict()))
+    assert torch.cat(list(same)).tolist() == torch.cat(list(rest)).tolist() == list(shuffled())[24:]
+    with pytest.raises(ValueError, match="batch_size=8"):
+        parts.drain(other)
+
+
+def slow_start(worker):
+    time.sleep(0.3)
+
+
+def test_an_unused_iterator_costs_one_epoch_however_slow_its_workers_are():
+    expected, pipe = epochs(shuffled(), 8), shuffled()
+    unused = iter(loader(pipe, worker_init_fn=slow_start))
+    assert list(loader(pipe)) == expected[1]
+    unused = iter(loader(pipe, worker_init_fn=slow_start))
+    pipe.set_epoch(7)
+    assert list(unused) == expected[2]
+    assert list(loader(pipe)) == expected[7]
 
 
 def test_an_error_in_a_persistent_worker_keeps_its_type_and_place():

@@ -1,9 +1,13 @@
 """Plain iterables."""
 
 import json
+import pickle
+from fractions import Fraction
 from itertools import islice
 
+import numpy as np
 import pytest
+import torch
 
 import shardpipe as sp
 from jobs.parts import drain, loader
@@ -70,6 +74,32 @@ def test_a_stateful_iterator_is_rewound_for_each_epoch():
             return self.place
 
     assert list(sp.from_iterable(Counter(3)).cycle(2)) == [1, 2, 3] * 2
+
+
+class Fussy(Cursor):
+    def __init__(self, n, extra):
+        super().__init__(n)
+        self.extra = extra
+
+    def state_dict(self):
+        return {**super().state_dict(), "extra": self.extra}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.extra = state["extra"]
+
+
+@pytest.mark.parametrize("extra", [(1, 2), {1: b"x"}, torch.arange(3), np.arange(3), np.int64(2)])
+def test_a_state_that_json_would_alter_comes_back_as_it_was(extra):
+    pipe = sp.from_iterable(source := Fussy(50, None))
+    pipe.load_state_dict(state_after(sp.from_iterable(Fussy(50, extra)), 20))
+    assert list(pipe) == list(range(20, 50))
+    assert repr(source.extra) == repr(extra)
+
+
+def test_a_state_that_could_not_be_loaded_safely_fails_the_save():
+    with pytest.raises(pickle.UnpicklingError, match="add_safe_globals"):
+        state_after(sp.from_iterable(Fussy(50, Fraction(1, 2))), 20)
 
 
 def test_a_plain_iterable_is_replayed():

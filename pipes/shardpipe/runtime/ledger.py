@@ -2,7 +2,9 @@
 
 Workers are copies, and persistent ones never see their parent's objects change. So the pipes that
 a process has given to children keep their places in one nameless file, which workers lock and edit.
-The first worker to begin a pass claims the place for all the workers started with it.
+One claim gives a place to all the workers started together. The parent makes it as it starts them,
+so that it cannot race. Where a pipe is hidden in another dataset, and in the later passes of
+persistent workers, the first worker to begin makes it.
 """
 
 from __future__ import annotations
@@ -18,13 +20,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+from shardpipe.runtime.callers import launching
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import find_worker
 
+if TYPE_CHECKING:
+    from shardpipe.runtime.run import Pass
+
 _CLAIMS_KEPT = 64
+
+
+class Launch(NamedTuple):
+    """What a parent tells the workers that it starts."""
+
+    rows: int = 1  # the DataLoader's batch size
+    objection: str | None = None
 
 
 @dataclass
@@ -32,6 +45,13 @@ class _Entry:
     coming: Place
     by_workers: bool = False  # whether workers began the latest pass
     claims: dict[tuple[int, ...], Place] = field(default_factory=dict)
+    launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
+
+    def advance(self, claim: tuple[int, ...] | None) -> Place:
+        place, self.coming = self.coming, Place(self.coming.epoch + 1)
+        if claim:
+            self.claims = dict([*self.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
+        return place
 
 
 class _Parent(NamedTuple):
@@ -47,10 +67,17 @@ class _Process:
         self.parent, self.lock, self.births = parent, threading.RLock(), dict[int, int]()
         self.file: int | None = None
         self.spawning = WeakKeyDictionary[Any, tuple[Any, int, int]]()
+        self.launched = WeakSet[Any]()
 
     def count_birth(self) -> tuple[int, int]:
         thread = threading.get_ident()
         self.births[thread] = self.births.get(thread, 0) + 1
+        if (found := launching()) and found[0] not in self.launched:
+            iterator, loader = found
+            self.launched.add(iterator)
+            session: Any = getattr(loader.dataset, "_session", None)
+            if isinstance(getattr(session, "_ledger", None), Ledger):
+                session.launch((thread, self.births[thread]), loader.batch_size or 1)
         return thread, self.births[thread]
 
     def shared_file(self) -> int:
@@ -101,6 +128,8 @@ def _after_fork() -> None:
     file, thread = _process.file, threading.get_ident()
     birth = _process.births.get(thread, 0)
     _process = _Process(None if file is None else _Parent(file, thread, birth))
+    for ledger in list(_ledgers.values()):
+        ledger.forked()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
@@ -114,6 +143,7 @@ class Ledger:
         # In a worker: the passes opened and begun, and what it was told for itself alone.
         self._opened = self._begun = 0
         self._own: dict[int, Place] = {}
+        self.latest: Pass | None = None  # the pass that delivered last here, if nothing came since
         _ledgers[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +154,10 @@ class Ledger:
             _refresh()
             _process.spawning[child] = DupFd(_process.shared_file()), *_process.count_birth()
         return _spawned, (self.peek(), self._key, *_process.spawning[child])
+
+    def forked(self) -> None:
+        """A child counts its own passes, as one that was spawned does."""
+        self._opened = self._begun = 0
 
     @contextmanager
     def _edit(self) -> Iterator[_Entry]:
@@ -160,13 +194,25 @@ class Ledger:
             entry.by_workers = claim is not None
             if known := self._own.pop(number, None) or entry.claims.get(claim or ()):
                 return known
-            place, entry.coming = entry.coming, Place(entry.coming.epoch + 1)
-            if claim:
-                entry.claims = dict([*entry.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
-            return place
+            return entry.advance(claim)
+
+    def hand_over(self, name: tuple[int, int], launch: Launch) -> None:
+        """Begin a pass for workers that are about to start."""
+        self.copied, self.latest = True, None
+        _process.shared_file()
+        with self._edit() as entry:
+            entry.by_workers = True
+            entry.advance((*name, 1))
+            entry.launches = dict([*entry.launches.items(), (name, launch)][-_CLAIMS_KEPT:])
+
+    @property
+    def launch(self) -> Launch:
+        with self._edit() as entry:
+            return entry.launches.get((self._claim(0) or ())[:2], Launch())
 
     def put(self, place: Place) -> None:
         """Set where the next pass starts; in a worker, only that worker's."""
+        self.latest = None
         with self._edit() as entry:
             if self._claim(0):
                 self._own, place = {self._opened + 1: place}, Place(place.epoch + 1)

@@ -8,28 +8,42 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
+from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.node import Node, Remainder
+from shardpipe.node import ENDLESS, At, Node, Remainder
 from shardpipe.runtime.bind import Binding, check_tail, deal
-from shardpipe.runtime.failures import Skips
+from shardpipe.runtime.failures import Skips, fail
 from shardpipe.runtime.flow import Flow
+from shardpipe.runtime.locate import locate
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.resize import ready_for, with_legs
 from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
-from shardpipe.runtime.topology import Ranks
+from shardpipe.runtime.topology import Ranks, nested
 from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
+from shardpipe.stages.skip import Holed
 
 
 class Pass:
-    """`mark(used)` is the mark after the latest output delivered; the caller keeps both current."""
+    """`mark(used)` is the mark after the latest output delivered; the caller keeps both current.
+
+    Workers take `rows` outputs at a turn, which their DataLoader makes into one batch.
+    """
 
     def __init__(
-        self, plan: Node, start: Place, find_ranks: Callable[[], Ranks], worker: Share | None
+        self,
+        plan: Node,
+        start: Place,
+        find_ranks: Callable[[], Ranks],
+        worker: Share | None,
+        rows: int = 1,
     ) -> None:
         self.start, self.worker = start, worker if worker and worker.total > 1 else None
         self.mark: Callable[[int], Mark] | None = None
-        self.used = 0
+        self.used, self._rows = 0, rows
+        self.before = self.mark, self.used  # as they were at the end of the previous chunk
+        self.held = False  # whether the consumer has yet to use the latest output
+        self.ended = False
 
         # A place that one process saved is in its order, so workers can only take turns at it.
         binding = Binding(plan, find_ranks, None if start.begun else worker)
@@ -49,9 +63,16 @@ class Pass:
             node = ready_for(with_legs(node), start.mark)
         if start.steps or start.mark is not None:
             node = Remainder((node,), start.steps, start.mark)
-        self.plan = deal(node, self.worker) if self.worker and not binding.dealt else node
+        if self.worker and not binding.dealt:
+            # A loader's `len` counts on one short batch at most, and trainers stop there.
+            node = deal(
+                node, self.worker, rows, exact=rows > 1 and node.size not in (None, ENDLESS)
+            )
+        self.plan = node
         if start.worker:
             check_layout(start.worker["layout"], self.plan, elastic=False)
+            if (saved := start.worker["rows"]) != rows:
+                raise ValueError(f"this state holds only for a loader with batch_size={saved}")
 
     def chunks(self) -> Generator[Chunk, None, None]:
         if self._found and not (self.worker and self.worker.id):
@@ -69,9 +90,12 @@ class Pass:
 
     def place(self) -> Place:
         start = self.start
-        mark = self.mark(self.used) if self.mark else start.worker and start.worker["mark"]
+        marks, used = self.mark, self.used
+        if self.held and not self.ended:
+            marks, used = (marks, used - 1) if used > 1 else self.before
+        mark = marks(used) if marks else start.worker and start.worker["mark"]
         if self.worker:
-            own = {"layout": layout_of(self.plan, elastic=False), "mark": mark}
+            own = {"layout": layout_of(self.plan, elastic=False), "rows": self._rows, "mark": mark}
             return replace(self._with_layout(start), worker=own)
         if not self.plan.indexed:
             return self._with_layout(start if mark is None else Place(start.epoch, mark=mark))
@@ -84,6 +108,18 @@ class Pass:
     def _with_layout(self, place: Place) -> Place:
         layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
         return replace(place, layout=layout, memos=memos_of(self._whole) if place.begun else [])
+
+
+def fetch(plan: Node, at: At) -> Block:
+    """Some outputs of a bound, prepared and indexed plan, outside any pass."""
+    block, _, failure = nested()(locate(plan, at).run)
+    if isinstance(block, Holed):
+        if not block.present.all():
+            failure = block.skipped[block.present.argmin()][0].failure
+        block = block.values
+    if failure:
+        fail(failure, failure.place)
+    return block
 
 
 @cache

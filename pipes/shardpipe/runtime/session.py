@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
@@ -16,20 +15,21 @@ from torch.utils.data import get_worker_info
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import state
+from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.callers import read_ahead, saver, split_by_accelerate
 from shardpipe.runtime.explain import explain
-from shardpipe.runtime.failures import fail
-from shardpipe.runtime.ledger import Ledger
-from shardpipe.runtime.locate import locate
+from shardpipe.runtime.gather import gathered, may_differ, own_part, shared
+from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.progress import counted, progress_bar
 from shardpipe.runtime.resize import resized, with_legs
-from shardpipe.runtime.run import Pass
+from shardpipe.runtime.run import Pass, fetch
 from shardpipe.runtime.state import Place
-from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker
+from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker, nested
 from shardpipe.stages.device import delivered
 from shardpipe.stages.legs import Legs
-from shardpipe.stages.skip import Holed
+from shardpipe.stages.sharding import Share
 from shardpipe.stages.split import Shard
 
 
@@ -39,7 +39,7 @@ class Session:
     ) -> None:
         self.plan, self._ledger = plan, ledger or Ledger(Place())
         self._parents_ranks = parents_ranks
-        self._latest: Pass | None = None  # the pass that delivered last, if nothing came since
+        self._agreement = Agreement(plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
         ranks = None
@@ -81,82 +81,110 @@ class Session:
             raise IndexError(f"index {index} is outside {length}")
         for node in plan.walk():
             node.prepare()
-        task = locate(plan, positions(position, position + 1, self._ledger.peek().epoch))
-        block, _, failure = _nested()(task.run)
-        if isinstance(block, Holed) and not block.present[0]:
-            failure = block.skipped[0][0].failure
-        if failure:
-            fail(failure, failure.place)
+        block = fetch(plan, positions(position, position + 1, self._ledger.peek().epoch))
         return next(delivered((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
-        self._latest = None
+        self._ledger.latest = None
         return delivered(self._outputs(self._ledger.open()), self.plan)
 
+    def launch(self, name: tuple[int, int], rows: int) -> None:
+        """A DataLoader is starting workers on this pipe. An error here would not be heard."""
+        objection = None
+        with suppress(ValueError):  # the workers will meet it too
+            objection = self._objection(self._ledger.peek())
+        self._ledger.hand_over(name, Launch(rows, objection))
+
+    def _objection(self, start: Place) -> str | None:
+        """Why a pass that is right on this rank would be wrong in this job."""
+        if NESTED.get() or not (filters := rank_filters(self.plan)):
+            return None
+        if split_by_accelerate() and self._ranks().share.total > 1:
+            return (
+                f"Accelerate would split the rows of sharding_filter() at {filters[0].site} again, "
+                "and lose most of them. Give it as_dataset() or an unsharded() pipe, or keep the "
+                "loader out of prepare() and Trainer"
+            )
+        return None if get_worker_info() else self._agreement.objection(start)
+
     def _outputs(self, number: int) -> Generator[Any, None, None]:
-        start, worker = self._ledger.take(number), find_worker()
+        ledger, worker = self._ledger, find_worker()
+        start, launch = ledger.take(number), ledger.launch if worker else Launch()
         try:
-            run = Pass(self.plan, start, self._ranks, worker)
+            # First, so that the other ranks hear of this pass even if it cannot run.
+            if objection := launch.objection or self._objection(start):
+                raise RuntimeError(objection)
+            run = Pass(self.plan, start, self._ranks, worker, launch.rows)
         except Exception:
             if not worker:
-                self._ledger.put(start)  # a pass that is refused costs no epoch
+                ledger.put(start)  # a pass that is refused costs no epoch
             raise
-        self._latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
-        pull = partial(_nested(), next, chunks, None)
+        run.held = not get_worker_info() and not NESTED.get() and read_ahead()
+        ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
+        pull = partial(nested(), next, chunks, None)
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
-                run.mark, run.used = chunk.mark, 0
+                run.before, run.mark, run.used = (run.mark, run.used), chunk.mark, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
-                    self._latest = run
+                    ledger.latest = run
                     yield row
         finally:
             chunks.close()
             if bar is not None:
                 bar.close()
         # A worker that ends early stays in the epoch that its siblings are still in.
-        if not worker:
-            self._latest = None
+        run.ended = not worker
 
     def set_epoch(self, epoch: int) -> None:
         epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self._ledger.peek()
         # Trainers count from 0 again in a new process, and must not undo a restored place.
         if coming.layout is None:
-            self._start_at(replace(coming, epoch=epoch))
+            self._ledger.put(replace(coming, epoch=epoch))
         elif epoch > coming.epoch:
-            self._start_at(Place(epoch))
+            self._ledger.put(Place(epoch))
 
     def seek(self, step: int) -> None:
         step = integer(step, "seek(step)", 0)
         if self.plan.size is not None and step > self.plan.size:
             raise IndexError(f"seek({step}) is past the end of the epoch")
-        self._start_at(Place(self._ledger.peek().epoch, steps=step))
+        self._ledger.put(Place(self._ledger.peek().epoch, steps=step))
 
-    def _start_at(self, place: Place) -> None:
-        self._ledger.put(place)
-        self._latest = None
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
+        """With `linger`, a pass that has ended gives its end, and not the next epoch's start."""
         if self._ledger.left_to_workers:
             raise RuntimeError(
                 "a DataLoader's workers are running this pipe, so this copy has no position. Use "
-                "prefetch(processes=...) in place of workers, or torchdata's StatefulDataLoader "
-                "and save its state"
+                "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
             )
-        if self._latest:
-            place = self._latest.place()
+        # An inner pipe's state is part of the outer one's; a worker's, of its loader's.
+        inner = NESTED.get() or get_worker_info() is not None
+        caller, run = None if inner else saver(), self._ledger.latest
+        if run and (linger or not run.ended) and not (caller and caller.epoch_over):
+            place = run.place()
         elif (place := self._ledger.peek()).steps and place.layout is None:
             place = Pass(self.plan, place, self._ranks, None).place()
-        return state.dump(place, self._order)
+        record = state.record_of(place, self._order)
+        if caller and caller.together and may_differ(self.plan):
+            shares = _shares(self.bound())
+            record = gathered(record, shares[0] if shares else None, caller.group)
+        elif not (caller or inner or shared(self.plan)) and (own := self._ranks().share).total > 1:
+            return state.dump(record, own)
+        return state.dump(record)
 
     def load_state_dict(self, saved: Any) -> None:
         listed = isinstance(saved, list | tuple) and len(saved) > 0
-        places = [state.parse(each, self._order) for each in (saved if listed else [saved])]
+        records = list(map(state.load, saved if listed else [saved]))
+        if "shards" in records[0]:
+            listed, records = True, records[0]["shards"]
+        elif "ranks" in records[0]:
+            listed, records = False, [own_part(records[0], self._ranks().share)]
+        places = [state.parse(record, self._order) for record in records]
         alike = all(place == places[0] for place in places)
         if alike and not places[0].memos and (not listed or self.plan.indexed):
-            return self._start_at(places[0])
+            return self._ledger.put(places[0])
         binding = Binding(self.plan, self._ranks, None)
-        shares = [node.share for node in binding.plan.walk() if isinstance(node, Shard)]
+        shares = _shares(binding.plan)
         try:
             if not alike and [share.total for share in shares[:1]] != [len(places)]:
                 raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
@@ -169,15 +197,12 @@ class Session:
             if not any(isinstance(node, Legs) for node in plan.walk()):
                 raise
             place = resized(plan, places, evened=binding.lockstep is not None)
-        self._start_at(place)
+        self._ledger.put(place)
 
     @cached_property
     def _order(self) -> list[str]:
         return self.plan.order()
 
 
-def _nested() -> Callable[..., Any]:
-    """A function that makes calls in which other pipes know that they are nested."""
-    context = copy_context()
-    context.run(NESTED.set, True)
-    return context.run
+def _shares(plan: Node) -> list[Share]:
+    return [node.share for node in plan.walk() if isinstance(node, Shard)]

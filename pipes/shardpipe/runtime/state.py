@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import copy
+import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardpipe.chunk import Mark
 from shardpipe.node import Node, shown
 from shardpipe.stages.batch import Batch
+from shardpipe.stages.sharding import Share
 from shardpipe.stages.split import Shard, Turns
 
 FORMAT = 1
+# A place and its order; or a list of those under "shards" or "ranks".
+Record: TypeAlias = dict[str, Any]
 _KINDS: dict[str, Any] = {
     "epoch": int,
     "position": int,
@@ -94,12 +97,27 @@ def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
         )
 
 
-def dump(place: Place, order: list[str]) -> dict[str, Any]:
-    fields = asdict(replace(place, layout=place.layout or []))
-    return {"format": FORMAT, **fields, "order": list(order)}
+def record_of(place: Place, order: list[str]) -> Record:
+    return {**vars(place), "layout": place.layout or [], "order": order}
 
 
-def parse(state: Any, order: list[str]) -> Place:
+def dump(record: Record, owner: Share | None = None) -> dict[str, Any]:
+    """The record goes in as one string, because checkpoints take dicts and lists apart.
+
+    An `owner` has a key to itself, so that they cannot keep one rank's in the place of another's.
+    """
+    key = f"place of rank {owner.id} of {owner.total}" if owner else "place"
+    return {"format": FORMAT, **_summary(record), key: json.dumps(record, separators=(",", ":"))}
+
+
+def _summary(record: Record) -> dict[str, int]:
+    parts = record.get("shards") or record.get("ranks") or [record]
+    epoch, position = min((part["epoch"], part["position"]) for part in parts)
+    return {"epoch": epoch, "position": position}
+
+
+def load(state: Any) -> Record:
+    """The record in a state."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(f"expected what Pipe.state_dict() returns, got {state!r:.200}")
     if state["format"] != FORMAT:
@@ -107,14 +125,29 @@ def parse(state: Any, order: list[str]) -> Place:
             f"the state has format {state['format']!r}, and this shardpipe reads format {FORMAT}; "
             "upgrade shardpipe"
         )
+    try:
+        (key,) = (key for key in state if key.startswith("place"))
+        summary = _summary(record := json.loads(state[key]))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ValueError(f"the state is damaged: it needs one place, in {state!r:.200}") from None
+    for name, value in summary.items():
+        if key == "place" and state.get(name) != value:
+            raise ValueError(
+                f"the state is damaged, or a mixture of several ranks': its {name!r} is "
+                f"{state.get(name)!r}, and {value} in its place"
+            )
+    return record  # type: ignore[no-any-return]
+
+
+def parse(record: Record, order: list[str]) -> Place:
     for name, kind in {**_KINDS, "order": list}.items():
-        value: Any = state.get(name)
-        if name not in state or not isinstance(value, kind) or (kind is int and value < 0):
+        value: Any = record.get(name)
+        if name not in record or not isinstance(value, kind) or (kind is int and value < 0):
             raise ValueError(f"the state is damaged: its {name!r} is {value!r:.200}")
-    for saved, now in zip_longest(state["order"], order, fillvalue="nothing"):
+    for saved, now in zip_longest(record["order"], order, fillvalue="nothing"):
         if saved != now:
             raise ValueError(
                 f"the state is from other data or another order: it has {saved} where this pipe "
                 f"has {now}. Build the pipe as it was, or start afresh with set_epoch()"
             )
-    return Place(**{name: copy.deepcopy(state[name]) for name in _KINDS})
+    return Place(**{name: record[name] for name in _KINDS})

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
@@ -19,6 +19,13 @@ from shardpipe.stages.sharding import WHOLE, Share, share_of
 NESTED = ContextVar("nested", default=False)
 # A DataLoader may be started from such code, and its workers must still split their own pipe.
 os.register_at_fork(after_in_child=lambda: NESTED.set(False))
+
+
+def nested() -> Callable[..., Any]:
+    """A function that makes calls in which other pipes know that they are nested."""
+    context = copy_context()
+    context.run(NESTED.set, True)
+    return context.run
 
 
 class Ranks(NamedTuple):

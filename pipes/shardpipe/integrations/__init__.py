@@ -1,0 +1,1 @@
+"""Adapters for torchdata and for trainers. Each is imported when it is first used."""

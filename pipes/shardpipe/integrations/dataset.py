@@ -1,0 +1,74 @@
+"""A map-style view of a pipe, for trainers that sample and shard by themselves."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import Dataset
+
+from shardpipe.errors import integer
+from shardpipe.node import ENDLESS, At, Node
+from shardpipe.pipe import Pipe
+from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.pickling import Portable
+from shardpipe.runtime.run import fetch
+from shardpipe.runtime.topology import Ranks
+from shardpipe.stages.device import delivered
+from shardpipe.stages.sharding import WHOLE
+
+T = TypeVar("T", covariant=True)
+
+
+class View(Dataset[T]):
+    """All ranks' outputs in one epoch, which only `set_epoch` changes."""
+
+    def __init__(self, plan: Node, epoch: torch.Tensor) -> None:
+        self._source, self._epoch = plan, epoch.share_memory_()  # persistent workers see it change
+        self._plan = Binding(plan, lambda: Ranks(WHOLE, "as_dataset()", False), None).plan
+        self._prepared_by: int | None = None
+        if not self._plan.indexed or self._plan.size in (None, ENDLESS):
+            raise TypeError(
+                "as_dataset() needs an indexed pipe with an end; cache() makes a streamed one "
+                "indexed, and header(n) ends an endless one"
+            )
+        if self._plan.ranks > 1:
+            raise ValueError(
+                f"as_dataset() is for samplers that split the rows themselves, and this pipe is "
+                f"already one of {self._plan.ranks} shards; leave out its sharding_filter"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return View, (Portable(self._source), self._epoch)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> View[T]:
+        return View(self._source, self._epoch.clone())
+
+    def __len__(self) -> int:
+        return self._plan.size or 0
+
+    def __getitem__(self, index: int) -> T:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[T]:
+        """A DataLoader asks for a whole batch through this, which takes one gather."""
+        size, numbers = len(self), [integer(index, "a dataset's index") for index in indices]
+        for index in numbers:
+            if not -size <= index < size:
+                raise IndexError(f"index {index} is outside a dataset of {size}")
+        if self._prepared_by != os.getpid():
+            for node in self._plan.walk():
+                node.prepare()
+            self._prepared_by = os.getpid()
+        positions = torch.tensor([index % size for index in numbers], dtype=torch.int64)
+        block = fetch(self._plan, At(positions, int(self._epoch)))
+        return list(delivered((row for row in block.rows()), self._plan))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(integer(epoch, "set_epoch(epoch)", 0))
+
+
+def as_dataset(pipe: Pipe[T]) -> View[T]:
+    return View(pipe._node, torch.tensor(pipe._session._ledger.peek().epoch, device="cpu"))

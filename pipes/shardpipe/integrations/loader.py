@@ -1,0 +1,90 @@
+"""A StatefulDataLoader that runs its pipe in the parent, so that order and state are the pipe's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from inspect import signature
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from shardpipe.errors import integer
+from shardpipe.pipe import Pipe
+from shardpipe.runtime.session import Session
+from shardpipe.stages.device import Move
+
+T = TypeVar("T")
+# Order and state are exact at every step whatever these say, and processes last for one pass.
+_NEEDLESS = {"persistent_workers", "in_order", "snapshot_every_n_steps", "generator"}
+
+
+class Loader(StatefulDataLoader):  # type: ignore[misc]
+    """Its dataset has the processes. Trainers rebuild loaders, so it keeps the base's arguments."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.pin_memory:
+            return iter(self.dataset)
+        options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator()}
+        return iter(DataLoader(self.dataset, None, pin_memory=True, **options))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> Any:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.dataset.load_state_dict(state_dict)
+
+
+def _unchanged(output: T) -> T:
+    return output
+
+
+def loader(pipe: Pipe[T], options: Mapping[str, Any]) -> DataLoader[T]:
+    known = list(signature(_loader).parameters)[1:]
+    if unknown := options.keys() - {*known, *_NEEDLESS}:
+        raise TypeError(
+            f"loader() takes {', '.join(known)}, and got {', '.join(sorted(unknown))}; "
+            "the order is the pipe's, so shuffle and shard there"
+        )
+    return _loader(pipe, **{name: options[name] for name in options.keys() - _NEEDLESS})
+
+
+def _loader(
+    pipe: Pipe[Any],
+    num_workers: int = 0,
+    batch_size: int | None = None,
+    drop_last: bool = False,
+    collate_fn: Callable[[Any], Any] | None = None,
+    pin_memory: bool = False,
+    prefetch_factor: int | None = None,
+    multiprocessing_context: Any = None,
+) -> DataLoader[Any]:
+    whole, workers = pipe, integer(num_workers, "loader(num_workers)", 0)
+    if batch_size is not None:
+        whole = whole.batch(batch_size, drop_last).collate(collate_fn)
+    elif drop_last:
+        raise ValueError(
+            "loader(drop_last=True) needs batch_size; or give it to the pipe's batch()"
+        )
+    elif collate_fn:
+        whole = whole.map(collate_fn)
+    if workers:
+        for node in whole._node.walk():
+            if isinstance(node, Move) and node.target.given.type != "cpu":
+                raise ValueError(
+                    f"{node!r} at {node.site} cannot run in the loader's processes; "
+                    f"put prefetch(processes={workers}) before it in place of num_workers"
+                )
+        method = multiprocessing_context
+        if not isinstance(method, str | None):
+            method = method.get_start_method()
+        ahead = prefetch_factor and workers * integer(prefetch_factor, "loader(prefetch_factor)", 1)
+        whole = whole.prefetch(ahead, processes=workers, start_method=method)
+    # One ledger, so that the pipe and its loader have one epoch and one state.
+    dataset: Pipe[Any] = Pipe(whole._node)
+    dataset.__setstate__(Session(whole._node, pipe._session._ledger))
+    return Loader(dataset, batch_size=None, num_workers=workers, pin_memory=pin_memory)

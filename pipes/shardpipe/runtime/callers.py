@@ -1,0 +1,81 @@
+"""What loaders and trainers do not tell a dataset, read from the call stack.
+
+None of them has a hook for these things, and without them each would lose rows in silence.
+"""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_DCP = "torch.distributed.checkpoint"
+
+
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    """The callers outside this package and their modules, nearest first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("shardpipe."):
+            yield module.replace("pytorch_lightning", "lightning.pytorch"), frame
+        frame = frame.f_back
+
+
+def _locals(module: str, *functions: str) -> dict[str, Any] | None:
+    for name, frame in _frames():
+        if name == module and frame.f_code.co_name in functions:
+            return frame.f_locals
+    return None
+
+
+def trail() -> tuple[tuple[str, int], ...]:
+    """The lines that led here. A library's are left out if possible, as they may differ by rank."""
+    frames = [frame for _, frame in _frames()]
+    own = [f for f in frames if not f.f_code.co_filename.startswith((*_LIBRARIES, "<frozen"))]
+    return tuple((frame.f_code.co_name, frame.f_lineno) for frame in own or frames)
+
+
+def launching() -> tuple[Any, DataLoader[Any]] | None:
+    """The iterator and the DataLoader that are starting workers, if any are."""
+    for module, frame in _frames():
+        if module.endswith("dataloader") and frame.f_code.co_name == "__init__":
+            loader = frame.f_locals.get("loader")
+            if isinstance(loader, DataLoader) and loader.num_workers:
+                return frame.f_locals["self"], loader
+    return None
+
+
+def split_by_accelerate() -> bool:
+    return _locals("accelerate.data_loader", "__iter__", "_fetch_batches") is not None
+
+
+def read_ahead() -> bool:
+    """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
+    found = _locals("lightning.pytorch.loops.fetchers", "__next__")
+    fetcher: Any = found and found["self"]
+    return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
+
+
+class Saver(NamedTuple):
+    """A library that asks every rank for a state, and keeps only one of them."""
+
+    together: bool  # whether all ranks of `group` are here, and what they give will be saved
+    group: Any = None
+    epoch_over: bool = False  # whether it is done with the pass, though that has not said so
+
+
+def saver() -> Saver | None:
+    if _locals(f"{_DCP}.state_dict_loader", "load") is not None:
+        return Saver(False)
+    if call := _locals(f"{_DCP}.state_dict_saver", "save", "async_save"):
+        return Saver(not call.get("no_dist"), call.get("process_group"))
+    if _locals("lightning.pytorch.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
+        fit = _locals("lightning.pytorch.loops.fit_loop", "on_save_checkpoint")
+        return Saver(True, None, bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch))
+    return None

@@ -1,0 +1,89 @@
+"""Pipes in `torchdata.nodes`, and torchdata's loaders in pipes."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torchdata import nodes
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import shardpipe as sp
+from reference import saved
+
+GRAPHS = {
+    "bare": lambda node: node,
+    "batched": lambda node: nodes.Batcher(node, 4, drop_last=False),
+    "unbatched": lambda node: nodes.Unbatcher(nodes.Batcher(node, 4, drop_last=False)),
+    "threads": lambda node: nodes.ParallelMapper(node, abs, num_workers=2),
+}
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_node_resumes_from_every_step(graph, streamed):
+    def make():
+        pipe = sp.arange(7).shuffle()
+        pipe = pipe.filter(lambda x: x > 0).shuffle(buffer_size=3) if streamed else pipe
+        return nodes.Loader(GRAPHS[graph](pipe.to_node()))
+
+    loader = make()
+    first = list(loader)
+    second, states = zip(*((x, copy.deepcopy(loader.state_dict())) for x in loader), strict=True)
+    third = list(loader)
+    assert first != list(second) != third
+    for step, state in enumerate(states, 1):
+        again = make()
+        again.load_state_dict(state)
+        if rest := list(second[step:]):
+            assert list(again) == rest
+        assert list(again) == third
+
+
+class Epochs:
+    """A sampler with an order for each epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.randperm(7, generator=torch.Generator().manual_seed(self.epoch)).tolist())
+
+
+SOURCES = {
+    "restarts": lambda: nodes.Loader(nodes.SamplerWrapper(Epochs())),
+    "stops": lambda: nodes.Loader(nodes.SamplerWrapper(Epochs()), restart_on_stop_iteration=False),
+    "pipe": lambda: nodes.Loader(sp.arange(7).shuffle().to_node()),
+    "loader": lambda: StatefulDataLoader(sp.arange(7).shuffle(), batch_size=None),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("buffer_size", [1, 4])
+def test_a_loader_as_a_source_resumes_in_its_own_epoch(source, buffer_size):
+    def make():
+        return sp.from_iterable(SOURCES[source]()).shuffle(buffer_size=buffer_size)
+
+    pipe = make()
+    epochs = [[(row, saved(pipe)) for row in pipe] for _ in range(2)]
+    orders = [[row for row, _ in epoch] for epoch in epochs]
+    assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == list(range(7))
+    for order, epoch in zip(orders, epochs, strict=True):
+        for step, (_, state) in enumerate(epoch, 1):
+            for again in make(), pipe:
+                again.load_state_dict(state)
+                assert list(again) == order[step:], step
+
+
+def test_a_loader_as_a_source_is_not_replayed():
+    def make(calls):
+        source = nodes.Mapper(sp.arange(500).to_node(), lambda x: calls.append(x) or x)
+        return sp.from_iterable(nodes.Loader(source))
+
+    saver, again = make([]), make(calls := [])
+    list(itertools.islice(saver, 400))
+    again.load_state_dict(saved(saver))
+    assert list(again) == list(range(400, 500))
+    assert len(calls) < 150
