@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -36,39 +36,42 @@ class Documents(Node):
         return f"documents({', '.join(map(repr, self.columns))})"
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        if typed := self._typed(blocks[0]):
-            return typed
+        return self._read(blocks[0], None)
+
+    def _read(self, block: Block, piece: tuple[Ints, Ints] | None) -> Block:
+        """`piece` has the first token to take of each row, and how many at most."""
+        if typed := self._typed(block):
+            offsets = typed[0].offsets
+            starts = offsets[:-1] + piece[0] if piece else offsets[:-1]
+            stops = np.minimum(starts + piece[1], offsets[1:]) if piece else offsets[1:]
+            cuts = list(map(slice, starts.tolist(), stops.tolist()))
+            flat = (cast(Dense, own.values).tensor.numpy(force=True) for own in typed)
+            arrays = (Objects(list(map(values.__getitem__, cuts))) for values in flat)
+            return Columns(dict(zip(self.columns, arrays, strict=True)))
         try:
-            return self._block(each(self._arrays, blocks[0].rows()))
+            return self._block(each(self._arrays, block.rows()), piece)
         except Interrupted as stop:
-            stop.done = self._block(stop.done.rows())
+            stop.done = self._block(stop.done.rows(), piece)
             raise
 
-    def _typed(self, block: Block) -> Block | None:
-        """The result, if whole columns show that it is sound. Rows get the full check."""
-        if not isinstance(block, Columns) or not block.columns.keys() >= set(self.columns):
+    def _typed(self, block: Block) -> list[Ragged] | None:
+        """The columns, if their types show that all rows are sound. Else each row is checked."""
+        if not isinstance(block, Columns):
             return None
-        arrays, first = {}, block.columns[self.columns[0]]
-        for name, own in block.columns.items():
-            if name not in self.columns:
-                if not isinstance(own, Dense) or own.tensor.ndim > 1:
-                    return None
-            elif (
-                isinstance(own, Ragged)
-                and isinstance(first, Ragged)
-                and isinstance(own.values, Dense)
-                and own.values.tensor.ndim == 1
-                and (own is first or np.array_equal(own.offsets, first.offsets))
-                and (self.longest is None or np.diff(own.offsets).max() <= self.longest)
-            ):
-                values = own.values.tensor.numpy(force=True)
-                arrays[name] = Objects([values[a:b] for a, b in pairwise(own.offsets.tolist())])
-            else:
-                return None
-        return Columns({name: arrays[name] for name in self.columns})
+        others = (own for name, own in block.columns.items() if name not in self.columns)
+        typed = [own for own in map(block.columns.get, self.columns) if isinstance(own, Ragged)]
+        sound = (
+            len(typed) == len(self.columns)
+            and all(isinstance(own.values, Dense) and own.values.tensor.ndim == 1 for own in typed)
+            and all(np.array_equal(own.offsets, typed[0].offsets) for own in typed[1:])
+            and all(isinstance(own, Dense) and own.tensor.ndim == 1 for own in others)
+            and (self.longest is None or np.diff(typed[0].offsets).max() <= self.longest)
+        )
+        return typed if sound else None
 
-    def _block(self, rows: list[list[Tokens]]) -> Block:
-        return Columns({k: Objects([row[i] for row in rows]) for i, k in enumerate(self.columns)})
+    def _block(self, rows: list[list[Tokens]], piece: tuple[Ints, Ints] | None) -> Block:
+        block = Columns({k: Objects([row[i] for row in rows]) for i, k in enumerate(self.columns)})
+        return excerpts(block, *piece) if piece else block
 
     def _arrays(self, row: Any) -> list[Tokens]:
         if not isinstance(row, Mapping):
@@ -135,12 +138,8 @@ class Excerpts(Documents):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         codes = work.at.positions.numpy() & ((1 << self._bits) - 1)
-        starts, counts = np.maximum(codes - self.most, 0), np.minimum(codes, self.most)
-        try:
-            return excerpts(super().apply(blocks, work), starts, counts)
-        except Interrupted as stop:
-            stop.done = excerpts(stop.done, starts, counts)
-            raise
+        counts = np.minimum(codes, self.most)
+        return self._read(blocks[0], (codes - counts, counts))
 
 
 def excerpts(block: Block, starts: Ints, counts: Ints) -> Block:
@@ -199,7 +198,8 @@ class Form:
         ramp = np.arange(self.length)
         flat["position_ids"] = laid([ramp[:count] for count in counts.tolist()], 0, np.int64)
         numbers = np.arange(1, len(counts) + 1) - np.repeat(offsets[:-1], np.diff(offsets))
-        numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
+        if padding:
+            numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
         flat["segment_ids"] = np.repeat(numbers, counts)
         if self.shift:
             labels = np.roll(flat["labels" if "labels" in flat else next(iter(flat))], -1)
@@ -216,6 +216,6 @@ def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:
     """Integers become int64, which embeddings and losses take and which holds any pad."""
     wide = (np.dtype(np.int64) if dtype.kind in "iu" else dtype for dtype in dtypes)
     dtype = np.result_type(*wide)
-    if dtype.kind != "f" and np.array(pad).astype(dtype) != pad:
+    if pad and dtype.kind != "f" and np.array(pad).astype(dtype) != pad:
         raise ValueError(f"column {name!r} is {dtype}, which cannot hold its pad value {pad}")
     return dtype

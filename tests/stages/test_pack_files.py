@@ -1,0 +1,129 @@
+"""Packing and length batches over files."""
+
+import itertools
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardpipe as sp
+from reference import assert_resumes
+from shardpipe.sources.parquet import Parquet
+
+
+def lists(count, least=1, most=200):
+    """Each token is its own number, from 1."""
+    ends = np.random.default_rng(0).integers(least, most, count).cumsum()
+    return np.split(np.arange(1, ends[-1] + 1, dtype=np.int32), ends[:-1])
+
+
+def parquet(path, documents, group, **others):
+    table = pa.table({"id": range(len(documents)), "input_ids": documents, **others})
+    pq.write_table(table, path / "a.parquet", row_group_size=group)
+    return sp.read_parquet(path / "a.parquet")
+
+
+def tokens(packs):
+    flat = np.concatenate([pack["input_ids"].numpy() for pack in packs])
+    return flat[flat > 0]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The row groups that any pipe asked to have decoded."""
+    blocks, decode = [], Parquet.decode
+
+    def counted(self, number, block, rows):
+        blocks.append(block)
+        return decode(self, number, block, rows)
+
+    monkeypatch.setattr(Parquet, "decode", counted)
+    return blocks
+
+
+@pytest.mark.parametrize("least", [0, 1])  # a footer cannot count the tokens of empty lists
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+def test_every_token_of_a_table_arrives_once_in_each_epoch(tmp_path, method, least):
+    documents = lists(1500, least)
+    source = parquet(tmp_path, documents, 70)
+    pipes = [
+        source.pack(256, method=method),
+        source.shuffle().pack(256, method=method),
+        source.pack(256, method=method).shuffle(),
+        source.shuffle().random_split({"all": 1}, target="all").pack(256, method=method),
+    ]
+    for pipe in pipes:
+        first, second = list(pipe), list(pipe)
+        assert len(first) == len(second) == len(pipe)
+        assert np.array_equal(tokens(first), tokens(second)) == (pipe is pipes[0])
+        for epoch in first, second:
+            assert np.array_equal(np.sort(tokens(epoch)), np.concatenate(documents))
+
+
+def test_packs_of_a_table_resume_anywhere(tmp_path):
+    source = parquet(tmp_path, lists(30), 4)
+    assert_resumes(lambda: source.shuffle(lanes=4).pack(256), lambda p: p["input_ids"].tolist())
+
+
+def test_a_rank_decodes_little_more_than_its_own_blocks(tmp_path, decoded):
+    pipe = parquet(tmp_path, lists(5120), 20).shuffle().pack(64)
+    assert len(pipe)
+    assert not decoded  # the footers are enough
+    list(pipe.sharding_filter(rank=3, world_size=8, uneven="allow"))
+    assert 256 / 8 <= len(decoded) <= 1.25 * 256 / 8
+
+
+@pytest.mark.parametrize("hole", [None, [1, None]])
+def test_long_rows_are_gathered_as_they_are(tmp_path, hole):
+    documents = [document.tolist() for document in lists(60, 0, 400)]
+    documents[7] = hole
+    halves = [None if row is None else [0.5] * len(row) for row in documents]
+    rows = list(parquet(tmp_path, documents, 6, halves=halves).shuffle())
+    assert sorted(row["id"] for row in rows) == list(range(60))
+    for row, name in itertools.product(rows, ("input_ids", "halves")):
+        found = row[name].tolist() if hasattr(row[name], "tolist") else row[name]
+        assert found == (documents if name == "input_ids" else halves)[row["id"]]
+
+
+def test_other_list_columns_of_a_table(tmp_path):
+    documents = lists(40)
+    source = parquet(tmp_path, documents, 8, labels=[-each for each in documents]).shuffle()
+    with pytest.raises(ValueError, match=r"(?s)discard the list column 'labels'.*a\.parquet"):
+        list(source.pack(256))
+    for pack in source.pack(256, ("input_ids", "labels"), pad={"labels": 0}):
+        assert pack["labels"].equal(-pack["input_ids"])
+
+
+def test_length_batches_of_a_table(tmp_path):
+    source = parquet(tmp_path, lists(300), 16).shuffle()
+    shards = [source.sharding_filter(rank=rank, world_size=3) for rank in range(3)]
+    pipes = [shard.batch_by_length(1000, "input_ids").collate(ragged="pad") for shard in shards]
+    batches = list(itertools.chain(*zip(*pipes, strict=True)))
+    assert sorted(i for batch in batches for i in batch["id"].tolist()) == list(range(300))
+    assert max(batch["input_ids"].numel() for batch in batches) <= 1000
+
+
+def jsonl(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return sp.read_jsonl(path)
+
+
+def test_lengths_are_scanned_once_and_again_when_the_file_changes(tmp_path, monkeypatch):
+    path, lines = tmp_path / "a.jsonl", [json.dumps({"input_ids": [1, 2, 3]})] * 4
+    assert len(jsonl(path, lines).pack(4)) == 3
+    with monkeypatch.context() as patch:
+        patch.setattr(type(sp.read_jsonl(path)._node), "apply", None)
+        assert len(sp.read_jsonl(path).pack(2, method="best_fit", overflow="split")) == 6
+    assert len(jsonl(path, [json.dumps({"input_ids": [1, 2, 3, 4]})] * 4).pack(4)) == 4
+
+
+def test_a_line_that_does_not_parse_fails_or_is_skipped_in_its_turn(tmp_path):
+    lines = [json.dumps({"input_ids": [i, i]}) for i in range(1, 6)]
+    source = jsonl(tmp_path / "a.jsonl", [*lines[:3], "{oops", *lines[3:]])
+    packs = iter(source.pack(4))
+    assert next(packs)["input_ids"].tolist() == [1, 1, 2, 2]
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 4"):
+        next(packs)
+    assert tokens(source.skip_errors(1).pack(4)).tolist() == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
