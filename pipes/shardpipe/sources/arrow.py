@@ -17,8 +17,9 @@ from shardpipe.sources.arrow_columns import (
     list_lengths,
     to_block,
 )
-from shardpipe.sources.blocks import Groups, Tables, joined, pick, reading, stored_schemas
+from shardpipe.sources.blocks import Tables, joined, reading, stored_schemas
 from shardpipe.sources.decoding import Decoder
+from shardpipe.sources.gathering import Groups, pick
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.paths import File, Options, find_files
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH

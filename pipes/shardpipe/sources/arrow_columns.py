@@ -26,7 +26,8 @@ def plain(kind: pa.DataType) -> pa.DataType:
     if types.is_dictionary(kind):
         return plain(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
-        shaped = isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation
+        shaped = isinstance(kind, pa.FixedShapeTensorType)
+        shaped = shaped and (order := kind.permutation or []) == sorted(order)
         return kind if shaped else plain(kind.storage_type)
     if types.is_string(kind) or types.is_string_view(kind):
         return pa.large_string()
@@ -174,8 +175,7 @@ class Packing:
         if not self._packed:
             return batch
         width, arrays = self._record.itemsize, batch.select(self._packed).columns
-        memory = pa.allocate_buffer(len(batch) * width)
-        records = np.frombuffer(memory, self._record)
+        records = np.empty(len(batch), self._record)  # NumPy asks for huge pages, and Arrow not
         fields = [(records[str(i)], _numbers(array)) for i, array in enumerate(arrays)]
         step = max(_PACKED_BYTES // width, 1024)
         for start in range(0, len(batch), step):
@@ -185,6 +185,7 @@ class Packing:
         for i, array in enumerate(arrays):
             if array.null_count:
                 records["nulls"][~_valid(array), i // 32] |= np.uint32(1 << i % 32)
+        memory = pa.py_buffer(records.view(np.uint8))
         packed = pa.Array.from_buffers(pa.binary(width), len(batch), [None, memory])
         return pa.record_batch([*batch.select(self._others).columns, packed], [*self._others, ""])
 

@@ -18,6 +18,7 @@ from shardpipe.errors import Interrupted, add_context
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import Packing, conformed
 from shardpipe.sources.decoding import Decoder, Schedule
+from shardpipe.sources.gathering import Gatherer, Groups, picked
 from shardpipe.storage.indexes import Indexes
 from shardpipe.storage.paths import File, fingerprint
 
@@ -70,6 +71,7 @@ class Tables(ABC):
         ordinals = np.arange(len(owners)) - self._firsts[owners]
         self.starts = self.blocks.offsets[owners] + ordinals * self._steps[owners]
         self.weights = (sizes // counts)[owners]
+        self.row_bytes = int((sizes // rows).max(initial=1))
 
     def sizes(self) -> tuple[Ints, Ints]:
         """The rows in each block of each file, and about their bytes once decoded."""
@@ -112,13 +114,12 @@ class Tables(ABC):
             return Objects([])
         groups = Groups(self.starts, positions)
         parts: list[pa.RecordBatch] = []
-        counts = groups.counts()
         try:
-            parts.extend(map(pick, decoder.get(list(counts), epoch), groups.rows()))
+            parts.extend(picked(groups, decoder, epoch))
         except Exception as error:
             before = self.read(positions[: groups.first(len(parts))], decoder, epoch)
             raise Interrupted(before, error) from None
-        decoder.used(counts)
+        decoder.used(groups.counts())
         return self.packing.unpack(groups.restored(parts))
 
 
@@ -134,47 +135,7 @@ def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:
     return [(n, parse(index.array(n, "schema").tobytes())) for n in numbers]
 
 
-class Groups:
-    """Positions by the run of rows that they are in. Groups come in order of first use."""
-
-    def __init__(self, starts: Ints, positions: Ints) -> None:
-        runs = starts.searchsorted(positions, "right") - 1
-        low = runs.min()
-        narrow = (runs - low).astype(np.min_scalar_type(runs.max() - low))  # gets a radix sort
-        self._order = narrow.argsort(kind="stable")
-        cuts = np.flatnonzero(np.diff(runs[self._order], prepend=-1, append=-1))
-        self._turns = self._order[cuts[:-1]].argsort()
-        self._lows, self._highs = cuts[:-1][self._turns], cuts[1:][self._turns]
-        self._runs = runs[self._order[self._lows]]
-        self._rows = (positions - starts[runs])[self._order]
-
-    def counts(self) -> dict[int, int]:
-        return dict(zip(self._runs.tolist(), (self._highs - self._lows).tolist(), strict=True))
-
-    def first(self, group: int) -> int:
-        return int(self._order[self._lows[group]])
-
-    def rows(self) -> Iterator[Ints]:
-        """Each group's rows, counted from the start of its run."""
-        return map(self._rows.__getitem__, map(slice, self._lows.tolist(), self._highs.tolist()))
-
-    def restored(self, parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        """The rows of the groups, in the order of the positions."""
-        if len(parts) == 1:
-            return parts[0]
-        places = np.empty_like(self._order)
-        places[self._order] = np.arange(len(places))
-        return pick(pa.concat_batches([parts[i] for i in self._turns.argsort().tolist()]), places)
-
-
-def pick(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
-    first, count = int(rows[0]), len(rows)
-    if count == 1 or (rows[-1] - first == count - 1 and (rows[1:] > rows[:-1]).all()):
-        return batch.slice(first, count)
-    return batch.take(pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(rows)]))
-
-
-class _ByProcess(dict[int, Schedule]):
+class _ByProcess(dict[int, Gatherer]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _ByProcess, ()
 
@@ -226,17 +187,19 @@ class ReadTables(Node):
     def expect(self, at: At) -> None:
         if self.blocks:
             if os.getpid() not in self._passes:
-                self._passes[os.getpid()] = Schedule(self.tables)
-            counts = Groups(self.tables.starts, at.positions.numpy()).counts()
-            self._passes[os.getpid()].expect(counts, _epoch(at))
+                self._passes[os.getpid()] = Gatherer(Schedule(self.tables))
+            self._passes[os.getpid()].expect(at.positions.numpy(), _epoch(at))
 
     def finish(self) -> None:
-        if schedule := self._passes.pop(os.getpid(), None):
-            schedule.close()
+        if gatherer := self._passes.pop(os.getpid(), None):
+            gatherer.close()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        decoder = self._passes.get(os.getpid()) or Decoder(self.tables)
-        return self.tables.read(work.at.positions.numpy(), decoder, _epoch(work.at))
+        positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
+        if gatherer and (ready := gatherer.take(positions)):
+            return self.tables.packing.unpack(ready)
+        decoder = gatherer.schedule if gatherer else Decoder(self.tables)
+        return self.tables.read(positions, decoder, _epoch(work.at))
 
 
 def _epoch(at: At) -> int:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +69,9 @@ class Dialect:
 
     def seekable(self, file: File) -> bool:
         return not file.compression and self.encoding == "utf-8"
+
+    def as_utf8(self, raw: BinaryIO) -> Any:
+        return pa.transcoding_input_stream(pa.PythonFile(raw, "r"), self.encoding, "utf-8")
 
     def records(self, file: File, count: str = "*+") -> re.Pattern[bytes]:
         """Matches whole records. A quote opens a field only at its start, and must end it."""
@@ -132,8 +136,7 @@ def _texts(file: File, dialect: Dialect) -> Iterator[_Text]:
     """All that follows the byte-order mark and the skipped lines."""
     records, quote = dialect.records(file), (dialect.quote or "").encode()
     with file.stream() as raw:
-        source = pa.transcoding_input_stream(raw, dialect.encoding, "utf-8")
-        read = partial(_read, source, file)
+        read = partial(_read, dialect.as_utf8(raw), file)
         data = read()
         start = _matched(re.compile(_SKIPPED % dialect.skip), data)
         if start == _BLOCK_BYTES:
@@ -183,6 +186,11 @@ def _header(text: _Text) -> tuple[list[str], _Text]:
             f"{place} is the one name {names[0][:80]!r}; pass delimiter={other[0]!r}, or skip=1 "
             "if it is a title"
         )
+    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+        raise ValueError(
+            f"{place} has a space after each delimiter, which would be part of each text. Remove "
+            "them, or keep them with names= and skip=1"
+        )
     numbered = names == [str(i) for i in range(len(names))]  # as pandas names them
     numbers = all(re.fullmatch(_NUMBER, name) for name in names) and not numbered
     if numbers or len({*names}) < len(names) or "" in names[1:]:
@@ -194,25 +202,24 @@ def _header(text: _Text) -> tuple[list[str], _Text]:
     return names, _Text(file, dialect, *rest)
 
 
-def _seen(column: pa.ChunkedArray) -> int:
-    """What kinds of value a column of text holds."""
+def _matching(values: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(values, f"^(?:{pattern})$")
 
-    def matching(values: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
-        return pc.match_substring_regex(values, f"^(?:{pattern})$")
 
-    values = column.filter(pc.not_equal(column, ""))
+def _seen(values: pa.ChunkedArray) -> int:
+    """What kinds of value there are among some that are not empty."""
     if not len(values):
         return 0
     if not re.fullmatch(_NUMBER, values[0].as_py()):
         return _TEXT
-    whole = matching(values, _INTEGER)
+    whole = _matching(values, _INTEGER)
     integers, others = values.filter(whole), values.filter(pc.invert(whole))
     try:
         ends = pc.min_max(integers.cast(pa.int64())).as_py().values()
         finite = pc.all(pc.is_finite(others.cast(pa.float64())), min_count=0).as_py()
     except pa.ArrowInvalid:
         return _TEXT
-    if not finite or not pc.all(matching(others, _NUMBER), min_count=0).as_py():
+    if not finite or not pc.all(_matching(others, _NUMBER), min_count=0).as_py():
         return _TEXT
     long = any(abs(end or 0) > 2**53 for end in ends)
     return _INTEGERS * bool(len(integers)) | _LONG * long | _FLOATS * bool(len(others))
@@ -220,6 +227,7 @@ def _seen(column: pa.ChunkedArray) -> int:
 
 def _scan(dialect: Dialect, file: File) -> Scanned:
     names, seen = list(dialect.names or ()), dict.fromkeys(dialect.names or (), 0)
+    odd: dict[str, str] = {}  # the value that made a column text
     starts, stops, lines, rows = [], [], [], []
     for text in _texts(file, dialect):
         _check_text(text)
@@ -230,7 +238,14 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
             seen = dict.fromkeys(names, 0)
         table = text.parsed(names, dict.fromkeys(names, pa.string()))
         for name in names:
-            seen[name] |= 0 if seen[name] & _TEXT else _seen(table[name])
+            if seen[name] & _TEXT:
+                continue
+            values = pc.utf8_trim(table[name].filter(pc.not_equal(table[name], "")), " ")
+            seen[name] |= _seen(values)
+            if seen[name] & _TEXT:
+                others = values.filter(pc.invert(_matching(values, _NUMBER)))
+                seen[name] |= _INTEGERS * (2 * len(others) < len(values))
+                odd[name] = (others if len(others) else values)[0].as_py()[:80]
         starts.append(text.start)
         stops.append(text.start + len(text.data))
         lines.append(text.line)
@@ -241,7 +256,7 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
     if rows and not dialect.seekable(file):
         rows, sizes = [sum(rows)], [sum(sizes)]
     arrays = {"rows": rows, "bytes": sizes, "starts": starts, "stops": stops, "lines": lines}
-    return Scanned(arrays, seen)
+    return Scanned(arrays, {name: [seen[name], odd.get(name)] for name in names})
 
 
 def _check_text(text: _Text) -> None:
@@ -251,7 +266,12 @@ def _check_text(text: _Text) -> None:
         raise ValueError(f"{text.place(error.start)} is not UTF-8; pass encoding=") from None
 
 
-def _inferred(seen: int) -> pa.DataType:
+def _inferred(name: str, headed: Sequence[tuple[str, dict[str, Any]]]) -> pa.DataType:
+    seen = np.bitwise_or.reduce([found[name][0] for _, found in headed])
+    if seen & _TEXT and seen & (_INTEGERS | _FLOATS):
+        path, odd = next((path, f[name][1]) for path, f in headed if f[name][0] & _TEXT)
+        message = "read_csv: column %r has numbers but is read as text, since %s has %r; see types="
+        logging.getLogger("shardpipe").warning(message, name, path, odd)
     if not seen or seen & _TEXT or (seen & _LONG and seen & _FLOATS):
         return pa.large_string()
     return pa.float64() if seen & _FLOATS else pa.int64()
@@ -295,7 +315,7 @@ class Csv(Tables):
         untyped = [(path, pa.schema(dict.fromkeys(seen, pa.null()))) for path, seen in headed]
         require_columns(stated, headed[0][1], headed[0][0])
         kinds = {
-            name: stated.get(name) or _inferred(np.bitwise_or.reduce([s[name] for _, s in headed]))
+            name: stated.get(name) or _inferred(name, headed)
             for name in common_schema(untyped, columns).names
         }
         super().__init__(index, pa.schema(kinds), dialect)
@@ -307,7 +327,7 @@ class Csv(Tables):
         arrays = (self.index.array(number, name).tolist() for name in ("starts", "stops", "lines"))
         spans = list(zip(*arrays, strict=True))
         with file.stream() if not dialect.seekable(file) else file.open() as raw:
-            source, at = pa.transcoding_input_stream(raw, dialect.encoding, "utf-8"), 0
+            source, at = dialect.as_utf8(raw), 0
             if dialect.seekable(file):
                 spans, at = [spans[block]], raw.seek(spans[block][0])
             for start, stop, line in spans:

@@ -60,6 +60,11 @@ def _recent(pid: int) -> _Recent:
     return _Recent()
 
 
+def shut_down(pool: ThreadPoolExecutor, name: str) -> None:
+    # The collector may end a pass on one of these very threads.
+    pool.shutdown(not threading.current_thread().name.startswith(name), cancel_futures=True)
+
+
 class Decoder:
     """Decodes a piece when asked, in the caller's thread."""
 
@@ -67,10 +72,12 @@ class Decoder:
         self.tables = tables
 
     def get(self, needed: list[int], epoch: int) -> Iterator[pa.RecordBatch]:
-        # The processes of a pool each get rows of all the open blocks.
+        # The processes of a pool each get rows of all the open blocks. And with no cursor
+        # kept, each later piece of a block would be decoded from its start.
         pooled = multiprocessing.parent_process() is not None
         for piece in needed:
-            yield self._load(piece, epoch, pooled, {})
+            later = piece > 0 and self.tables.owners[piece - 1] == self.tables.owners[piece]
+            yield self._load(piece, epoch, pooled or later, {})
 
     def used(self, counts: dict[int, int]) -> None:
         """So many rows of each piece have been read."""
@@ -115,7 +122,8 @@ class Schedule(Decoder):
         super().__init__(tables)
         remote = any(file.remote for file in tables.files)
         threads = REQUESTS if remote else min(os.cpu_count() or 1, 8)
-        self._pool = ThreadPoolExecutor(threads, f"shardpipe-decode-{id(self):x}")
+        self.name = f"shardpipe-{id(self):x}"  # of its threads
+        self._pool = ThreadPoolExecutor(threads, self.name)
         # Workers take batches in turn, so each would decode all the rank's blocks.
         self._share = (worker := get_worker_info()) is not None and worker.num_workers > 1
         self._lock, self._epoch, self._closed = threading.Lock(), 0, False
@@ -154,11 +162,8 @@ class Schedule(Decoder):
                     self._private.pop(piece, None)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._pool.shutdown(wait=False, cancel_futures=True)
-        # The collector may run this on one of these very threads.
-        self._pool.shutdown(wait=f"{id(self):x}" not in threading.current_thread().name)
+        self._closed = True
+        shut_down(self._pool, self.name)
         self._held.clear()
         self._cursors.clear()
 

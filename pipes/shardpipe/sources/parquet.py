@@ -6,6 +6,7 @@ import hashlib
 import os
 import pickle
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
@@ -116,9 +117,18 @@ def _opened(file: File, metadata: pq.FileMetaData | None) -> Iterator[pq.Parquet
 
 
 @lru_cache(maxsize=128)
+def _footer(file: File, pid: int) -> tuple[threading.Lock, list[pq.FileMetaData]]:
+    return threading.Lock(), []
+
+
 def _metadata(file: File) -> pq.FileMetaData:
-    with _opened(file, None) as parquet:
-        return parquet.metadata
+    """Read once, however many threads want it."""
+    lock, found = _footer(file, os.getpid())
+    with lock:
+        if not found:
+            with _opened(file, None) as parquet:
+                found.append(parquet.metadata)
+    return found[0]
 
 
 def _batches(
@@ -206,11 +216,12 @@ def _partitions(files: Sequence[File], given: Sequence[str]) -> list[Partition]:
     """The `key=value` folders right above each file, less those that all the given paths spell."""
     paths = (path if "://" in path else os.path.abspath(path) for path in given)
     spelled = set.intersection(*({*path.split("/")} for path in paths))
-    found = []
+    found: list[dict[str, str]] = []
     for file in files:
         above = file.path.split("/")[-2::-1]
         folders = [*takewhile(lambda name: "=" in name[1:] and name not in spelled, above)]
-        found.append(dict(map(unquote, name.split("=", 1)) for name in reversed(folders)))
+        pairs = (name.partition("=") for name in reversed(folders))
+        found.append({unquote(key): unquote(value) for key, _, value in pairs})
     plain = re.compile(f"0|-?[1-9][0-9]{{0,17}}|{_HIVE_NULL}")
     texts = {key for own in found for key, value in own.items() if not plain.fullmatch(value)}
 

@@ -113,7 +113,7 @@ class Zip(Node):
         stored = list(filter(None, map(blocks_of, self.inputs)))
         if not stored or not self.indexed:
             return None
-        offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.size)
+        offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.size or 0)
         return Blocks(np.unique(offsets), sum(part.nbytes for part in stored))
 
     @cached_property

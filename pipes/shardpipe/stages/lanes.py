@@ -12,6 +12,7 @@ import torch
 from shardpipe.block import Ints, offsets_of
 from shardpipe.index.hashing import extend
 from shardpipe.node import ENDLESS, At, Blocks, Node, Pull, stage
+from shardpipe.stages.sharding import ShardingFilter
 
 BUDGET = 2**31  # bytes in the blocks that all ranks together hold open
 MOST_LANES = 64
@@ -52,18 +53,27 @@ class Lanes(Node):
         lane = positions - turn * self.count
         return [Pull(at.moved(torch.from_numpy(firsts[lane] + turn * steps[lane])))]
 
-    def notes(self, ranks: int) -> list[str]:
-        if ranks == 1 or self.input.ranks > 1:
-            return []
-        stored = next(filter(None, (node.blocks for node in self.walk())), None)
-        parts = math.gcd(ranks, self.count)
-        edge = 1 / max(len(stored.offsets) - 1, 1) if stored else 0
-        factor = ranks * min(1 / parts + edge, 1)
-        line = f"about {factor:.2f} rows decoded for each used, on {ranks} ranks"
-        if parts == ranks:
-            return [f"read: {line}"]
-        fitting = ranks << max((self.count // ranks).bit_length() - 1, 0)
-        return [f"cost: {line} with {self.count} lanes; use shuffle(lanes={fitting})"]
+
+def split_notes(node: Node, ranks: int, contiguous: bool) -> list[str]:
+    """What it costs to deal this node's outputs to ranks. A "cost:" is worth a warning."""
+    sources = [source.blocks for source in node.walk() if not source.inputs and source.blocks]
+    if ranks == 1 or not sources or not node.indexed:
+        return []
+    count = max(min(len(stored.offsets) - 1 for stored in sources), 1)
+    parts = ranks if contiguous and node.lanes == 1 else math.gcd(ranks, node.lanes)
+    opened = node.lanes if contiguous else 1  # runs of blocks, each with a part of one more
+    factor = ranks * min(1 / parts + opened / count, 1)
+    line = f"about {factor:.2f} rows decoded for each used, on {ranks} ranks"
+    if parts == ranks and opened == 1:
+        return [f"read: {line}"]
+    if node.lanes == 1:
+        remedy = "shuffle right before sharding_filter, or give it contiguous=True"
+    elif contiguous:
+        remedy = "leave out contiguous=True after a shuffle"
+    else:
+        fitting = ranks << max((node.lanes // ranks).bit_length() - 1, 0)
+        remedy = f"{node.lanes} lanes do not divide among them, so use shuffle(lanes={fitting})"
+    return [f"cost: {line}; {remedy}"]
 
 
 def _by_segment(count: int) -> Ints:
@@ -84,9 +94,10 @@ def blocks_of(node: Node) -> Blocks | None:
     """`node.blocks`, also through stages such as batches and shards that keep the order."""
     if not node.indexed or node.size in (None, ENDLESS):
         return None
-    if node.blocks or not node.keeps_order or len(node.inputs) != 1:
+    passes = node.one_to_one or isinstance(node, ShardingFilter)  # which has no rank yet
+    if node.blocks or not (passes or node.keeps_order) or len(node.inputs) != 1:
         return node.blocks
-    if not (stored := blocks_of(node.input)) or node.one_to_one:
+    if not (stored := blocks_of(node.input)) or passes:
         return stored
     # Bisect for the first output that starts in each block or later.
     low, high = np.zeros_like(stored.offsets), np.full_like(stored.offsets, node.size or 0)

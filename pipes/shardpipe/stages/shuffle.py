@@ -63,6 +63,12 @@ class Shuffle(Node):
         within = permute(within, self.buffer_size, extend(key, window))
         return [Pull(at.moved(window * self.buffer_size + within))]
 
+    def notes(self, ranks: int) -> list[str]:
+        stored = any(node.blocks for node in self.walk() if not node.inputs)
+        if type(self) is not Shuffle or self.windowed or not stored:
+            return []
+        return [f"cost: {self!r} jumps between blocks of rows; put it right after the reader"]
+
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         number, used, inner = mark or (0, 0, None)
         for chunk in regroup(flow.open(self.input, inner), self.buffer_size):

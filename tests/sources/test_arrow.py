@@ -1,0 +1,89 @@
+"""Arrow IPC files and streams."""
+
+import gzip
+import shutil
+
+import datasets
+import pyarrow as pa
+import pytest
+
+import shardpipe as sp
+from shardpipe.sources import arrow
+from webserver import serving
+
+WORDS = pa.array([f"w{i % 7}" for i in range(60)])
+TABLE = pa.table({"id": range(60), "word": WORDS, "x": [[1] * (i % 3) for i in range(60)]})
+
+
+def write(path, table=TABLE, new=pa.ipc.new_stream, compression=None):
+    with new(path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_batch(table.to_batches()[0].slice(0, 0))
+        writer.write_table(table, 8)
+    return path
+
+
+def plain(rows):
+    return [{**row, "x": row["x"].tolist()} for row in rows]
+
+
+def assert_reads(pipe, blocks):
+    assert plain(pipe) == TABLE.to_pylist()
+    assert sorted(plain(pipe.shuffle()), key=lambda row: row["id"]) == TABLE.to_pylist()
+    full = [row["id"] for row in pipe.shuffle()] == list(sp.arange(60).shuffle())
+    assert full != blocks
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("words", [WORDS, WORDS.dictionary_encode(), WORDS.cast(pa.string_view())])
+def test_local_and_remote(tmp_path, monkeypatch, new, compression, words):
+    monkeypatch.setattr(arrow, "_BLOCK_BYTES", 400)
+    path = write(tmp_path / "a.arrow", TABLE.set_column(1, "word", words), new, compression)
+    assert_reads(sp.read_arrow(path), blocks=bool(compression))
+    if not compression:
+        with serving(tmp_path) as server:
+            assert_reads(sp.read_arrow(f"{server.url}/a.arrow"), blocks=True)
+
+
+def test_a_gzipped_stream(tmp_path):
+    (tmp_path / "a.arrow.gz").write_bytes(gzip.compress(write(tmp_path / "x").read_bytes()))
+    assert_reads(sp.read_arrow(tmp_path), blocks=True)
+
+
+def test_lengths_come_from_the_offsets(tmp_path):
+    source = sp.read_arrow(write(tmp_path / "a.arrow"))._node
+    assert source.lengths("x").tolist() == [0, 1, 2] * 20 and source.lengths("id") is None
+
+
+def test_save_to_disk(tmp_path):
+    rows = datasets.Dataset(TABLE)
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path, num_shards={"train": 3})
+    first = next((tmp_path / "train").glob("*.arrow"))
+    shutil.copy(first, tmp_path / "train/cache-0.arrow")
+    assert_reads(sp.read_arrow(tmp_path / "train"), blocks=False)
+    assert sp.read_arrow(tmp_path / "test", columns=["word"])[1] == {"word": "w1"}
+    with pytest.raises(ValueError, match=r"splits \['train', 'test'\]"):
+        sp.read_arrow(tmp_path)
+    first.unlink()
+    with pytest.raises(FileNotFoundError, match=first.name):
+        sp.read_arrow(tmp_path / "train")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-8], "stops after 60 rows"),
+        (lambda data: data[:-30], "cut short"),
+        (lambda data: data * 2, "more bytes"),
+        (
+            lambda data: data.replace(b"\x04\0\0\0\x06\0\0\0\x08", b"\x04\0\0\0\x06\0\0\x70\x08"),
+            "damaged",
+        ),
+        (lambda data: b"", "cut short"),
+    ],
+)
+def test_damage(tmp_path, damage, cause):
+    path = write(tmp_path / "a.arrow")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises((ValueError, OSError), match=rf"a\.arrow.*{cause}"):
+        sp.read_arrow(path)

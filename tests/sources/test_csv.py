@@ -1,0 +1,125 @@
+"""CSV and TSV."""
+
+import csv
+import gzip
+import io
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardpipe as sp
+from shardpipe.sources import csv as source
+from webserver import serving
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("csv"), itertools.count()
+
+    def read(text, suffix=".csv", **options):
+        path = folder / f"{next(numbers)}-a{suffix}"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return sp.read_csv(path, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "_BLOCK_BYTES", 16)
+        yield read
+
+
+CLEAN = 'a,code\n1,00123\n2,"x,""y"""\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (CLEAN, {}),
+        ("\ufeff" + CLEAN, {}),
+        ('\ufeff"a"' + CLEAN[1:], {}),
+        (CLEAN.replace("\n", "\r\n").strip(), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        ("\n" + CLEAN.replace("\n", "\n\n"), {}),
+        ('a;code\n1;00123\n2;x,"y"\n', {"delimiter": ";"}),
+        ('a\tcode\n1\t00123\n2\tx,"y"\n', {"suffix": ".tsv"}),
+        ('"Title\n' + CLEAN, {"skip": 1}),
+        (CLEAN[7:], {"names": ["a", "code"]}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (gzip.compress(CLEAN.encode()), {"suffix": ".csv.gz"}),
+    ],
+)
+def test_ordinary_files(read, text, options):
+    assert list(read(text, **options)) == [{"a": 1, "code": "00123"}, {"a": 2, "code": 'x,"y"'}]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a;b\n1,5;2\n", r"line 1 .* delimiter=';'"),
+        ("Title\n\n" + CLEAN, r"line 3: .* skip="),
+        ("Title,\n" + CLEAN, r"line 1 is no header.* skip="),
+        ("1,2.5\n3,4\n", r"line 1 is no header.* names="),
+        ("a, b\n1, x\n", "line 1 has a space"),
+        (CLEAN + '3,"two\nlines"\n\n4', "line 7: 'Expected 2 columns"),
+        (CLEAN + '3,"cut\n4,x\n', "line 4 has a quoted field"),
+        (CLEAN + '3,"so" she said\n', r"line 4 .* quote=None"),
+        (CLEAN.encode() + b"3,\xe9\n", r"line 4 .* encoding="),
+        ("", "is empty"),
+    ],
+)
+def test_ambiguous_and_damaged_files(read, text, cause):
+    with pytest.raises(ValueError, match=rf"a\.csv,? {cause}"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("9007199254740993", [1, None, 2**53 + 1]),
+        ("-.5e1", [1.0, None, -5.0]),
+        (" 2", [1, None, 2]),
+        *((text, ["1", "", text]) for text in ("007", "+1", "NA", "1e999", str(2**63), "1_0")),
+    ],
+)
+def test_the_last_value_of_the_last_file_decides_the_type(tmp_path, caplog, last, expected):
+    (tmp_path / "1.csv").write_text("a,b\n1,x\n,x\n")
+    (tmp_path / "2.csv").write_text(f"b,a\nx,{last}\n")
+    assert repr([row["a"] for row in sp.read_csv(tmp_path)]) == repr(expected)
+    assert (f"2.csv has {last!r}" in caplog.text) == isinstance(expected[0], str)
+
+
+def test_a_long_integer_is_never_rounded(read):
+    assert [row["a"] for row in read("a\n9007199254740993\n0.5\n")] == ["9007199254740993", "0.5"]
+
+
+def test_stated_types(read):
+    text = "a,b,c\n007,NA,1\n8,0.5,2\n"
+    pipe = read(text, types={"a": torch.int8, "b": "float32", "c": str})
+    (batch,) = pipe.batch(2).collate(fill_null=0)
+    assert (batch["a"].dtype, batch["a"].tolist(), batch["c"]) == (torch.int8, [7, 8], ["1", "2"])
+    assert (batch["b"].dtype, batch["b"].tolist()) == (torch.float32, [0, 0.5])
+    with pytest.raises(ValueError, match=r"line 3, column 'b'.*0\.5"):
+        list(read(text, types={"b": int}))
+    for options in {"types": {"d": int}}, {"types": {"a": list}}, {"names": "a"}, {"quote": ""}:
+        with pytest.raises(ValueError, match=r"no column 'd'|read_csv\((types|names|quote)\)"):
+            read(text, **options)
+
+
+def test_no_quoting(read):
+    assert list(read('a\n"so" she said\n', quote=None)) == [{"a": '"so" she said'}]
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(st.tuples(*[st.text('a,"\r\n é\ufeff', max_size=12)] * 2), max_size=12))
+def test_blocks_end_between_records(read, rows):
+    text = io.StringIO()
+    csv.writer(text).writerows([("x", "y"), *rows])
+    assert [(row["x"], row["y"]) for row in read(text.getvalue())] == rows
+
+
+def test_remote(tmp_path, read):
+    (tmp_path / "a.csv").write_text("id\n" + "\n".join(map(str, range(40))))
+    with serving(tmp_path) as server:
+        rows = sp.read_csv(f"{server.url}/a.csv").shuffle()
+        assert sorted(row["id"] for row in rows) == list(range(40))
