@@ -106,7 +106,15 @@ def test_a_line_must_be_one_whole_value(tmp_path, line):
         list(read(sp.read_jsonl, tmp_path, numbered([0]) + line))
 
 
+def test_a_json_array_is_not_taken_for_one_row(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"id": 0}, {"id": 1}]))
+    with pytest.raises(ValueError, match=r"a\.json is one JSON array"):
+        sp.read_jsonl(tmp_path)
+
+
 def test_other_encodings_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="data ends lines with CR alone"):
+        read(sp.read_text, tmp_path, b"a\rb\r")
     with pytest.raises(ValueError, match="data is UTF-16"):
         read(sp.read_text, tmp_path, "a\nb\n".encode("utf-16"))
     rows = []

@@ -39,6 +39,8 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
             size = kept + stream.readinto(buffer[kept:])  # type: ignore[attr-defined]
             borders = np.append(0, np.flatnonzero(buffer[:size] == ord("\n")) + 1)
             if size < len(buffer):
+                if at <= 3 and len(borders) == 1 and ord("\r") in buffer[:size][:-1]:
+                    raise ValueError(f"{file.path} ends lines with CR alone; save it with LF")
                 yield at, buffer, np.append(borders, size) if borders[-1] < size else borders
                 return
             yield at, buffer, borders
@@ -100,7 +102,18 @@ class ReadText(_Lines):
 @stage
 class ReadJsonl(_Lines):
     reader, kind = "read_jsonl", "jsonl 1"
-    scan = staticmethod(partial(_scan, skip_blanks=True))
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        found = _scan(file, skip_blanks=True)
+        if file.plain_path.lower().endswith(".json") and len(found.arrays["starts"]) == 1:
+            with file.stream() as stream:
+                if stream.read(64).removeprefix(BOM_UTF8).lstrip().startswith(b"["):
+                    raise ValueError(
+                        f"{file.path} is one JSON array, not JSON Lines; "
+                        "put each item on its own line, or use from_sequence(json.load(...))"
+                    )
+        return found
 
     def checked(self) -> ReadJsonl:
         """A row may lack a column, but a name that no early row has is taken for a slip."""
