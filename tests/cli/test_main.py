@@ -1,106 +1,29 @@
-"""The `shardpipe` command. Importing torch is slow, so most commands run in a fork."""
+"""The habits that all commands share, and each of them as a process of its own."""
 
-import json
-import multiprocessing
 import os
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 from jobs.parts import python
-from shardpipe.cli.main import main
-
-COMMAND = Path(sysconfig.get_path("scripts"), "shardpipe")
-PIPES = """
-import os
-import shardpipe as sp
-from neighbour import ROWS
-
-print("chatter")
-pipe = sp.arange(ROWS).map(lambda x: {"id": x}).batch(2).collate()
-endless = sp.arange(ROWS).cycle()
-broken = sp.arange(ROWS).map(lambda x: {0: "a", 1: "b"}[x])
-broken_afar = sp.from_sequence("01x").map(int).prefetch(processes=1)
-opaque = sp.from_sequence([object()])
-noisy = sp.arange(2).map(lambda x: os.write(1, b"noise"))
-
-def build():
-    return pipe
-"""
-BATCHES = [{"id": [0, 1]}, {"id": [2]}]
-
-
-@pytest.fixture(autouse=True)
-def in_project(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("plans.py").write_text(PIPES)
-    Path("neighbour.py").write_text("ROWS = 3")
-    np.save("a.npy", np.arange(4).reshape(2, 2))
-    np.arange(5, dtype="u4").tofile("t.bin")
-
-
-def dump(arguments):
-    """The exit code, the parsed lines of stdout, and stderr."""
-
-    def run():
-        with open("out", "w") as out, open("err", "w") as err:
-            os.dup2(out.fileno(), 1)
-            os.dup2(err.fileno(), 2)
-        sys.stdout, sys.stderr = os.fdopen(1, "w"), os.fdopen(2, "w")
-        main(["dump", *arguments.split()])
-
-    child = multiprocessing.get_context("fork").Process(target=run)
-    child.start()
-    child.join()
-    lines = Path("out").read_text().splitlines()
-    return child.exitcode, list(map(json.loads, lines)), Path("err").read_text()
+from shell import COMMAND, run
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "words"),
     [
-        ("a.npy", [[0, 1], [2, 3]]),
-        ("*.npy --limit 1", [[0, 1]]),
-        ("t.bin --length 2 --dtype uint32", [{"input_ids": [0, 1]}, {"input_ids": [2, 3]}]),
-        ("plans.py:pipe", BATCHES),
-        ("plans:pipe", BATCHES),
-        ("plans.py:build", BATCHES),
-        ("plans.py:endless --limit 4", [0, 1, 2, 0]),
-        ("plans.py:noisy", [5, 5]),
+        ("explain plans.py:job --world-size 4 --rank 1", "sharding_filter(1 of 4)"),
+        ("check plans.py:job --world-size 3 --workers 2", "no faults"),
+        ("locate data --row 7 --world-size 2", "epoch 0, step 3, rank 1"),
+        ("profile plans.py:pipe", "bottleneck: "),
+        ("index data --show", "b.jsonl"),
+        ("layout (4,3):(1,4)", "3  7 11"),
     ],
 )
-def test_dump_prints_json_lines_and_nothing_else(arguments, expected):
-    assert dump(arguments)[:2] == (0, expected)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "lines", "words"),
-    [
-        ("gone.npy", [], "no file matches 'gone.npy'"),
-        ("t.bin", [], "--length"),
-        ("plans.py", [], "plans.py:pipe"),
-        ("gone.py:pipe", [], "gone.py"),
-        ("gone:pipe", [], "No module named 'gone'"),
-        ("plans.py:typo", [], "'typo'"),
-        ("plans.py:ROWS", [], "not a Pipe"),
-        ("plans.py:opaque", [], "map()"),
-        ("plans.py:broken", ["a", "b"], "plans.py:9, on row 2"),
-        ("plans.py:broken_afar", [0, 1], "plans.py:10, on row 2"),
-    ],
-)
-def test_an_error_is_one_line(arguments, lines, words):
-    code, printed, errors = dump(arguments)
-    (error,) = errors.removeprefix("chatter\n").splitlines()
-    assert (code, printed) == (1, lines)
-    assert error.startswith("Error: ") and words in error and "Traceback" not in error
-
-
-def test_a_traceback_is_there_on_request():
-    assert "in <lambda>" in dump("plans.py:broken --traceback")[2]
+def test_each_command_as_installed(arguments, words):
+    done = subprocess.run([COMMAND, *arguments.split()], capture_output=True, text=True, check=True)
+    assert words in done.stdout and done.stderr in ("", "chatter\n")
 
 
 def test_the_installed_command_ends_quietly_when_its_reader_leaves():
@@ -109,6 +32,70 @@ def test_the_installed_command_ends_quietly_when_its_reader_leaves():
         assert job.stdout.readline() == b"0\n"
         job.stdout.close()
         assert job.stderr.read() == b"chatter\n"
+    assert job.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines", "words"),
+    [
+        ("dump gone.npy", [], "no file matches 'gone.npy'"),
+        ("dump t.bin", [], "--length"),
+        ("dump plans.py", [], "plans.py:pipe"),
+        ("dump gone.py:pipe", [], "gone.py"),
+        ("dump gone:pipe", [], "No module named 'gone'"),
+        ("dump plans.py:typo", [], "'typo'"),
+        ("dump plans.py:ROWS", [], "not a Pipe"),
+        ("dump plans.py:opaque", [1], "map() in dump, on row 1"),
+        ("dump plans.py:broken", ["a", "b"], "plans.py:9, on row 2"),
+        ("dump plans.py:broken_afar", [0, 1], "plans.py:10, on row 2"),
+        ("dump plans.py:meshed", [], "no process group here"),
+        ("dump plans.py:pipe --world-size 2", [], "add sharding_filter()"),
+        ("dump plans.py:pipe --columns nope", [], "['id']"),
+        ("dump plans.py:pipe --length 2", [], "for a data path"),
+        ("dump plans.py:endless -o x.jsonl", [], "--limit"),
+        ("dump data --rank 1", [], "--world-size"),
+        ("dump data --world-size 2 --rank 2", [], "range(2)"),
+        ("dump data --world-size 2 --step 5", [], "has 5 steps"),
+        ("dump data --state plans.py", [], "plans.py is not Pipe.state_dict()"),
+        ("dump data --state plans.py --step 1", [], "leave out"),
+        ("dump data --limit -1", [], "--limit"),
+        ("dump data --option x", [], "NAME=VALUE"),
+        ("dump data --overwrite", [], "need -o"),
+        ("dump", [], "TARGET"),
+        ("dunp", [], "dunp"),
+        ("--nope", [], "--nope"),
+        ("locate data --row 10", [], "has 10 rows"),
+        ("locate plans.py:stream --row 1", [], "no rank gets 'row 1'"),
+        ("layout (4,3", [], "looks like"),
+        ("layout (4,3):(1,2,3)", [], "(1, 2, 3)"),
+    ],
+)
+def test_an_error_is_one_line(arguments, lines, words):
+    done = run(arguments)
+    (error,) = done.err.removeprefix("chatter\n").splitlines()
+    assert done.code != 0 and done.values == lines
+    assert error.startswith("Error: ") and words in error and "Traceback" not in error
+
+
+def test_a_traceback_is_there_on_request():
+    assert "in <lambda>" in run("dump plans.py:broken --traceback").err
+
+
+@pytest.mark.parametrize("command", ["dump data", "check data", "locate data --row 1"])
+def test_progress_shows_only_on_a_terminal(command):
+    plain, shown = run(command), run(command, terminal=2)
+    assert plain.err == "" and "/s]" in shown.err and shown.out == plain.out
+
+
+def test_the_shell_completes_commands_and_options():
+    def completed(words):
+        asked = {"COMP_WORDS": words, "COMP_CWORD": str(len(words.split()) - 1)}
+        env = {**os.environ, "_SHARDPIPE_COMPLETE": "bash_complete", **asked}
+        return subprocess.run([COMMAND], env=env, capture_output=True, text=True).stdout.split()
+
+    assert completed("shardpipe ch") == ["plain,check"]
+    assert completed("shardpipe dump --wor") == ["plain,--world-size"]
+    assert completed("shardpipe dump da") == ["file,da"]
 
 
 def test_help_imports_no_torch():

@@ -1,46 +1,172 @@
-"""From a command's TARGET to a Pipe."""
+"""From a command's TARGET to the Pipe of any rank."""
 
 from __future__ import annotations
 
+import inspect
+import json
 import os
 import pkgutil
 import re
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
+import click
+
+from shardpipe.cli.columns import Kept
+from shardpipe.node import Node
 from shardpipe.pipe import Pipe
-from shardpipe.readers.records import read_npy, read_tokens
-from shardpipe.storage.paths import find_files
+from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.rehearse import on_rank, posing_as
+from shardpipe.runtime.topology import find_ranks
+from shardpipe.stages.sharding import Share, share_of
+
+_CODE = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
-def load_target(target: str, length: int | None, dtype: str) -> Pipe[Any]:
-    match = re.fullmatch(r"(.+\.py|[\w.]+):([\w.]+)", target)
-    if match is None or os.path.exists(target):
-        return _read(target, length, dtype)
-    place, name = match.groups()
-    if place.endswith(".py"):
-        found = attrgetter(name)(_import_file(place))
-    else:
-        sys.path.insert(0, os.getcwd())
-        found = pkgutil.resolve_name(target)
-    pipe = found() if callable(found) else found
-    if not isinstance(pipe, Pipe):
-        raise TypeError(f"{target} gives a {type(pipe).__name__}, not a Pipe")
-    return pipe
+def share_from(world_size: int | None, rank: int | None) -> Share | None:
+    if world_size is None and rank is not None:
+        raise click.UsageError("--rank needs --world-size")
+    return None if world_size is None else share_of(world_size, rank or 0, "--world-size", "--rank")
 
 
-def _read(target: str, length: int | None, dtype: str) -> Pipe[Any]:
-    if target.endswith(".py"):
-        raise ValueError(f"name the Pipe in that file, as in {target}:pipe")
-    paths = [file.path for file in find_files(target, (".npy", ".bin"))]
-    if length is not None:
-        return read_tokens(paths, length, dtype).unsharded()
-    if other := next((path for path in paths if not path.lower().endswith(".npy")), None):
-        raise ValueError(f"{other} is no .npy file; if it holds tokens, pass --length")
-    return read_npy(paths).unsharded()
+def named_values(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
+    values = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals:
+            raise click.UsageError(f"{flag} takes NAME=VALUE, got {name!r}")
+        try:
+            values[name] = json.loads(value)
+        except ValueError:
+            values[name] = value
+    return values
+
+
+def replanned(pipe: Pipe[Any], plan: Node) -> Pipe[Any]:
+    """A Pipe of `plan` that starts where `pipe` would."""
+    new: Pipe[Any] = Pipe(plan)
+    new._session._ledger.put(pipe._session._ledger.peek())
+    return new
+
+
+@dataclass
+class Target:
+    text: str
+    columns: tuple[str, ...]
+    shuffle: int | None
+    batch_size: int | None
+    length: int | None
+    dtype: str | None
+    options: tuple[str, ...]
+    _built: dict[Any, Pipe[Any]] = field(default_factory=dict)
+
+    def pipe(self, share: Share | None) -> Pipe[Any]:
+        """With no `share`, a script's pipe finds its own rank, and a data path is read whole."""
+        pipe = self.unplaced(share)
+        if share is None:
+            return pipe
+        placed = replanned(pipe, on_rank(pipe._node, share))
+        Binding(placed._node, posing_as(share), None)  # refuses a pipe that has no filter
+        return placed
+
+    def unplaced(self, share: Share | None) -> Pipe[Any]:
+        """The pipe as this rank's process would build it, with the options' stages added."""
+        pipe = self._called(share) if self._is_code else self._data
+        if self.shuffle is not None:
+            pipe = pipe.shuffle(seed=self.shuffle)
+        if not self._is_code:
+            # Only batches can even the ranks' steps.
+            uneven: Any = "allow" if (self.batch_size or 1) == 1 else None
+            pipe = pipe.sharding_filter(uneven=uneven) if share else pipe.unsharded()
+        if self._names and self._is_code:
+            pipe = replanned(pipe, Kept((pipe._node,), self._names))
+        return pipe.batch(self.batch_size) if self.batch_size else pipe
+
+    def ranks(self, world_size: int | None) -> list[Share]:
+        """All the job's; by default as many as the pipe itself says."""
+        total = world_size or self.pipe(None)._session.bound().ranks
+        return [Share(total, id) for id in range(total)]
+
+    @cached_property
+    def _is_code(self) -> bool:
+        return bool(_CODE.fullmatch(self.text)) and not os.path.exists(self.text)
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(name for names in self.columns for name in names.split(","))
+
+    @cached_property
+    def _reading(self) -> dict[str, Any]:
+        given = {"length": self.length, "dtype": self.dtype}
+        options = {name: value for name, value in given.items() if value is not None}
+        return options | named_values("--option", self.options)
+
+    @cached_property
+    def _data(self) -> Pipe[Any]:
+        from shardpipe.readers.suffix import read
+
+        if self.text.endswith(".py"):
+            raise ValueError(f"name the Pipe in that file, as in {self.text}:pipe")
+        columns: dict[str, Any] = {"columns": self._names} if self._names else {}
+        try:
+            return read(self.text, **self._reading, **columns)
+        except TypeError as error:
+            if "'length'" in str(error) and self.length is None:
+                error.add_note("(pass --length)")
+            raise
+
+    @cached_property
+    def _found(self) -> Any:
+        if self._reading:
+            raise click.UsageError("--length, --dtype and --option are for a data path")
+        place, _, name = self.text.rpartition(":")
+        sys.argv[1:] = []  # a script that parses its arguments must not see these
+        with _explained():
+            if place.endswith(".py"):
+                return attrgetter(name)(_import_file(place))
+            sys.path.insert(0, os.getcwd())
+            return pkgutil.resolve_name(self.text)
+
+    def _called(self, share: Share | None) -> Pipe[Any]:
+        found = self._found
+        if callable(found):
+            total, id = share or find_ranks().share
+            taken = inspect.signature(found).parameters
+            given = {k: v for k, v in {"rank": id, "world_size": total}.items() if k in taken}
+            # Two calls show whether it builds the same pipe each time. A stream may be used up.
+            key = id if "rank" in given else min(id, 1), total
+            if key not in self._built or not self._built[key]._node.indexed:
+                with _explained():
+                    self._built = {key: self._checked(found(**given))}
+            return self._built[key]
+        return self._checked(found)
+
+    def _checked(self, pipe: Any) -> Pipe[Any]:
+        if not isinstance(pipe, Pipe):
+            raise TypeError(f"{self.text} gives a {type(pipe).__name__}, not a Pipe")
+        return pipe
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+        if any(name.startswith("torch.distributed") for name in modules):
+            error.add_note(
+                "(there is no process group here: build the pipe in a function that needs none, "
+                "such as make(mesh=None), name that, and pass --world-size and --rank)"
+            )
+        raise
 
 
 def _import_file(path: str) -> ModuleType:

@@ -1,0 +1,1 @@
+"""Questions about a whole job, answered in one process."""

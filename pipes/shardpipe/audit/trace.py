@@ -1,0 +1,67 @@
+"""Following positions down an indexed plan, which calls no stage's `apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from shardpipe.block import Ints
+from shardpipe.node import At, Choice, Node, positions
+
+# The input taken at each node that has several. It names one source on all ranks and workers.
+Route: TypeAlias = tuple[int, ...]
+PIECE_ROWS = 2**15  # more would start torch's threads, which on a busy machine only spin
+
+
+class Branch(NamedTuple):
+    """What some outputs need of one input."""
+
+    number: int
+    at: At
+    owners: Callable[[Ints], Ints]  # from indexes into `at` to those of the outputs
+    grouped: bool  # whether an output may have several
+
+
+def branches(node: Node, at: At) -> Iterator[Branch]:
+    if not len(at.positions):
+        return
+    if isinstance(node, Choice):
+        which, chosen = node.choose(at)
+        order = which.astype(np.min_scalar_type(len(node.inputs))).argsort(kind="stable")
+        for number, rows in enumerate(np.split(order, np.bincount(which).cumsum()[:-1])):
+            if len(rows):
+                yield Branch(number, chosen.select(torch.from_numpy(rows)), rows.take, False)
+        return
+    for number, (own, offsets) in enumerate(node.locate(at)):
+        if offsets is None:
+            yield Branch(number, own, np.asarray, False)
+        elif len(own.positions):
+            yield Branch(number, own, partial(_owners, offsets), len(node.inputs) == 1)
+
+
+def _owners(offsets: Ints, rows: Ints) -> Ints:
+    return offsets.searchsorted(rows, "right") - 1
+
+
+def onward(node: Node, route: Route, number: int) -> Route:
+    return (*route, number) if len(node.inputs) > 1 else route
+
+
+def sources(node: Node, route: Route = (), label: str = "") -> Iterator[tuple[Route, str, Node]]:
+    """Each source with its name: the one that a mix gave it, or else its reader's."""
+    if not node.inputs:
+        yield route, label or repr(node).partition("(")[0], node
+    for number, source in enumerate(node.inputs):
+        own = label or (node.labels[number] if isinstance(node, Choice) else "")
+        yield from sources(source, onward(node, route, number), own)
+
+
+def pieces(node: Node, start: int, stop: int, epoch: int) -> Iterator[At]:
+    """These outputs, as many at a time as make tensor operations cheap."""
+    most = max(PIECE_ROWS // node.fan, 1)
+    for first in range(start, stop, most):
+        yield positions(first, min(first + most, stop), epoch)
