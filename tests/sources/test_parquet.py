@@ -85,10 +85,10 @@ def test_nulls_in_a_wide_table(tmp_path):
     assert batches[4]["c33"].tolist() == [32, -1, 34, 35, 36, 37, 38, 39]
 
 
-def test_a_long_integer_survives_a_dump(tmp_path, capsys):
+def test_a_long_integer_survives_a_dump(tmp_path, capfd):
     path = write(tmp_path / "a.parquet", id=[2**53 + 1, None, 5])
     main(["dump", str(path)], standalone_mode=False)
-    assert ids(map(json.loads, capsys.readouterr().out.splitlines())) == [2**53 + 1, None, 5]
+    assert ids(map(json.loads, capfd.readouterr().out.splitlines())) == [2**53 + 1, None, 5]
 
 
 def test_writing_to_a_batch_leaves_the_source_alone(tmp_path):
@@ -202,3 +202,11 @@ def test_damage_is_named_after_the_rows_before_it(tmp_path):
     with pytest.raises(OSError, match=r"(?s)CRC.*a\.parquet, row 20"):
         seen.extend(sp.read_parquet(path))
     assert ids(seen) == list(range(20))
+
+
+def test_lists_in_pieces_of_a_row_group(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardpipe.sources.blocks.PIECE_BYTES", 200)
+    lists = [None if i % 11 == 0 else [i] * (i % 4) for i in range(90)] + [[]] * 30
+    path = write(tmp_path / "a.parquet", 30, id=range(120), x=pa.array(lists, pa.list_(pa.int16())))
+    for row in sp.read_parquet(path, filters=[("id", "!=", 40)]).shuffle():
+        assert (None if row["x"] is None else row["x"].tolist()) == lists[row["id"]]

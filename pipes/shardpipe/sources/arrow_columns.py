@@ -154,10 +154,26 @@ def _has_null(value: Any) -> bool:
     return any(map(_has_null, value)) if isinstance(value, list) else value is None
 
 
-class Packing:
-    """Keeps a row's numbers side by side in one column, so that one cache miss fetches them all.
+def _relabelled(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Lists of numbers as strings of bytes, or back, sharing the values."""
+    to_bytes, (valid, ends, *_, data) = kind == pa.large_binary(), array.buffers()
+    item = (array.type if to_bytes else kind).value_type
+    offsets = np.frombuffer(ends, np.int64, array.offset + len(array) + 1)
+    if to_bytes:
+        offsets = (offsets + array.values.offset) * item.byte_width
+        buffers, children = [valid, pa.py_buffer(offsets), data or pa.py_buffer(b"")], None
+    else:
+        offsets = offsets // item.byte_width
+        buffers = [valid, pa.py_buffer(offsets)]
+        children = [pa.Array.from_buffers(item, int(offsets[-1]), [None, data])]
+    return pa.Array.from_buffers(kind, len(array), buffers, -1, array.offset, children)
 
-    A gather then costs the same for any number of such columns.
+
+class Packing:
+    """A form in which rows are quick to gather.
+
+    A row's numbers lie side by side in one column, so that one cache miss fetches them all. Lists
+    of numbers pass for bytes, which Arrow copies whole instead of one by one.
     """
 
     def __init__(self, schema: pa.Schema) -> None:
@@ -167,13 +183,28 @@ class Packing:
             numbers = []
         self._packed = [field.name for field in numbers]
         self._others = [name for name in self._names if name not in self._packed]
+        self._lists = {
+            field.name: field.type
+            for field in schema
+            if types.is_large_list(field.type)
+            and (types.is_integer(item := field.type.value_type) or types.is_floating(item))
+        }
         # Fields are named by number, and "nulls" has a bit for each.
         fields = [(str(i), field.type.to_pandas_dtype()) for i, field in enumerate(numbers)]
         self._record = np.dtype([("nulls", "u4", (-(-len(numbers) // 32),)), *fields])
 
     def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if not self._packed:
-            return batch
+        """The other columns, then a spare one for each list, then the numbers."""
+        columns, spares = batch.select(self._others).columns, []
+        for i, name in enumerate(self._others):
+            if name in self._lists:
+                holed = columns[i].values.null_count  # bytes have no place for those nulls
+                spares.append(columns[i] if holed else pa.nulls(len(batch), columns[i].type))
+                columns[i] = _relabelled(columns[i], pa.large_binary())
+        columns += spares + ([self._records(batch)] if self._packed else [])
+        return pa.record_batch(columns, [str(i) for i in range(len(columns))])
+
+    def _records(self, batch: pa.RecordBatch) -> pa.Array:
         width, arrays = self._record.itemsize, batch.select(self._packed).columns
         records = np.empty(len(batch), self._record)  # NumPy asks for huge pages, and Arrow not
         fields = [(records[str(i)], _numbers(array)) for i, array in enumerate(arrays)]
@@ -186,13 +217,17 @@ class Packing:
             if array.null_count:
                 records["nulls"][~_valid(array), i // 32] |= np.uint32(1 << i % 32)
         memory = pa.py_buffer(records.view(np.uint8))
-        packed = pa.Array.from_buffers(pa.binary(width), len(batch), [None, memory])
-        return pa.record_batch([*batch.select(self._others).columns, packed], [*self._others, ""])
+        return pa.Array.from_buffers(pa.binary(width), len(batch), [None, memory])
 
     def unpack(self, batch: pa.RecordBatch) -> Block:
-        columns = {name: to_block(batch.column(i)) for i, name in enumerate(self._others)}
+        arrays = dict(zip(self._others, rest := iter(batch.columns), strict=False))
+        for (name, kind), spare in zip(self._lists.items(), rest, strict=False):
+            arrays[name] = _relabelled(arrays[name], kind)
+            if spare.null_count < len(spare):
+                arrays[name] = pc.coalesce(spare, arrays[name])
+        columns = {name: to_block(array) for name, array in arrays.items()}
         if self._packed:
-            packed = batch.column(len(self._others))
+            packed = next(rest)
             start = packed.offset * self._record.itemsize
             records = np.frombuffer(packed.buffers()[1], self._record, len(batch), start)
             words = records["nulls"].T.copy()  # (words, rows)
