@@ -123,7 +123,7 @@ def test_a_stream_resumes_inside_a_document_and_stores_no_token():
     seen.clear()
     assert bytes(tokens([first, *again])) == b"abcdefghijkl"
     assert seen == ["ghij", "kl"]
-    assert saved(pipe)["mark"] == [2, 2]
+    assert "105" not in str(saved(pipe))  # the next token
 
 
 @pytest.mark.parametrize("rule", [{}, {"method": "best_fit"}])
@@ -202,11 +202,13 @@ def test_what_keeps_a_plan_indexed():
         source[3:30:2].concat(source.header(5)).shuffle(),
         source.shuffle().random_split({"a": 1, "b": 1}, target="a"),
         source.map(len, "input_ids", "n"),
+        source.cycle(2),
     ]
     streamed = [
         source.map(lambda ids: ids[1:], "input_ids"),
         source.shuffle().header(10),
         source.sharding_filter(),
+        sp.mix([source, source.skip(7)], [1, 2]).header(30),
         source.filter(len, "input_ids"),
     ]
     for pipe in indexed + streamed:

@@ -127,3 +127,11 @@ def test_a_line_that_does_not_parse_fails_or_is_skipped_in_its_turn(tmp_path):
     with pytest.raises(ValueError, match=r"a\.jsonl, line 4"):
         next(packs)
     assert tokens(source.skip_errors(1).pack(4)).tolist() == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_a_cache_makes_computed_tokens_indexed(tmp_path):
+    texts = sp.from_sequence(["abc", "de", "fghi"])
+    stored = texts.map(lambda text: {"input_ids": list(text.encode())}).cache(tmp_path / "c", "1")
+    pipe = stored.shuffle().pack(4)
+    assert len(pipe) == 3
+    assert bytes(sorted(tokens(pipe))) == b"abcdefghi"

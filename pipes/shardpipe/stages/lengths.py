@@ -19,10 +19,12 @@ from shardpipe.errors import Interrupted, add_context, each
 from shardpipe.node import At, Blocks, Node, Work, positions
 from shardpipe.pace import Pace
 from shardpipe.stages.columns import column
-from shardpipe.stages.combine import Concat
+from shardpipe.stages.combine import Concat, Cycle
+from shardpipe.stages.lanes import Lanes
+from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.rows import Map, SeededMap
-from shardpipe.stages.shuffle import Shuffle
+from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.cache import cached, shared
 from shardpipe.storage.mapped import map_file
@@ -72,7 +74,7 @@ def stored(node: Node, name: Hashable) -> bool:
         return not node.calls_user
     if isinstance(node, Shuffle) and not node.pinned:
         return False
-    picks = isinstance(node, Concat) or type(node).apply is Node.apply
+    picks = isinstance(node, Concat | Cycle | Lanes | Reindex | Shuffle | Slice | Split)
     return (picks or keeps(node, name)) and all(stored(source, name) for source in node.inputs)
 
 
