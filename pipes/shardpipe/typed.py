@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from types import NoneType
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
+from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join, offsets_of
 from shardpipe.nullable import Nullable
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -22,22 +23,38 @@ _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
 def typed(block: Block) -> Block:
     """The same rows with the same types, in columns wherever they are alike.
 
-    What stays in `Objects` is text, bytes, None, and whatever no block can make again.
+    What stays in `Objects` is text, bytes, None, and whatever no block can make again. The parts
+    of a `Mixed` may be of one form, which `join` does not expect: `rebuilt` merges them.
     """
-    return rebuilt(block, _typed)
+    return rebuilt(block, _typed, Mixed)
 
 
-def rebuilt(block: Block, leaf: Callable[[list[Any]], Block]) -> Block:
+def places(which: Ints) -> Ints:
+    """Where each row is among the rows of all parts, end to end."""
+    return which.argsort(kind="stable").argsort()
+
+
+def interleaved(parts: Sequence[Block], which: Ints) -> Block:
+    """Row i is the next row of part `which[i]`."""
+    return join(parts) if (which[1:] >= which[:-1]).all() else join(parts).take(places(which))
+
+
+def rebuilt(
+    block: Block,
+    leaf: Callable[[list[Any]], Block],
+    mixed: Callable[[Sequence[Block], Ints], Block] = interleaved,
+) -> Block:
     """The block with `leaf(rows)` for each part of it that holds objects."""
+    inner = partial(rebuilt, leaf=leaf, mixed=mixed)
     match block:
         case Dense():
             return block
         case Columns():
-            return Columns({k: rebuilt(c, leaf) for k, c in block.columns.items()}, block.kind)
+            return Columns({k: inner(c) for k, c in block.columns.items()}, block.kind)
         case Ragged() | Nullable():
-            return replace(block, values=rebuilt(block.values, leaf))
+            return replace(block, values=inner(block.values))
         case Mixed():
-            return Mixed([rebuilt(part, leaf) for part in block.parts], block.which)
+            return mixed(list(map(inner, block.parts)), block.which)
     return leaf(block.rows())
 
 
@@ -116,15 +133,3 @@ def numbers(tensor: Tensor) -> np.ndarray[Any, Any]:
     if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double):
         tensor = tensor.float()
     return on_host(tensor).numpy()
-
-
-def leaves(block: Block) -> Iterator[Block]:
-    """The parts of a block that hold its values."""
-    match block:
-        case Columns() | Mixed():
-            for part in block.parts if isinstance(block, Mixed) else block.columns.values():
-                yield from leaves(part)
-        case Ragged() | Nullable():
-            yield from leaves(block.values)
-        case _:
-            yield block

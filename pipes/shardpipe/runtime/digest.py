@@ -16,16 +16,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.index import Layout
 from shardpipe.node import Node
 from shardpipe.runtime.session import Session
-from shardpipe.sources.iterable import FromIterable
 from shardpipe.stages.device import Move
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import Unsharded
 from shardpipe.typed import on_host
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
-_PLACES = "inputs", "site", "target"  # fields that say where a stage is, or runs
+# Fields of nodes that shape no output. One that is missing here costs a rebuild, never old rows.
+_UNSEEN = (
+    *("inputs", "site", "target", "threads", "limit"),  # where and how it runs
+    *("given", "peers", "by_hand"),  # which rank runs it
+    *("learned", "tables", "schedule", "stores", "passes", "first_state"),  # what it remembers
+)
 _STEP_BYTES = 2**24
 
 
@@ -43,21 +48,17 @@ def described(node: Node) -> Any:
         return described(node.input)
     if not node.inputs and (version := node.version) is not None:
         return node.identity, version
-    options: Any = None
-    if isinstance(node, FromIterable):
-        options = node.items
-    elif not node.inputs or node.one_to_one:
-        options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
+    options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
     return list(map(described, node.inputs)), repr(node), node.identity, node.memo(), options
 
 
 def _fields(node: Node) -> Iterator[tuple[str, Any]]:
     names = (field.name for field in dataclasses.fields(node))
-    return ((name, getattr(node, name)) for name in names if name not in _PLACES)
+    return ((name, getattr(node, name)) for name in names if name not in _UNSEEN)
 
 
 def _is_function(node: Node, value: Any) -> bool:
-    return bool(node.inputs) and callable(value) and not hasattr(value, "stride")  # a Layout
+    return bool(node.inputs) and callable(value) and not isinstance(value, Layout)
 
 
 def code_of(plan: Node) -> Any:
@@ -151,22 +152,16 @@ def _contents(value: Any) -> Any:
         return value.items()
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
-    if isinstance(value, Session):  # of a pipe that is another's source
-        return [described(value.plan)]
+    if isinstance(value, Node | Session):  # a source that wraps another, or a pipe
+        return [described(value if isinstance(value, Node) else value.plan)]
     if isinstance(value, type | FunctionType | ModuleType):
         return [value.__name__]
     if isinstance(value, GeneratorType):
         frame = value.gi_frame
         return [value.__qualname__, frame and dict(frame.f_locals)]
-    if isinstance(value, io.IOBase | os.PathLike):
-        with suppress(AttributeError, OSError):
-            status = os.stat(value.fileno() if isinstance(value, io.IOBase) else value)
-            return [
-                str(getattr(value, "name", "")),
-                repr(value),
-                status.st_size,
-                status.st_mtime_ns,
-            ]
+    name = getattr(value, "name", None) if isinstance(value, io.IOBase) else value
+    if isinstance(name, str | os.PathLike) and os.path.isfile(name):
+        return [os.path.abspath(name), os.path.getsize(name), os.stat(name).st_mtime_ns]
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # a lock or a connection, or whatever else refuses

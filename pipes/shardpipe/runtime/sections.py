@@ -10,14 +10,19 @@ from contextvars import copy_context
 from dataclasses import field
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark, joined
+from shardpipe.errors import add_context
 from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, stage
 from shardpipe.runtime import flow
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.progress import progress_bar
 from shardpipe.runtime.topology import NESTED
+from shardpipe.stages.device import delivered
+
+T = TypeVar("T")
 
 
 @stage
@@ -61,7 +66,8 @@ def running(plan: Node, epoch: int) -> Iterator[Callable[[Mark], Iterator[Chunk]
             stack.callback(bar.close)
 
         def chunks(mark: Mark) -> Iterator[Chunk]:
-            for chunk in iter(partial(context.run, next, run.open(plan, mark), None), None):
+            pulled = iter(partial(context.run, next, run.open(plan, mark), None), None)
+            for chunk in delivered((chunk for chunk in pulled), plan):
                 yield chunk
                 if bar is not None:
                     bar.update(len(chunk))
@@ -69,8 +75,21 @@ def running(plan: Node, epoch: int) -> Iterator[Callable[[Mark], Iterator[Chunk]
         yield chunks
 
 
-def gathered(chunks: Iterable[Chunk], nbytes: int) -> Iterator[Chunk]:
-    """Small chunks joined, since a conversion costs as much for one row as for a thousand."""
+def converted(
+    chunks: Iterable[Chunk], convert: Callable[[Block], T], nbytes: int, doing: str
+) -> Iterator[T]:
+    """`convert` on about `nbytes` of rows at a time. An error names the first bad row."""
+    for chunk in _gathered(chunks, nbytes):
+        try:
+            result = convert(chunk.block)
+        except Exception as error:
+            place = chunk.where(_culprit(chunk.block, convert))
+            add_context(error, f"in {doing}, on {place}" if place else f"in {doing}")
+            raise
+        yield result
+
+
+def _gathered(chunks: Iterable[Chunk], nbytes: int) -> Iterator[Chunk]:
     waiting, weight = [], 0
     for chunk in chunks:
         waiting.append(chunk)
@@ -81,12 +100,11 @@ def gathered(chunks: Iterable[Chunk], nbytes: int) -> Iterator[Chunk]:
         yield joined(waiting)
 
 
-def culprit(chunk: Chunk, convert: Callable[..., object]) -> int:
-    """The first row at which `convert`, which fails on the whole block, begins to."""
-    good, bad = 0, len(chunk)
+def _culprit(block: Block, convert: Callable[[Block], object]) -> int:
+    good, bad = 0, len(block)
     while bad - good > 1:
         try:
-            convert(chunk.block.cut(0, middle := (good + bad) // 2))
+            convert(block.cut(0, middle := (good + bad) // 2))
             good = middle
         except Exception:
             bad = middle

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from shardpipe.block import Block, Columns, Dense, Mixed, Ragged
-from shardpipe.typed import numbers, typed
+from shardpipe.typed import numbers, places, typed
 from shardpipe.writers.sink import Sink, chosen
 
 
@@ -35,7 +35,7 @@ def _array(block: Block) -> NDArray[Any]:
             parts = list(map(_array, block.parts))
             for part in parts:
                 _check_alike(parts[0], part)
-            return np.concatenate(parts)[block.which.argsort(kind="stable").argsort()]
+            return np.concatenate(parts)[places(block.which)]
     arrays = list(map(_numeric, block.rows()))
     for array in arrays:
         _check_alike(arrays[0][None], array[None])
@@ -100,7 +100,8 @@ class Tokens(Sink):
         self, handle: BinaryIO, *, column: Hashable = None, dtype: DTypeLike = "uint16"
     ) -> None:
         super().__init__(handle)
-        self._column, self._dtype = column, np.dtype(dtype)
+        self._column = column
+        self._dtype: np.dtype[Any] = np.dtype(dtype)
         if self._dtype.kind not in "iu":
             raise ValueError(f'tokens need an integer dtype such as "uint32", got {dtype!r}')
 

@@ -22,10 +22,10 @@ from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged
 from shardpipe.errors import add_context
 from shardpipe.nullable import Nullable
 from shardpipe.sources.memory import block_of
-from shardpipe.typed import numbers, split, typed
+from shardpipe.typed import numbers, places, split, typed
 from shardpipe.writers.sink import named
 
-TEXTS = {str: pa.large_string(), bytes: pa.large_binary()}
+TEXTS: dict[type, pa.DataType] = {str: pa.large_string(), bytes: pa.large_binary()}
 _TIMES = datetime.date, datetime.time, datetime.timedelta
 
 
@@ -50,7 +50,7 @@ def to_arrow(block: Block) -> pa.Array:
             parts = list(map(to_arrow, block.parts))
             kind = reduce(merged, (part.type for part in parts))
             whole = pa.concat_arrays([conformed(part, kind) for part in parts])
-            return whole.take(block.which.argsort(kind="stable").argsort())
+            return whole.take(places(block.which))
     values = block.rows()
     kinds = set(map(type, values)) - {NoneType}
     if not kinds:
@@ -131,7 +131,7 @@ def _simpler(value: Any) -> Any:
         block = block_of(np.array(value, subok=True))
         return block.tensor if isinstance(block, Dense) else block.rows()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gG":
-        return value[()] if value.dtype.kind in "mM" else value.item()
+        return np.asarray(value)[()] if value.dtype.kind in "mM" else value.item()
     if isinstance(value, Mapping) or hasattr(value, "_fields"):
         return dict(named(value))
     if dataclasses.is_dataclass(value):
@@ -140,6 +140,7 @@ def _simpler(value: Any) -> Any:
         return str.__str__(os.fsdecode(value))
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(memoryview(value))
+    kind: Any
     for kind in int, float, list, tuple:
         if isinstance(value, kind):
             return kind(value)

@@ -54,7 +54,7 @@ class Csv(Sink):
                 return text
             value = text
         escape = "'" if self._escape and _FORMULA.match(value) else ""
-        return '"' + escape + value.replace('"', '""') + '"'
+        return '"{}{}"'.format(escape, value.replace('"', '""'))
 
     def adopt(self, known: bytes) -> None:
         self._names = dict.fromkeys(json.loads(known))

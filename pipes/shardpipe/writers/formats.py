@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardpipe.chunk import Chunk
-from shardpipe.errors import add_context
-from shardpipe.runtime.sections import culprit, drafted, gathered, synced
+from shardpipe.runtime.sections import converted, drafted, synced
 from shardpipe.storage.streams import _ZSTD, COMPRESSIONS
 from shardpipe.writers.sink import Sink
 
@@ -72,13 +71,7 @@ class Target:
             sink = stack.enter_context(closing(self._kind(out, **self.options)))
             if known:
                 sink.adopt(known)
-            for chunk in gathered(chunks, _GATHERED_BYTES):
-                try:
-                    encoded = sink.encode(chunk.block)
-                except Exception as error:
-                    place = chunk.where(culprit(chunk, sink.encode))
-                    add_context(error, f"in writing {self.path}" + f", on {place}" * bool(place))
-                    raise
+            for encoded in converted(chunks, sink.encode, _GATHERED_BYTES, f"writing {self.path}"):
                 sink.put(encoded)
             sink.finish()
         synced(handle)

@@ -26,7 +26,7 @@ from shardpipe.nullable import Nullable
 from shardpipe.typed import numbers
 from shardpipe.writers.sink import Sink
 
-_AS_THEY_ARE = frozenset({str, int, bool, NoneType})
+_AS_THEY_ARE: frozenset[type] = frozenset({str, int, bool, NoneType})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SIMPLE_NAME = re.compile(r"[ !#-\[\]-~]+")  # msgspec refuses a field name that needs escapes
 _ENCODER = msgspec.json.Encoder(decimal_format="number")

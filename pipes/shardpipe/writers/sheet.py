@@ -88,7 +88,7 @@ def _images(value: Any, grey: bool) -> Iterator[Image.Image]:
 
 
 def _bytes(array: Any) -> Any:
-    """Values within 0 to 1 keep their brightness; others, such as normalised ones, are stretched."""
+    """Values within 0 to 1 keep their brightness; others are stretched to that range."""
     if array.dtype == np.uint8:
         return array
     array = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)

@@ -48,8 +48,12 @@ class _Table(Sink):
         self._written: pa.DataType = None  # the type that the writer was opened with
         self._thread = ThreadPoolExecutor(1, "shardpipe-write")  # Arrow lets go of the GIL
         self._busy: Future[None] | None = None
-        with pa.BufferOutputStream() as nowhere:  # so that a bad option fails before any work
-            self._open(nowhere, pa.schema([])).close()
+        try:  # so that it fails before any work
+            self._open(pa.MockOutputStream(), pa.schema([])).close()
+        except (pa.ArrowException, ValueError):
+            raise ValueError(
+                f'this format has no compression {compression!r}; try "zstd"'
+            ) from None
 
     @abstractmethod
     def _open(self, handle: Any, schema: pa.Schema) -> Any: ...

@@ -1,0 +1,128 @@
+"""`cache`: running a plan once into a folder, by whichever processes come.
+
+They share the work by locks on its parts, which a kill gives up. The manifest appears last.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from shardpipe.chunk import Chunk
+from shardpipe.errors import integer
+from shardpipe.node import ENDLESS, Node
+from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.digest import described, digest
+from shardpipe.runtime.keep import KeptRows, KeptStream
+from shardpipe.runtime.sections import Cutter, Section, converted, drafted, running, save, synced
+from shardpipe.runtime.topology import Ranks, find_ranks
+from shardpipe.sources.cached import FORMAT, MANIFEST, Folder, ReadCache, part_path
+from shardpipe.stages.expand import Expanding
+from shardpipe.stages.sharding import WHOLE
+from shardpipe.writers.pieces import encoded, write_piece
+
+_MOST_PARTS = 256
+_FEWEST_ROWS = 64  # of the source, in a part
+_PIECE_BYTES = 2**25
+_PART_BYTES = 2**28  # of a stream that cannot be shared out
+
+
+def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
+    if not isinstance(key, str) or not key:
+        raise TypeError(f'cache(key) must be text that names the functions, as "v1", got {key!r}')
+    if "://" in os.fspath(path):
+        raise ValueError("cache(path) must be a local folder, or one that all ranks have mounted")
+    if not node.settled:
+        late = next(each for each in node.walk() if not each.settled)
+        raise ValueError(
+            f"a cache holds the rows of all ranks, so {late!r} at {late.site} must come after "
+            "cache(); the ranks share the work of building it by themselves"
+        )
+    plan = Binding(node, lambda: Ranks(WHOLE, "cache", False), None).plan
+    if plan.size == ENDLESS:
+        raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
+    folder = Path(path).expanduser().absolute() / digest(FORMAT, key, described(node))
+    if not (folder / MANIFEST).exists():
+        (folder / "locks").mkdir(parents=True, exist_ok=True)
+        sectioned = _sectioned(plan)
+        parts = _shared(*sectioned, folder) if sectioned else _in_turn(plan, folder)
+        with _lock(folder, "all"):
+            if not (folder / MANIFEST).exists():
+                sizes = [part_path(folder, number).stat().st_size for number in range(parts)]
+                manifest = {"format": FORMAT, "key": key, "sizes": sizes}
+                save(folder / MANIFEST, json.dumps(manifest).encode())
+    return ReadCache((), Folder(folder), key, digest(node.order())[:12])
+
+
+def _lock(folder: Path, name: object) -> FileLock:
+    return FileLock(folder / "locks" / str(name))
+
+
+def _sectioned(node: Node) -> tuple[Node, Section] | None:
+    """The plan over a section of its indexed part, if each row there makes its outputs alone."""
+    if node.indexed:
+        return (section := Section((node,))), section
+    inner = _sectioned(node.input) if node.one_to_one or isinstance(node, Expanding) else None
+    return inner and (node.on(inner[0]), inner[1])
+
+
+def _shared(plan: Node, section: Section, folder: Path) -> int:
+    size = section.input.size or 0
+    rows = max(-(-size // _MOST_PARTS), -(-_FEWEST_ROWS // section.input.fan))
+    parts, share = -(-size // rows), find_ranks().share
+    # Ranks start far apart, so that each reads a run of the source.
+    first = parts * share.id // share.total
+    with running(plan, 0) as chunks:
+        for timeout in 0, -1:  # then wait for others' parts, and do those of any that died
+            for number in (*range(first, parts), *range(first)):
+                if (path := part_path(folder, number)).exists():
+                    continue
+                try:
+                    turn = _lock(folder, number).acquire(timeout)
+                except Timeout:
+                    continue
+                with turn:
+                    if not path.exists():
+                        section.bounds[:] = number * rows, (number + 1) * rows
+                        with drafted(path) as (draft, handle):
+                            _fill(handle, chunks(None))
+                            draft.replace(path)
+    return parts
+
+
+def _in_turn(plan: Node, folder: Path) -> int:
+    """One process at a time goes on from the mark after the last part."""
+    with running(plan, 0) as chunks, _lock(folder, "stream"):
+        cutter, after = None, {"mark": None, "ended": False}
+        for number in count():
+            if after["ended"]:
+                break
+            path = part_path(folder, number)
+            note = path.with_suffix(".json")
+            if not cutter and path.exists():
+                after = json.loads(note.read_bytes())
+                continue
+            cutter = cutter or Cutter(chunks(after["mark"]))
+            with drafted(path) as (draft, handle):
+                _fill(handle, cutter.take(nbytes=_PART_BYTES))
+                after = {"mark": cutter.mark(), "ended": cutter.ended}
+                save(note, json.dumps(after).encode())
+                draft.replace(path)
+    return number
+
+
+def _fill(handle: BinaryIO, chunks: Iterable[Chunk]) -> None:
+    for piece in converted(chunks, encoded, _PIECE_BYTES, "cache()"):
+        write_piece(handle, piece)
+    synced(handle)
+
+
+def kept_in_memory(node: Node, size: int | None) -> Node:
+    limit = ENDLESS if size is None else integer(size, "in_memory_cache(size)", 0) * 2**20
+    return (KeptRows if node.indexed else KeptStream)((node,), limit)

@@ -1,0 +1,226 @@
+"""`in_memory_cache`. Its input always runs as in epoch 0, so kept rows and new ones agree."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import field
+from functools import cached_property, partial
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.block import Block, Ints, Objects, join, offsets_of
+from shardpipe.chunk import Chunk, Mark
+from shardpipe.errors import Interrupted, Where
+from shardpipe.index.hashing import extend
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Work, stage
+from shardpipe.runtime.locate import locate
+from shardpipe.typed import interleaved, rebuilt, typed
+
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, NoneType})
+_MERGED_BYTES = 2**26
+
+
+def _copied(block: Block, rows: Ints) -> Block:
+    """Rows that share nothing with the block, so that whoever changes them changes no epoch."""
+
+    def leaf(items: list[Any]) -> Block:
+        shared = _IMMUTABLE.issuperset(map(type, items))
+        return Objects(items if shared else list(map(copy.deepcopy, items)))
+
+    return rebuilt(block.take(rows), leaf)
+
+
+def _whole(block: Block) -> Block:
+    return _copied(block, np.arange(len(block)))
+
+
+class _Stores(dict[Hashable, Any]):
+    """Shared by a node's copies, and left out of pickles."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Stores, ()
+
+
+@stage
+class _Kept(Node):
+    limit: int  # bytes
+    stores: _Stores = field(default_factory=_Stores)
+
+    def __post_init__(self) -> None:
+        if self.input.size == ENDLESS:
+            raise ValueError("in_memory_cache needs a pipe that ends; put it before cycle()")
+
+    @property
+    def identity(self) -> str:
+        return "in_memory_cache()"
+
+    @cached_property
+    def _variant(self) -> Hashable:
+        """Binding to another rank or worker makes other rows."""
+        return tuple((repr(node), node.identity, node.size) for node in self.input.walk())
+
+    def _store(self, make: Callable[[], Any]) -> Any:
+        if (key := (os.getpid(), self._variant)) not in self.stores:
+            self.stores.setdefault(key, make())
+        return self.stores[key]
+
+
+class _Rows:
+    """Rows in the order of their arrival, in blocks that merge as they grow."""
+
+    def __init__(self, size: int) -> None:
+        self.slots = np.zeros(size, np.int64)  # by position: 1 + its place here, or 0
+        self._blocks: list[Block] = []
+        self._weights: list[int] = []
+        self._starts = [0]
+        self.weight = 0
+        self._lock = threading.Lock()
+
+    def add(self, positions: Ints, block: Block, limit: int) -> None:
+        with self._lock:
+            new = np.flatnonzero(self.slots[positions] == 0)
+            if not len(new) or self.weight >= limit:
+                return
+            block = _copied(typed(block), new)
+            self.weight += (weight := block.nbytes())
+            if self.weight > limit:
+                return
+            blocks, weights, starts = self._blocks, self._weights, self._starts
+            blocks.append(block)
+            weights.append(weight)
+            starts.append(starts[-1] + len(new))
+            self.slots[positions[new]] = np.arange(starts[-2], starts[-1]) + 1
+            while len(blocks) > 1 and weights[-2] <= 2 * weights[-1] < _MERGED_BYTES:
+                blocks[-2:], weights[-2:] = [join(blocks[-2:])], [sum(weights[-2:])]
+                del starts[-2]
+
+    def get(self, positions: Ints) -> Block:
+        with self._lock:
+            blocks, starts = list(self._blocks), np.array(self._starts)
+        slots = self.slots[positions] - 1
+        owners = starts.searchsorted(slots, "right") - 1
+        parts = [_copied(blocks[i], slots[owners == i] - starts[i]) for i in np.unique(owners)]
+        return interleaved(parts, owners)
+
+
+@stage
+class KeptRows(_Kept):
+    """It pulls only the rows that it lacks."""
+
+    reads_positions = True
+
+    @cached_property
+    def borders(self) -> Ints | None:
+        return self.input.borders
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        return self.input.blocks
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.input.lanes
+
+    @property
+    def _rows(self) -> _Rows:
+        return self._store(partial(_Rows, self.size or 0))  # type: ignore[no-any-return]
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        positions = at.positions.numpy()
+        lacking = self._rows.slots[positions] == 0
+        return [Pull(At(torch.from_numpy(positions[lacking]), 0), offsets_of(lacking))]
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        rows, positions, offsets = self._rows, work.at.positions.numpy(), work.offsets[0]
+        assert offsets is not None
+        fresh, parts = np.diff(offsets) > 0, [blocks[0]]
+        if fresh.any():
+            rows.add(positions[fresh], parts[0], self.limit)
+        if not fresh.all():
+            kept = positions[~fresh]
+            # A pool's process lacks what the process that located the rows has.
+            parts.append(rows.get(kept) if rows.slots[kept].all() else self._again(kept))
+        return interleaved(parts, (~fresh).astype(np.int64))
+
+    def _again(self, positions: Ints) -> Block:
+        block, _, failure = locate(self.input, At(torch.from_numpy(positions), 0)).run()
+        if failure:
+            raise Interrupted(Objects([]), failure.error)
+        self._rows.add(positions, block, self.limit)
+        return block
+
+
+class _Run(NamedTuple):
+    """A chunk, with nothing that holds on to its input."""
+
+    start: int
+    block: Block
+    keys: Tensor
+    before: Mark
+    after: Mark
+
+
+class _Runs:
+    """The start of a stream, or all of it."""
+
+    def __init__(self) -> None:
+        self.runs: list[_Run] = []
+        self.count = self.weight = 0
+        self.ended = False
+
+
+@stage
+class KeptStream(_Kept):
+    """A mark is the outputs used, and an earlier mark of the input with the outputs before it."""
+
+    streams = True
+
+    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+        used, start, inner = mark or (0, 0, None)
+        for run in self._runs(flow, start, inner):
+            marks = partial(_mark, run.start, run.before)
+            keys = partial(_keys, run.keys, flow.epoch)
+            chunk = Chunk(run.block, marks, partial(_where, run.start), keys)
+            if (skip := max(used - run.start, 0)) < len(chunk):
+                yield chunk.cut(skip, len(chunk))
+
+    def _runs(self, flow: Flow, start: int, mark: Mark) -> Iterator[_Run]:
+        kept: _Runs = self._store(_Runs)
+        for run in kept.runs:
+            if run.start + len(run.block) > start:
+                yield run._replace(block=_whole(run.block))
+                start, mark = run.start + len(run.block), run.after
+        if kept.ended:
+            return
+        for chunk in flow.open(self.input, mark, 0):
+            run = _Run(start, chunk.block, chunk.keys(), mark, chunk.mark(len(chunk)))
+            if start == kept.count and kept.weight < self.limit:
+                block = _whole(typed(chunk.block))
+                kept.weight += block.nbytes() + run.keys.nbytes
+                if kept.weight <= self.limit:
+                    kept.runs.append(run._replace(block=block))
+                    kept.count += len(chunk)
+            start, mark = start + len(chunk), run.after
+            yield run
+        kept.ended = start == kept.count
+
+
+def _mark(start: int, before: Mark, count: int) -> Mark:
+    return [start + count, start, before]
+
+
+def _keys(keys: Tensor, epoch: int) -> Tensor:
+    return torch.as_tensor(extend(keys, epoch))
+
+
+def _where(start: int, row: int) -> str:
+    return Where.of(
+        f"output {start + row} of in_memory_cache", "in_memory_cache", None, start + row
+    )
