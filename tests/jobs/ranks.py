@@ -10,10 +10,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
+from jobs.parts import checkpointed
 
 
 def training():
@@ -80,18 +82,9 @@ def two_ranks(seen, folder):
     pipe = training()
     pipe.load_state_dict(json.loads((folder / "state.json").read_text()))
     seen["resumed"] = [lockstep(pipe), lockstep(pipe)]
-
-    from accelerate import Accelerator
-
-    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    accelerator = Accelerator(cpu=True)
-
-    def prepared(pipe):
-        batches = accelerator.prepare(DataLoader(pipe, batch_size=2))
-        return [row for batch in batches for row in batch.tolist()]
-
-    seen["accelerate"] = refusal(lambda: list(sp.arange(16).sharding_filter()))
-    seen["prepared"] = prepared(sp.arange(16).unsharded())
+    pipes = {kind: checkpointed(kind) for kind in ("indexed", "streamed")}
+    dcp.load(pipes, checkpoint_id=folder / "checkpoint")
+    seen["loaded"] = {kind: list(pipe) for kind, pipe in pipes.items()}
 
 
 def four_ranks(seen, folder):
@@ -103,6 +96,12 @@ def four_ranks(seen, folder):
     lockstep(pipe)
     seen["stopped"] = lockstep(itertools.islice(pipe, 2))
     seen["state"] = pipe.state_dict()
+    pipes = {kind: checkpointed(kind, mesh=mesh["dp"]) for kind in ("indexed", "streamed")}
+    seen["saved"] = {kind: list(itertools.islice(pipe, 3)) for kind, pipe in pipes.items()}
+    dcp.async_save(pipes, checkpoint_id=folder / "checkpoint").result()
+    for name, axis in ("by mesh", "tp"), ("in a mesh", "dp"):
+        pipe = sp.arange(8).shuffle(seed=mesh.get_local_rank(axis)).sharding_filter(mesh=mesh["dp"])
+        seen[f"other seed {name}"] = refusal(iter(pipe).__next__)
 
 
 def main(folder):

@@ -1,29 +1,14 @@
 """Real torchrun jobs on loopback: four ranks save a state, and two go on from it."""
 
 import json
-import os
 import re
-import socket
-import sys
 from itertools import chain
-from pathlib import Path
 
 import pytest
 
 import shardpipe as sp
-from jobs.parts import python
-
-JOB = Path(__file__).parents[1] / "jobs" / "ranks.py"
-
-
-def torchrun(ranks, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    python("-m", "torch.distributed.run", *options, JOB, folder, env=env)
-    reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-    return {name: [report[name] for report in reports] for name in reports[0]}
+from jobs.parts import checkpointed, torchrun
+from reference import leaves
 
 
 def global_batches(ranks):
@@ -69,7 +54,7 @@ def test_a_job_of_four_ranks_and_its_resume_on_two(tmp_path):
     whole = sp.arange(50).shuffle(seed=7)
     _, second, third = (list(whole) for _ in range(3))
 
-    four = torchrun(4, tmp_path)
+    four = torchrun("ranks", 4, tmp_path)
     check_any_job(four, 4)
     assert four["mesh"] == [[0, 2, 4, 6]] * 2 + [[1, 3, 5, 7]] * 2
     assert all(re.match(r'ValueError.*mesh\["dp"\]', error) for error in four["whole mesh"])
@@ -77,7 +62,7 @@ def test_a_job_of_four_ranks_and_its_resume_on_two(tmp_path):
     assert four["state"] == four["state"][:1] * 4
 
     (tmp_path / "state.json").write_text(json.dumps(four["state"][0]))
-    two = torchrun(2, tmp_path)
+    two = torchrun("ranks", 2, tmp_path)
     check_any_job(two, 2)
     assert two["spawned"] == two["group"]
     epochs = zip(*two["resumed"], strict=True)
@@ -92,9 +77,12 @@ def test_a_job_of_four_ranks_and_its_resume_on_two(tmp_path):
         "RuntimeError",
         "ZeroDivisionError",
     ]
-    for error in two["accelerate"]:
-        assert re.match(r"RuntimeError: Accelerate.*unsharded\(\).*rank=", error)
-    assert sorted(chain(*two["prepared"])) == list(range(16))
+    for kind in "indexed", "streamed":
+        before = [seen[kind] for seen in four["saved"]][::2]  # the other two are their replicas
+        rows = leaves([before, [seen[kind] for seen in two["loaded"]]])
+        assert sorted(rows) == sorted(leaves(list(checkpointed(kind))))
+    assert four["other seed by mesh"] == ["no error"] * 4
+    assert sum("disagree" in result for result in four["other seed in a mesh"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ _NEEDLESS = {"persistent_workers", "in_order", "snapshot_every_n_steps", "genera
 class Loader(StatefulDataLoader):  # type: ignore[misc]
     """Its dataset has the processes. Trainers rebuild loaders, so it keeps the base's arguments."""
 
+    dataset: Pipe[Any]
+
     def __iter__(self) -> Iterator[Any]:
         if not self.pin_memory:
             return iter(self.dataset)

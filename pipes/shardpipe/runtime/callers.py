@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_DCP = "torch.distributed.checkpoint"
+_DCP, _LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:
@@ -23,7 +23,7 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith("shardpipe."):
-            yield module.replace("pytorch_lightning", "lightning.pytorch"), frame
+            yield module.replace("pytorch_lightning", _LIGHTNING), frame
         frame = frame.f_back
 
 
@@ -57,9 +57,18 @@ def split_by_accelerate() -> bool:
 
 def read_ahead() -> bool:
     """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
-    found = _locals("lightning.pytorch.loops.fetchers", "__next__")
+    found = _locals(f"{_LIGHTNING}.loops.fetchers", "__next__")
     fetcher: Any = found and found["self"]
     return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
+
+
+def lightnings_epoch() -> int:
+    """The epoch that Lightning is opening its training loaders for, or 0."""
+    fit = _locals(f"{_LIGHTNING}.loops.fit_loop", "run")
+    opening = _locals(f"{_LIGHTNING}.utilities.combined_loader", "__iter__")
+    if not (fit and opening) or fit["self"].trainer.validating:
+        return 0
+    return int(fit["self"].epoch_progress.current.processed)
 
 
 class Saver(NamedTuple):
@@ -75,7 +84,7 @@ def saver() -> Saver | None:
         return Saver(False)
     if call := _locals(f"{_DCP}.state_dict_saver", "save", "async_save"):
         return Saver(not call.get("no_dist"), call.get("process_group"))
-    if _locals("lightning.pytorch.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
-        fit = _locals("lightning.pytorch.loops.fit_loop", "on_save_checkpoint")
+    if _locals(f"{_LIGHTNING}.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
+        fit = _locals(f"{_LIGHTNING}.loops.fit_loop", "on_save_checkpoint")
         return Saver(True, None, bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch))
-    return None
+    return Saver(True) if _locals("lightning.fabric.fabric", "save") else None

@@ -25,7 +25,9 @@ def shared(plan: Node) -> bool:
 
 
 def may_differ(plan: Node) -> bool:
-    return not shared(plan) or any(node.uneven == "allow" for node in rank_filters(plan))
+    """Whether ranks could have different states: all but those that keep step in one order."""
+    filters = rank_filters(plan)
+    return not (filters and shared(plan)) or any(node.uneven == "allow" for node in filters)
 
 
 def gathered(record: Record, share: Share | None, group: Any) -> Record:

@@ -144,6 +144,7 @@ class Ledger:
         self._opened = self._begun = 0
         self._own: dict[int, Place] = {}
         self.latest: Pass | None = None  # the pass that delivered last here, if nothing came since
+        self._steered = False
         _ledgers[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -212,13 +213,17 @@ class Ledger:
 
     def put(self, place: Place) -> None:
         """Set where the next pass starts; in a worker, only that worker's."""
-        self.latest = None
+        self.latest, self._steered = None, True
         with self._edit() as entry:
             if self._claim(0):
                 self._own, place = {self._opened + 1: place}, Place(place.epoch + 1)
             else:
                 entry.by_workers = False
             entry.coming = place
+
+    @property
+    def untouched(self) -> bool:
+        return not self._steered and self.peek() == Place()
 
     @property
     def left_to_workers(self) -> bool:

@@ -18,6 +18,7 @@ from shardpipe.runtime.locate import locate
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.resize import ready_for, with_legs
 from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
+from shardpipe.runtime.task import Outcome
 from shardpipe.runtime.topology import Ranks, nested
 from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
@@ -41,7 +42,8 @@ class Pass:
         self.start, self.worker = start, worker if worker and worker.total > 1 else None
         self.mark: Callable[[int], Mark] | None = None
         self.used, self._rows = 0, rows
-        self.before = self.mark, self.used  # as they were at the end of the previous chunk
+        # Those two at the end of the previous chunk.
+        self.before: tuple[Callable[[int], Mark] | None, int] = None, 0
         self.held = False  # whether the consumer has yet to use the latest output
         self.ended = False
 
@@ -112,7 +114,8 @@ class Pass:
 
 def fetch(plan: Node, at: At) -> Block:
     """Some outputs of a bound, prepared and indexed plan, outside any pass."""
-    block, _, failure = nested()(locate(plan, at).run)
+    outcome: Outcome = nested()(locate(plan, at).run)
+    block, _, failure = outcome
     if isinstance(block, Holed):
         if not block.present.all():
             failure = block.skipped[block.present.argmin()][0].failure

@@ -17,7 +17,7 @@ from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import state
 from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.callers import read_ahead, saver, split_by_accelerate
+from shardpipe.runtime.callers import lightnings_epoch, read_ahead, saver, split_by_accelerate
 from shardpipe.runtime.explain import explain
 from shardpipe.runtime.gather import gathered, may_differ, own_part, shared
 from shardpipe.runtime.ledger import Launch, Ledger
@@ -29,7 +29,7 @@ from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker, nested
 from shardpipe.stages.device import delivered
 from shardpipe.stages.legs import Legs
-from shardpipe.stages.sharding import Share
+from shardpipe.stages.sharding import WHOLE, Share
 from shardpipe.stages.split import Shard
 
 
@@ -85,19 +85,29 @@ class Session:
         return next(delivered((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
+        self._catch_up()
         self._ledger.latest = None
         return delivered(self._outputs(self._ledger.open()), self.plan)
 
     def launch(self, name: tuple[int, int], rows: int) -> None:
         """A DataLoader is starting workers on this pipe. An error here would not be heard."""
+        self._catch_up()
         objection = None
         with suppress(ValueError):  # the workers will meet it too
             objection = self._objection(self._ledger.peek())
         self._ledger.hand_over(name, Launch(rows, objection))
 
+    def _catch_up(self) -> None:
+        """Lightning loads no loader's state between epochs, and tells no dataset the epoch."""
+        if get_worker_info() or NESTED.get() or not self._ledger.untouched:
+            return
+        if epoch := lightnings_epoch():
+            self._ledger.put(Place(epoch))
+
     def _objection(self, start: Place) -> str | None:
         """Why a pass that is right on this rank would be wrong in this job."""
-        if NESTED.get() or not (filters := rank_filters(self.plan)):
+        filters = [node for node in rank_filters(self.plan) if node.given != WHOLE]
+        if NESTED.get() or not filters:
             return None
         if split_by_accelerate() and self._ranks().share.total > 1:
             return (

@@ -87,7 +87,7 @@ class FromIterable(Node):
                 if not covered:  # the end of its last pass, which may resume as an empty one
                     head = list(islice(rest := iter(items), 1))
                     return chain(head, rest if head else items)
-            return iter(items)
+            return iter(self.items)
 
         self.passes[:] = [flow.epoch]
         yield from chunked(self, start, flow, mark, items if stateful else None, saved)
