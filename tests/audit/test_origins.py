@@ -90,3 +90,9 @@ def test_a_search_refuses_a_stream_that_loses_its_rows_places():
     plan = sp.arange(9).map_batches(list, 3)._node
     with pytest.raises(ValueError, match="cannot be followed"):
         find.search_streams([plan], find.wanted(plan, 1, None, None), find.Span(0, 9, False), int)
+
+
+def test_rows_that_are_kept_in_memory_keep_their_origins():
+    pipe = sp.arange(6).shuffle().map(abs).in_memory_cache().cycle(3)
+    assert len(list(pipe)) == 18
+    assert all(row["value"] == row["__origin__"]["row"] for row in traced(pipe))

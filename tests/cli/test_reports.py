@@ -82,3 +82,10 @@ def test_the_manual_shows_real_output():
     for arguments, shown in examples:
         done = run(arguments, terminal=1)
         assert (done.out, done.err) == (shown, "")
+
+
+def test_stages_that_the_options_add_are_built_at_the_command_line():
+    for target, sites in ("data", []), ("plans.py:endless", ["plans.py:8"] * 2):
+        (report,) = run(f"explain {target} --shuffle 0 --batch-size 2 --json").values
+        found = [os.path.basename(stage["site"]) for stage in report["stages"]]
+        assert [site for site in found if site != "the command line"] == sites

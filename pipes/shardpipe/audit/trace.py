@@ -11,6 +11,7 @@ import torch
 
 from shardpipe.block import Ints
 from shardpipe.node import At, Choice, Node, positions
+from shardpipe.runtime.keep import KeptRows
 
 # The input taken at each node that has several. It names one source on all ranks and workers.
 Route: TypeAlias = tuple[int, ...]
@@ -28,6 +29,9 @@ class Branch(NamedTuple):
 
 def branches(node: Node, at: At) -> Iterator[Branch]:
     if not len(at.positions):
+        return
+    if isinstance(node, KeptRows):  # it repeats epoch 0, and locates only the rows that it lacks
+        yield Branch(0, At(at.positions, 0), np.asarray, False)
         return
     if isinstance(node, Choice):
         which, chosen = node.choose(at)

@@ -16,7 +16,7 @@ from shardpipe.chunk import Chunk
 from shardpipe.cli import view
 from shardpipe.cli.columns import Tokens
 from shardpipe.cli.console import Console, progress, say
-from shardpipe.cli.target import Target, named_values, replanned, share_from
+from shardpipe.cli.target import Target, extended, named_values, replanned, share_from
 from shardpipe.node import ENDLESS
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.rehearse import alone, first_chunks
@@ -87,7 +87,7 @@ def dump(
 
 
 def _shaped(pipe: Pipe[Any], origin: bool, tokenizer: str | None) -> Pipe[Any]:
-    plan = (pipe.map(Tokens(tokenizer)) if tokenizer else pipe)._node
+    plan = (extended(pipe, pipe.map(Tokens(tokenizer))) if tokenizer else pipe)._node
     return replanned(pipe, with_origins(plan) if origin else plan)
 
 

@@ -90,7 +90,7 @@ def dump(*args: Any, **options: Any) -> None:
 @JSON
 @targeted()
 def explain(*args: Any, **options: Any) -> None:
-    """Show the stages, their lengths and shapes, and what is guaranteed."""
+    """Show the stages, their lengths and shapes, and the guarantees."""
     from shardpipe.cli import reports
 
     reports.explain(*args, **options)

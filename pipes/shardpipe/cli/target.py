@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
@@ -24,7 +24,7 @@ from shardpipe.cli.columns import Kept
 from shardpipe.node import Node
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.rehearse import on_rank, posing_as
+from shardpipe.runtime.rehearse import on_rank, posing_as, rebuilt
 from shardpipe.runtime.topology import find_ranks
 from shardpipe.stages.sharding import Share, share_of
 
@@ -56,6 +56,16 @@ def replanned(pipe: Pipe[Any], plan: Node) -> Pipe[Any]:
     return new
 
 
+def extended(pipe: Pipe[Any], longer: Pipe[Any]) -> Pipe[Any]:
+    """`longer`, with the stages that `pipe` lacks said to be built at the command line."""
+    own = {node.site for node in pipe._node.walk()}
+    return replanned(longer, rebuilt(longer._node, lambda n: n if n.site in own else _ours(n)))
+
+
+def _ours(node: Node) -> Node:
+    return replace(node, site="the command line")
+
+
 @dataclass
 class Target:
     text: str
@@ -78,7 +88,7 @@ class Target:
 
     def unplaced(self, share: Share | None) -> Pipe[Any]:
         """The pipe as this rank's process would build it, with the options' stages added."""
-        pipe = self._called(share) if self._is_code else self._data
+        pipe = given = self._called(share) if self._is_code else self._data
         if self.shuffle is not None:
             pipe = pipe.shuffle(seed=self.shuffle)
         if not self._is_code:
@@ -87,7 +97,7 @@ class Target:
             pipe = pipe.sharding_filter(uneven=uneven) if share else pipe.unsharded()
         if self._names and self._is_code:
             pipe = replanned(pipe, Kept((pipe._node,), self._names))
-        return pipe.batch(self.batch_size) if self.batch_size else pipe
+        return extended(given, pipe.batch(self.batch_size) if self.batch_size else pipe)
 
     def ranks(self, world_size: int | None) -> list[Share]:
         """All the job's; by default as many as the pipe itself says."""
@@ -116,7 +126,7 @@ class Target:
             raise ValueError(f"name the Pipe in that file, as in {self.text}:pipe")
         columns: dict[str, Any] = {"columns": self._names} if self._names else {}
         try:
-            return read(self.text, **self._reading, **columns)
+            return Pipe(rebuilt(read(self.text, **self._reading, **columns)._node, _ours))
         except TypeError as error:
             if "'length'" in str(error) and self.length is None:
                 error.add_note("(pass --length)")
