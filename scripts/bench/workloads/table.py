@@ -73,7 +73,9 @@ def hugging_face(folder: Path, workers: int) -> Batches:
     rows = datasets.IterableDataset.from_parquet(files, cache_dir=str(folder / "hf"))
     rows = rows.shuffle(seed=0).with_format("torch").batch(BATCH)
     loader = DataLoader(rows, None, num_workers=workers, persistent_workers=workers > 0)
-    for batch in epochs(loader, rows.set_epoch):
+    batches = epochs(loader, rows.set_epoch)
+    yield Taken.of(itertools.islice(batches, 64))  # untimed, since its first ones are slower
+    for batch in batches:
         yield Taken.of([batch])
 
 
