@@ -15,6 +15,9 @@ enter() {
         if [[ ${1:-} == *test* ]]; then  # the last release with DataPipes, for the tests to compare
             python -m pip install --quiet --no-deps --upgrade --target "$venv/datapipes" torchdata==0.9.0
         fi
+        if [[ ${1:-} == *bench* ]]; then  # its own requirements would replace torch
+            python -m pip install --quiet --no-deps litdata
+        fi
         echo "$wanted" >"$stamp"
     fi
 }

@@ -14,6 +14,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -74,16 +75,21 @@ def require_once_each(expected: Iterable[np.ndarray], delivered: Iterable[np.nda
     print(f"OK: each of the {wanted.total():,} rows was delivered exactly once.")
 
 
-def torchrun(ranks: int, job: Path) -> None:
+def torchrun(ranks: int, script: str, *args: object, **options: Any) -> subprocess.Popen[bytes]:
+    """Start a script of this folder on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    command += [str(Path(__file__).with_name("train_rank.py")), str(job)]
+    command += [str(Path(__file__).with_name(script)), *map(str, args)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    if subprocess.run(command, env=environment).returncode:
+    return subprocess.Popen(command, env=environment, **options)
+
+
+def train(ranks: int, job: Path) -> None:
+    if torchrun(ranks, "train_rank.py", job).wait():
         sys.exit(f"error: training on {ranks} ranks failed; the cause is above")
 
 
@@ -108,10 +114,10 @@ def run(files: list[Path], dtype: str, length: int, folder: Path) -> None:
 
     print(f"\nTraining on 2 ranks, to step {stop} of {steps}.", flush=True)
     job.write_text(json.dumps(settings | {"stop": stop}))
-    torchrun(2, job)
+    train(2, job)
     print(f"\nResuming on 3 ranks, with the same global batch of {GLOBAL_BATCH}.", flush=True)
     job.write_text(json.dumps(settings | {"stop": None}))
-    torchrun(3, job)
+    train(3, job)
 
     print("\nComparing the rows that the ranks received with the files.")
     delivered = {path.stem: np.load(path) for path in sorted(folder.glob("rank-*.npy"))}

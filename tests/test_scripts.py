@@ -79,3 +79,15 @@ def test_the_benchmark_holds_us_to_the_fastest_setup_of_any_peer(script, rate, m
     results = harness.judge([ours], peers, rates, 3, "rows")
     expected = [("ours", met), ("b (2 workers)", None), ("a (0 workers)", None)]
     assert [(result.name, result.met) for result in results] == expected
+
+
+def test_killed_jobs_that_tokenise_pack_and_mix_lose_and_repeat_nothing():
+    from tokenizers import Tokenizer
+
+    try:
+        Tokenizer.from_pretrained("openai-community/gpt2")
+    except Exception as error:
+        pytest.skip(f"the gpt2 tokenizer cannot be fetched: {error}")
+    command = [sys.executable, SCRIPTS / "chaos.py", "--rounds", "2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "OK after 2 kills" in result.stdout, result.stdout + result.stderr

@@ -111,7 +111,9 @@ class Dense(Block):
         return Dense(self.tensor[start:stop])
 
     def take(self, index: Ints) -> Block:
-        return Dense(self.tensor[torch.from_numpy(index)])
+        if (array := _on_host(self.tensor)) is None or not array.flags.c_contiguous:
+            return Dense(self.tensor[torch.from_numpy(index)])
+        return Dense(torch.from_numpy(array.take(index, 0)))
 
     def nbytes(self) -> int:
         return self.tensor.nbytes
@@ -121,7 +123,10 @@ class Dense(Block):
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Block:
-        return Dense(torch.cat([block.tensor for block in blocks]))
+        arrays = [array for block in blocks if (array := _on_host(block.tensor)) is not None]
+        if len(arrays) < len(blocks) or not all(array.flags.c_contiguous for array in arrays):
+            return Dense(torch.cat([block.tensor for block in blocks]))
+        return Dense(torch.from_numpy(np.concatenate(arrays)))
 
 
 @final
@@ -254,15 +259,28 @@ def join(blocks: Sequence[Block]) -> Block:
 
 
 def _join_unlike(blocks: Sequence[Block]) -> Block:
-    groups: dict[Hashable, list[Block]] = {}
-    which = []
+    groups: dict[Hashable, list[tuple[Block, Ints]]] = {}  # parts, and where their rows go
+    count = 0
     for block in blocks:
         mixed = block if isinstance(block, Mixed) else Mixed([block], np.zeros(len(block), int))
-        for part in mixed.parts:
-            groups.setdefault(part.form(), []).append(part)
-        forms = list(groups)
-        which.append(np.array([forms.index(part.form()) for part in mixed.parts])[mixed.which])
-    return Mixed([join(group) for group in groups.values()], np.concatenate(which))
+        for number, part in enumerate(mixed.parts):
+            places = count + np.flatnonzero(mixed.which == number)
+            groups.setdefault(part.form(), []).append((part, places))
+        count += len(block)
+    parts, which = [], np.empty(count, np.int64)
+    for number, group in enumerate(groups.values()):
+        part, places = join([part for part, _ in group]), np.concatenate([p for _, p in group])
+        parts.append(part if (np.diff(places) > 0).all() else part.take(places.argsort()))
+        which[places] = number
+    return Mixed(parts, which) if len(parts) > 1 else parts[0]
+
+
+def _on_host(tensor: Tensor) -> NDArray[Any] | None:
+    """The same memory for NumPy, whose copies start no threads; torch's spin on busy cores."""
+    try:
+        return tensor.numpy() if type(tensor) is Tensor and tensor.is_cpu else None
+    except (TypeError, RuntimeError):  # NumPy lacks the dtype, or autograd is watching
+        return None
 
 
 def offsets_of(lengths: NDArray[Any]) -> Ints:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import count
+from itertools import accumulate, chain, count, pairwise, repeat
 from typing import NamedTuple
 
 from torch import Tensor
@@ -78,8 +78,16 @@ class Flow:
         # Sources that fetch ahead hear of the next job while this one runs.
         early = any(type(source).expect is not Node.expect for source in node.walk())
         waiting: deque[_Job] = deque()
-        for start in range(first, size, most):
-            at = positions(start, min(start + most, size), self.epoch)
+        # The first jobs are small where locating is dear, so that the first output comes soon.
+        dear = any(
+            type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
+            for n in node.walk()
+        )
+        ramp = chain((max(most >> shift, 1) for shift in (5, 4, 2) if dear), repeat(most))
+        for start, stop in pairwise(accumulate(ramp, initial=first)):
+            if start >= size:
+                break
+            at = positions(start, min(stop, size), self.epoch)
             task = locate(node, at)
             task.announce()
             waiting.append(

@@ -219,7 +219,7 @@ class _Column:
     def _of_mappings(self, values: list[Any]) -> Any:
         first = values[0]
         for value in values:
-            if not isinstance(value, Mapping) or value.keys() != first.keys():
+            if not isinstance(value, (dict, Mapping)) or value.keys() != first.keys():
                 found = list(value) if isinstance(value, Mapping) else type(value).__name__
                 raise ValueError(f"{self} has rows with {list(first)} and rows with {found}")
         columns = {

@@ -12,6 +12,7 @@ from shardpipe.block import Block, Dense
 from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.node import At, Flow, Node, Pull, RowStage, Size, Work, shown, stage
 from shardpipe.stages.columns import Selection
+from shardpipe.stages.lanes import split_notes
 from shardpipe.stages.sharding import Share, Uneven
 
 PAD = "__pad__"
@@ -78,6 +79,9 @@ class Shard(Node):
     @cached_property
     def salt(self) -> int:
         return self.input.salt * self.share.total + self.share.id
+
+    def notes(self, ranks: int) -> list[str]:
+        return split_notes(self.input, self.share.total, self.contiguous)
 
     def locate(self, at: At) -> Sequence[Pull]:
         size = self.input.size or 0
