@@ -10,20 +10,24 @@ from shardpipe.pretty import Doc, text, vcat
 from shardpipe.runtime.bind import check_tail
 from shardpipe.runtime.pools import why_inline
 from shardpipe.runtime.preview import Preview
+from shardpipe.runtime.resize import with_legs
 from shardpipe.runtime.state import layout_of
+from shardpipe.runtime.tables import table
+from shardpipe.stages.legs import Legs
 from shardpipe.stages.rows import Map
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.split import Shard
+
+_WIDEST = 80
 
 
 def explain(plan: Node, problem: str | None = None) -> str:
     """`problem` says why the plan could not be fitted to this job's ranks."""
     preview = Preview()
-    rows = [("stage", "outputs", "kind", "built at", "on", "an output"), *_rows(plan, 0, preview)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = vcat("  ".join(map("{:{}{}}".format, row, "<><<<<", widths)).rstrip() for row in rows)
+    header = "stage", "outputs", "kind", "built at", "on", "an output"
+    stages = table(header, _rows(plan, 0, preview), "<>")
     notes = [text("cannot run: ") >> problem] if problem else _notes(plan)
-    return str(table + "" + vcat([*(f"sample: {line}" for line in preview.problems), *notes]))
+    return str(stages + "" + vcat([*(f"sample: {line}" for line in preview.problems), *notes]))
 
 
 def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]:
@@ -37,6 +41,7 @@ def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]
     )
     kind = "indexed" if node.indexed else "streamed"
     form, devices = preview.describe(node)
+    name = name if len(name) <= _WIDEST else f"{name[: _WIDEST - 4]}...)"
     yield "  " * depth + name, size, kind, os.path.basename(node.site), devices, form
 
 
@@ -50,7 +55,9 @@ def _notes(plan: Node) -> Iterator[Doc]:
             yield text("steps: ") >> ("equal on all ranks" if plan.even else "may differ by rank")
     elastic = not plan.indexed or plan.position(1) is not None
     how = "by seek" if plan.indexed else "exact, if the functions and iterables are deterministic"
-    if tied := layout_of(plan, elastic=elastic):
+    if any(isinstance(node, Legs) for node in with_legs(plan).walk()):
+        yield text("resume: ") >> vcat([how, "on another world size, from all ranks' states"])
+    elif tied := layout_of(plan, elastic=elastic):
         reason = "because a later stage reorders, repeats, joins or drops rows"
         yield text("resume: ") >> vcat([how, f"only with the same {', '.join(tied)},", reason])
     else:
