@@ -229,6 +229,12 @@ def test_pack_after_it_is_indexed(tmp_path, small):
     torch.testing.assert_close(list(ours), list(theirs))
 
 
+def test_long_and_short_rows_are_gathered_alike(tmp_path):
+    for length in 1, 300:
+        source = sp.arange(200).map(lambda x, length=length: [x] * (length + x % 3))
+        assert list(source.cache(tmp_path, str(length)).shuffle()) == list(source.shuffle())
+
+
 def test_a_state_and_a_pickle_outlive_the_process_and_the_path(tmp_path):
     folders = (tmp_path / str(number) for number in range(1000))
     assert_resumes(lambda: sp.arange(3).filter(bool).cache(next(folders), "v1").shuffle())

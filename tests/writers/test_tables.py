@@ -102,6 +102,8 @@ def test_bare_values_tuples_and_missing_keys(tmp_path, suffix):
     assert again([(1, "a")], tmp_path / f"b.{suffix}") == [{"0": 1, "1": "a"}]
     found = again([{"a": 1}, {"b": "x"}], tmp_path / f"c.{suffix}")
     assert found == [{"a": 1, "b": None}, {"a": None, "b": "x"}]
+    with pytest.raises(TypeError, match="some outputs are dicts"):
+        again([{"a": 1}, None], tmp_path / f"d.{suffix}")
     assert again([], tmp_path / f"d.{suffix}") == []
 
 

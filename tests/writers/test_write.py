@@ -26,10 +26,10 @@ def stamps(folder):
 
 class Failing:
     def __init__(self, at):
-        self.at, self.calls = at, []
+        self.at, self.calls = [at], []  # a list is not among what a function is known by
 
     def __call__(self, x):
-        if x == self.at:
+        if x in self.at:
             raise OSError("the disk is gone")
         self.calls.append(x)
         return x
@@ -129,6 +129,23 @@ def test_parts_of_another_plan_are_neither_kept_nor_replaced_unasked(tmp_path, o
     assert values(tmp_path) == [2, 4, 6, 8]
     other.write(path, 2, overwrite=True)
     assert values(tmp_path) == list(other)
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize("make", [Scale, lambda n: Scale(n).__call__])
+def test_an_objects_settings_are_part_of_the_plan(tmp_path, caplog, make):
+    for _ in range(2):
+        sp.arange(4).map(make(2)).write(tmp_path / "a.arrow", 2)
+    assert caplog.text.count("keeping 2 finished parts") == 1
+    with pytest.raises(FileExistsError):
+        sp.arange(4).map(make(3)).write(tmp_path / "a.arrow", 2)
 
 
 def test_a_key_stands_for_the_functions(tmp_path):

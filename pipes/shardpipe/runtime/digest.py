@@ -77,18 +77,24 @@ def _code(value: Any, seen: set[int]) -> Any:
     if isinstance(value, partial):
         return _code((value.func, value.args, tuple(value.keywords.items())), seen)
     if isinstance(value, MethodType):
-        return _code(value.__func__, seen)
+        return _code((value.__func__, value.__self__), seen)
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, _code(value.co_consts, seen)
-    if not isinstance(value, FunctionType) or id(value) in seen:
+    if isinstance(value, type | ModuleType) or id(value) in seen:
         return _name(value)
     seen.add(id(value))
+    if not isinstance(value, FunctionType):  # such as a callable, or a namespace of settings
+        attributes = getattr(value, "__dict__", {}).items()
+        settings = tuple(pair for pair in attributes if type(pair[1]) in (*_ATOMS, tuple))
+        call = type(value).__call__ if callable(value) else None
+        return _name(value), _code((settings, call), seen)
     used = [value.__globals__.get(name) for name in _names(value.__code__)]
     for cell in value.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
             used.append(cell.cell_contents)
     # Libraries are taken by name.
-    used = [_name(x) if callable(x) and x.__module__ != value.__module__ else x for x in used]
+    own = value.__module__
+    used = [_name(x) if isinstance(x, FunctionType) and x.__module__ != own else x for x in used]
     defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
     return _code((value.__code__, defaults, *used), seen)
 

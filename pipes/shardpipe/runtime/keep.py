@@ -149,6 +149,9 @@ class KeptRows(_Kept):
             parts.append(rows.get(kept) if rows.slots[kept].all() else self._again(kept))
         return interleaved(parts, (~fresh).astype(np.int64))
 
+    def where(self, position: int) -> str:
+        return locate(self.input, At(torch.tensor([position]), 0)).where(0)
+
     def _again(self, positions: Ints) -> Block:
         block, _, failure = locate(self.input, At(torch.from_numpy(positions), 0)).run()
         if failure:

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Block, Ints, Objects, join, offsets_of
+from shardpipe.block import Block, Ints, offsets_of
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import list_lengths
 from shardpipe.sources.gathering import Groups, pick
 from shardpipe.storage.paths import find_files, version_of
+from shardpipe.typed import interleaved
 from shardpipe.writers.pieces import Piece, decoded, read_pieces
 
 FORMAT = 1
 MANIFEST = "cache.json"
+_SLICED_BYTES = 512  # runs of rows this long are copied whole, faster than Arrow gathers them
 
 
 def part_path(folder: Path, number: int) -> Path:
@@ -37,6 +39,8 @@ class Folder:
         self._manifest = find_files(path / MANIFEST, ("",))
         self.version = version_of(self._manifest)
         self.starts = offsets_of(np.array([len(piece.array) for piece in self.pieces]))
+        self._forms = np.unique([piece.form for piece in self.pieces], return_inverse=True)[1]
+        self._row_bytes = sum(self._sizes) / max(self.starts[-1], 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "pieces"}
@@ -51,26 +55,24 @@ class Folder:
         return [piece for path in paths for piece in read_pieces(path)]
 
     def read(self, positions: Ints) -> Block:
-        """One gather from each piece, and one conversion for all those of one form."""
-        if not len(positions):
-            return Objects([])
-        groups = Groups(self.starts[:-1], positions)
-        pieces = [self.pieces[number] for number in groups.counts()]
-        parts = list(map(pick, (piece.array for piece in pieces), groups.rows()))
-        alike: dict[str, list[tuple[pa.Array, Ints]]] = {}
-        for number, piece, part, rows in zip(
-            groups.counts(), pieces, parts, groups.rows(), strict=True
-        ):
-            alike.setdefault(piece.form, []).append((part, rows + self.starts[number]))
-        blocks = [
-            decoded(Piece(pa.concat_arrays([part for part, _ in own]), form))
-            for form, own in alike.items()
-        ]
-        got = np.concatenate([rows for own in alike.values() for _, rows in own])
-        if np.array_equal(got, positions):
-            return join(blocks)
-        order = got.argsort()
-        return join(blocks).take(order[got[order].searchsorted(positions)])
+        """One conversion for all the rows of one form."""
+        forms = self._forms[self.starts.searchsorted(positions, "right") - 1]
+        parts = [decoded(self._gather(positions[forms == form])) for form in np.unique(forms)]
+        return interleaved(parts, forms)
+
+    def _gather(self, positions: Ints) -> Piece:
+        pieces, numbers = self.pieces, self.starts.searchsorted(positions, "right") - 1
+        breaks = (np.diff(positions, prepend=-2) != 1) | (np.diff(numbers, prepend=-1) != 0)
+        firsts = np.flatnonzero(breaks)
+        if len(positions) * self._row_bytes >= len(firsts) * _SLICED_BYTES:
+            own, counts = numbers[firsts], np.diff(firsts, append=len(positions))
+            runs = np.stack([own, positions[firsts] - self.starts[own], counts], 1).tolist()
+            array = pa.concat_arrays([pieces[n].array.slice(at, count) for n, at, count in runs])
+        else:
+            groups = Groups(self.starts[:-1], positions)
+            batches = (pa.record_batch([pieces[n].array], ["rows"]) for n in groups.counts())
+            array = groups.restored(list(map(pick, batches, groups.rows()))).column(0)
+        return Piece(array, pieces[numbers[0]].form)
 
     def lengths(self, column: str) -> Ints | None:
         found = [np.zeros(0, np.int64)]

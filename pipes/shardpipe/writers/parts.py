@@ -61,16 +61,18 @@ class Parts:
         status = path.stat()
         return {"format": _FORMAT, "plan": self._plan, "file": [status.st_size, status.st_mtime_ns]}
 
-    def clear(self, mine: Callable[[int], bool], overwrite: bool) -> None:
-        """Leave only what this plan wrote. The first rank to come does most of it."""
+    def clear(self, mine: Callable[[int], bool], overwrite: bool) -> int:
+        """Leave only what this plan wrote, and count this rank's parts among that."""
         with self.lock():
-            paths, stale = self.existing(), []
+            paths, stale, kept = self.existing(), [], 0
             for path in paths:
                 receipt = self.receipt(path)
                 if not receipt or (
                     mine(receipt["number"]) and (overwrite or receipt["code"] != self._code)
                 ):
                     stale.append(path)
+                else:
+                    kept += mine(receipt["number"])
             if stale and not overwrite:
                 raise FileExistsError(
                     f"{stale[0]} exists, and was not written from this data by these stages and "
@@ -80,6 +82,7 @@ class Parts:
                 path.unlink()
             if overwrite or not paths:
                 self._columns.unlink(missing_ok=True)
+        return kept
 
     def write(
         self, number: int, chunks: Iterator[Chunk], mark: Callable[[], Mark] = lambda: None

@@ -20,7 +20,7 @@ from shardpipe.sources.arrow_columns import common_schema
 from shardpipe.writers.arrow_columns import conformed, merged, to_arrow
 from shardpipe.writers.sink import VALUE, Sink
 
-_GROUP_BYTES = 2**25
+_GROUP_BYTES = 2**24
 _GROUP_ROWS = 2**20
 
 
@@ -42,6 +42,7 @@ class _Table(Sink):
             0 if rows_per_group is None else integer(rows_per_group, "write(rows_per_group)", 1)
         )
         self._type = pa.struct([])  # of all rows so far
+        self._bare: bool | None = None  # whether the outputs are no dicts
         self._waiting: list[pa.Array] = []
         self._count = self._weight = 0  # of those
         self._writer: Any = None
@@ -63,7 +64,12 @@ class _Table(Sink):
 
     def encode(self, block: Block) -> pa.Array:
         array = to_arrow(block)
-        if not pa.types.is_struct(array.type) or array.null_count:
+        bare = not pa.types.is_struct(array.type)
+        if self._bare is None:
+            self._bare = bare
+        if bare != self._bare or (array.null_count and not bare):
+            raise TypeError("some outputs are dicts and some are not; make them alike with map()")
+        if bare:
             array = pa.StructArray.from_arrays([array], [VALUE])
         if self._given:
             own = {field.name: field.type for field in array.type}

@@ -56,9 +56,9 @@ def write(
     code = digest(code_of(plan) if key is None else key)
     parts = Parts(target, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
     check_not_input(plan, parts.existing())
-    parts.clear(lambda number: number % share.total == share.id, overwrite)
-    if kept := len(parts.existing()):
-        _log.info("write: keeping %d finished parts of %s", kept, target.path)
+    if kept := parts.clear(lambda number: number % share.total == share.id, overwrite):
+        message = "write: keeping %d finished parts of %s; overwrite=True writes them again"
+        _log.warning(message, kept, target.path)
     if whole and rows:
         numbers = _by_position(parts, whole, epoch, rows, share)
     else:
