@@ -39,7 +39,9 @@ def check_checkpoints(seen, folder):
     for kinds in seen["checkpoints"]:
         for kind in KINDS:
             for way in "pipe", "app", "dict", "loader":
-                assert kinds[kind][way] == kinds[kind]["unbroken"], (kind, way)
+                if (kind, way) != ("own rows", "dict"):
+                    assert kinds[kind][way] == kinds[kind]["unbroken"], (kind, way)
+    assert any("ValueError" in kinds["own rows"]["refused"] for kinds in seen["checkpoints"])
     assert [plain["indexed"] for plain in seen["plain"]] == ["no error"] * 2
     assert any("holds only for" in plain["streamed"] for plain in seen["plain"])
 

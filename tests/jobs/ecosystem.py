@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -118,8 +119,9 @@ def checkpoints(folder, rank):
         ways = {**new, "app": App(new["app"]), "dict": new["dict"].state_dict()}
         ways["loader"] = new["loader"].loader(num_workers=1)
         dcp.load(ways, checkpoint_id=folder / kind)
-        new["dict"].load_state_dict(ways["dict"])
+        refused = refusal(partial(new["dict"].load_state_dict, ways["dict"]))
         rest = {way: list(itertools.islice(each, 40)) for way, each in new.items()}
+        rest["refused"] = refused
         later = pipe if kind == "ended" and rank else outputs
         seen[kind] = {"first": first, "unbroken": list(itertools.islice(later, 40)), **rest}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
+from weakref import WeakSet
 
 from torch.utils.data import get_worker_info
 
@@ -31,6 +33,16 @@ from shardpipe.stages.device import delivered
 from shardpipe.stages.legs import Legs
 from shardpipe.stages.sharding import WHOLE, Share
 from shardpipe.stages.split import Shard
+
+_running = WeakSet[Generator[Any, None, None]]()
+
+
+@atexit.register
+def _close_passes() -> None:
+    """Later on, the modules that their clean-up needs may be gone."""
+    for chunks in list(_running):
+        with suppress(ValueError):  # a daemon thread is inside it
+            chunks.close()
 
 
 class Session:
@@ -131,6 +143,7 @@ class Session:
             raise
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
+        _running.add(chunks)
         pull = partial(nested(), next, chunks, None)
         try:
             while chunk := pull():
