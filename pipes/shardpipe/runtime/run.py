@@ -23,6 +23,7 @@ from shardpipe.runtime.topology import Ranks, nested
 from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
 from shardpipe.stages.skip import Holed
+from shardpipe.stages.split import Shard
 
 
 class Pass:
@@ -79,6 +80,11 @@ class Pass:
     def chunks(self) -> Generator[Chunk, None, None]:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
+        if not self.plan.salt:  # the first rank's first worker speaks for all
+            for shard in (node for node in self._whole.walk() if isinstance(node, Shard)):
+                for note in shard.notes(shard.ranks):
+                    if note.startswith("cost: "):
+                        _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
         with ExitStack() as stack:
             for node in self.plan.walk():
                 node.prepare()
@@ -129,3 +135,8 @@ def fetch(plan: Node, at: At) -> Block:
 def _log_once(ranks: Ranks) -> None:
     message = "sharding_filter: rank %d of %d, from %s"
     logging.getLogger("shardpipe").info(message, ranks.share.id, ranks.share.total, ranks.source)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("shardpipe").warning("%s", message)
