@@ -211,6 +211,11 @@ class Node:
         """About how many source rows make one output."""
         return max((node.fan for node in self.inputs), default=1)
 
+    @cached_property
+    def batch_axes(self) -> int:
+        """How many axes `collate` has put in front of a sample's."""
+        return max((node.batch_axes for node in self.inputs), default=0)
+
     # How its rows are stored
 
     @cached_property

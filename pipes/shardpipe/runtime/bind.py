@@ -10,6 +10,7 @@ from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.lockstep import Lockstep
 from shardpipe.runtime.topology import NESTED, Ranks
 from shardpipe.stages.batch import Batch
+from shardpipe.stages.bucket import StreamedLengthBatch
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filler import Filler
@@ -176,9 +177,11 @@ def _filled(node: Node, site: str, batch: int = 1) -> Node:
     below = node
     while below.one_to_one or (isinstance(below, Slice) and not below.start and below.step == 1):
         below = below.input
-    if not isinstance(below, Batch):
-        return Filler((node,), batch, site=site)
-    return node.on(_filled(node.input, site, batch * (below.rows if node is below else 1)))
+    if isinstance(node, Batch):
+        return node.on(_filled(node.input, site, batch * node.rows))
+    if node is not below and isinstance(below, Batch | StreamedLengthBatch):
+        return node.on(_filled(node.input, site, batch))
+    return Filler((node,), batch, site=site)
 
 
 def check_tail(plan: Node) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.chunk import Chunk
-from shardpipe.stages.filler import Filler
+from shardpipe.stages.filler import Filler, NoRowsError
 from shardpipe.stages.sharding import ShardingFilter
 
 _FAILED = -1
@@ -52,9 +52,10 @@ class Lockstep(NamedTuple):
             try:
                 if not held or used == len(held):
                     held, used = next(chunks, None), 0
-            except Exception:
-                if not agreed:
-                    self._exchange(_FAILED)
+            except Exception as error:
+                alike = not agreed and self._exchange(_FAILED)[1] == _FAILED
+                if alike and isinstance(error, NoRowsError):
+                    return
                 raise
             ready = len(held) - used if held else 0
             if not agreed:

@@ -232,6 +232,8 @@ class Step(Task):
             if high > low:
                 places.append(task.where(low))
                 texts.append("the batch from " * (high > low + 1) + places[-1])
+        if not places and self.node.reads_positions:  # it had the row already
+            return self.node.where(int(self.at.positions[row]))
         return Where.like(" and ".join(texts), places[0]) if any(places) else ""
 
     def announce(self) -> None:

@@ -30,6 +30,10 @@ class Collate(RowStage):
     def __repr__(self) -> str:
         return shown("collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null)
 
+    @property
+    def batch_axes(self) -> int:
+        return self.input.batch_axes + 1
+
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block, root = blocks[0], _Column(self.ragged, self.pad, self.fill_null)
         if isinstance(block, Ragged) and not block.stacked:

@@ -15,6 +15,7 @@ from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.fixed import ReadNpy
 from shardpipe.sources.memory import FromArrays, block_of, indexed
 from shardpipe.stages.samples import ROW, picked
+from shardpipe.stages.split import FlagPadding
 
 
 def crop(array: Any, row: tuple[int, ...], start: list[int], size: tuple[int, ...]) -> Block:
@@ -100,7 +101,9 @@ class Unread(Node):
 
 
 def only_picks(node: Node) -> bool:
-    return len(node.inputs) == 1 and type(node).apply is Node.apply and not node.streams
+    # The flag of uneven="pad" is put in after a plan is built, and touches no other column.
+    untouched = type(node).apply is Node.apply or isinstance(node, FlagPadding)
+    return len(node.inputs) == 1 and untouched and not node.streams
 
 
 def source_of(node: Node) -> Node:

@@ -28,6 +28,10 @@ from shardpipe.stages.rows import Map
 class Expanding(Node):
     streams = True
 
+    @property
+    def batch_axes(self) -> int:
+        return 0
+
     def length(self, *sizes: Size) -> Size:
         return sizes[0] if sizes[0] in (0, ENDLESS) else None
 
@@ -68,6 +72,10 @@ class Filter(Expanding):
     @property
     def identity(self) -> str:
         return "filter()"
+
+    @property
+    def batch_axes(self) -> int:
+        return self.input.batch_axes
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         for chunk in flow.open(self.input, mark):

@@ -8,9 +8,14 @@ from dataclasses import field, replace
 import numpy as np
 import torch
 
+from shardpipe.block import Block, Ragged
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.node import Flow, Node, Size, stage
 from shardpipe.stages.split import PAD, flagged
+
+
+class NoRowsError(ValueError):
+    """A rank has nothing to repeat, which is no fault if the others have nothing either."""
 
 
 @stage
@@ -32,16 +37,19 @@ class Filler(Node):
         rows, last = 0, None
         for last in flow.open(self.input, mark):
             rows += len(last)
-            yield replace(last, block=flagged(last.block, torch.zeros(len(last), dtype=torch.bool)))
+            yield replace(last, block=_flagged(last.block, False))
         self.real.append(-(-rows // self.batch))
         end = last.mark(len(last)) if last else mark
         if not (last := last or next(flow.open(self.input, None), None)):
-            raise ValueError(
+            raise NoRowsError(
                 f'this rank has no row to repeat for uneven="pad" at {self.site}; use fewer ranks'
             )
         repeats = last.take(np.full(self.batch, len(last) - 1), lambda count: end)
         while True:
-            block = flagged(
-                repeats.block.take(np.arange(self.batch)), torch.ones(self.batch).bool()
-            )
-            yield replace(repeats, block=block)
+            yield replace(repeats, block=_flagged(repeats.block.take(np.arange(self.batch)), True))
+
+
+def _flagged(block: Block, flag: bool) -> Block:
+    if isinstance(block, Ragged) and not block.stacked:  # batches by length: flag each row
+        return Ragged(_flagged(block.values, flag), block.offsets)
+    return flagged(block, torch.full((len(block),), flag))

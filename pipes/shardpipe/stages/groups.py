@@ -192,7 +192,8 @@ class Grouped(Node):
         def count() -> Iterator[Ints]:
             groups, rows = self._arrangement(0)
             totals = np.empty((len(groups), self.TALLIES), np.int64)
-            totals[groups] = list(map(self.tally, self._measure(0, rows, np.arange(len(groups)))))
+            tallies = list(map(self.tally, self._measure(0, rows, np.arange(len(groups)))))
+            totals[groups] = np.reshape(tallies, totals.shape)  # there may be none
             yield totals
 
         if self.stated is not None:

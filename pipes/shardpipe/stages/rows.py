@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from shardpipe.block import Block
 from shardpipe.errors import name_of
@@ -30,6 +31,10 @@ class Map(RowStage):
     @property
     def calls_user(self) -> bool:
         return True
+
+    @property
+    def batch_axes(self) -> int:
+        return self.input.batch_axes + (self.name == "collate" or self.fn is default_collate)
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         return self.selection.mapped(self.fn, blocks[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,10 @@ from torch import Tensor
 
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.errors import Interrupted
-from shardpipe.node import Node, RowStage, Work, stage
+from shardpipe.node import RowStage, Work, stage
 from shardpipe.sources.memory import block_of
 from shardpipe.stages.batch import Batch
-from shardpipe.stages.collate import Collate
 from shardpipe.stages.columns import Selection, column
-from shardpipe.stages.expand import Filter
-from shardpipe.stages.rows import Map
 
 ROW = ...  # in the place of a column's name: the row itself
 
@@ -36,10 +32,6 @@ class ShapeStage(RowStage):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         return halving(lambda start, stop: self.shaped(blocks[0].cut(start, stop)), len(blocks[0]))
-
-    @cached_property
-    def batch_axes(self) -> int:
-        return batch_axes(self.input)
 
     def computed(
         self,
@@ -59,6 +51,8 @@ class ShapeStage(RowStage):
         groups: dict[Hashable, tuple[int, list[tuple[Tensor, ...]]]] = {}
         which = []
         for row in zip(*map(_tensors, columns, names), strict=True):
+            if any(each.is_nested for each in row):
+                raise TypeError(f"{self!r} cannot take jagged tensors; put it before batch()")
             form = tuple((each.shape, each.dtype, each.device) for each in row)
             number, rows = groups.setdefault(form, (len(groups), []))
             rows.append(row)
@@ -82,14 +76,6 @@ class ShapeStage(RowStage):
             return Dense(result)
         offsets = np.arange(len(result) + 1) * result.shape[1]
         return Ragged(Dense(result.flatten(0, 1)), offsets, stacked=True)
-
-
-def batch_axes(node: Node) -> int:
-    """How many axes `collate` has put in front of a sample's."""
-    if not node.inputs or (node.streams and not isinstance(node, Filter)):
-        return 0
-    collates = isinstance(node, Collate) or (isinstance(node, Map) and node.name == "collate")
-    return collates + min(map(batch_axes, node.inputs))
 
 
 def halving(make: Callable[[int, int], Block], stop: int, start: int = 0) -> Block:

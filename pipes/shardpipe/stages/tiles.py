@@ -29,7 +29,6 @@ from shardpipe.stages.samples import (
     ROW,
     ShapeStage,
     arrays_of,
-    batch_axes,
     halving,
     label,
     picked,
@@ -238,7 +237,7 @@ def tiled(node: Node, size: Any, stride: Any, input_col: Any) -> Node:
         strides *= len(sizes)
     if not any(sizes) or len(strides) != len(sizes):
         raise ValueError(f"tile needs a size, and a stride for each; got {size=} and {stride=}")
-    if isinstance(node, Batch) or batch_axes(node):
+    if isinstance(node, Batch) or node.batch_axes:
         raise TypeError("tile makes a row of each tile, so put it before batch()")
     tile = Tile((node,), sizes, strides, Selection.of(input_col).inputs)
     if (example := _example(node)) is None:

@@ -29,6 +29,10 @@ class Transform(Node):
         return "transform()"
 
     @property
+    def batch_axes(self) -> int:
+        return 0  # its outputs may be anything
+
+    @property
     def calls_user(self) -> bool:
         return True
 
