@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 import shardpipe as sp
+from shardpipe.stages.pack import Pack
 
 IMAGES = torch.arange(7 * 16.0).reshape(7, 4, 4) ** 2
 DOCUMENTS = [{"input_ids": list(range(10 * n, 11 * n))} for n in (3, 1, 7, 2, 2, 5, 4)]
@@ -104,3 +105,10 @@ def test_online_packs_after_skipped_rows_survive_resizes(method):
         states = [pipe.state_dict() for pipe in pipes]
     good = [row["input_ids"] for row in DOCUMENTS * 4 if len(row["input_ids"]) != 2]
     assert sorted(tokens) == sorted(itertools.chain(*good))
+
+
+def test_a_tiny_cycled_pack_is_not_planned_far_ahead(monkeypatch):
+    plans, plan = [], Pack.plan
+    monkeypatch.setattr(Pack, "plan", lambda *args: plans.append(0) or plan(*args))
+    next(iter(sp.from_sequence(DOCUMENTS).shuffle().pack(8).cycle()))
+    assert 0 < len(plans) < 30

@@ -79,11 +79,15 @@ class Flow:
         early = any(type(source).expect is not Node.expect for source in node.walk())
         waiting: deque[_Job] = deque()
         # The first jobs are small where locating is dear, so that the first output comes soon.
-        dear = any(
-            type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
+        dear = [
+            n.size or 1
             for n in node.walk()
-        )
-        ramp = chain((max(most >> shift, 1) for shift in (5, 4, 2) if dear), repeat(most))
+            if type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
+        ]
+        # Each round of a cycled node may cost as much as a job, so a tiny one starts lower still.
+        lowest = max((most // (8 * min(dear, default=most))).bit_length(), 5)
+        shifts = (*range(lowest, 3, -1), 2) if dear else ()
+        ramp = chain((max(most >> shift, 1) for shift in shifts), repeat(most))
         for start, stop in pairwise(accumulate(ramp, initial=first)):
             if start >= size:
                 break
