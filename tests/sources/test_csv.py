@@ -41,6 +41,7 @@ CLEAN = 'a,code\n1,00123\n2,"x,""y"""\n'
         (CLEAN.replace("\n", "\r\n").strip(), {}),
         (CLEAN.replace("\n", "\r"), {}),
         ("\n" + CLEAN.replace("\n", "\n\n"), {}),
+        (CLEAN + ",\r\n" * 20 + ",", {}),
         ('a;code\n1;00123\n2;x,"y"\n', {"delimiter": ";"}),
         ('a\tcode\n1\t00123\n2\tx,"y"\n', {"suffix": ".tsv"}),
         ('"Title\n' + CLEAN, {"skip": 1}),
@@ -78,6 +79,8 @@ def test_ambiguous_and_damaged_files(read, text, cause):
     [
         ("9007199254740993", [1, None, 2**53 + 1]),
         ("-.5e1", [1.0, None, -5.0]),
+        ("NaN", [1.0, None, float("nan")]),
+        ("-Infinity", [1.0, None, -float("inf")]),
         (" 2", [1, None, 2]),
         *((text, ["1", "", text]) for text in ("007", "+1", "NA", "1e999", str(2**63), "1_0")),
     ],
@@ -113,7 +116,7 @@ def test_no_quoting(read):
 @settings(max_examples=60, deadline=None)
 @given(st.lists(st.tuples(*[st.text('a,"\r\n é\ufeff', max_size=12)] * 2), max_size=12))
 def test_blocks_end_between_records(read, rows):
-    text = io.StringIO()
+    text, rows = io.StringIO(), [*rows, ("", "a")]
     csv.writer(text).writerows([("x", "y"), *rows])
     assert [(row["x"], row["y"]) for row in read(text.getvalue())] == rows
 

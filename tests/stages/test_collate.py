@@ -302,11 +302,11 @@ def test_jagged_batches_cross_processes():
 
 @pytest.mark.parametrize("group", [1, 3, 6])
 def test_parquet_batches_do_not_depend_on_row_groups(tmp_path, group):
-    lists = pa.array([[1, 2], [3], None, [4, 5], None, None], pa.list_(pa.int16()))
+    lists = pa.array([[1, 2], [3], None, [4, None], None, None], pa.list_(pa.int16()))
     table = pa.table({"x": lists, "y": pa.array([1, None, 2, 3, None, None], pa.float32())})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=group)
     pipe = sp.read_parquet(tmp_path).batch(2).collate(ragged="pad", pad=9, fill_null=-1)
-    x = [[[1, 2], [3, 9]], [[9, 9], [4, 5]], [[], []]]
+    x = [[[1, 2], [3, 9]], [[9, 9], [4, -1]], [[], []]]
     expected = [
         {"x": torch.tensor(own, dtype=torch.int16), "y": torch.tensor(y)}
         for own, y in zip(x, [[1.0, -1], [2.0, 3], [-1.0, -1]], strict=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
-from shardpipe.nullable import nullable
+from shardpipe.nullable import Holed, nullable
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import require_columns
 
@@ -89,8 +89,8 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, (*lists, pa.LargeListViewType)) and not types.is_map(kind)
 
 
-def _is_tensor(kind: pa.DataType) -> bool:
-    return _is_tensor(kind.value_type) if types.is_fixed_size_list(kind) else is_number(kind)
+def _leaf(kind: pa.DataType) -> pa.DataType:
+    return _leaf(kind.value_type) if types.is_fixed_size_list(kind) else kind
 
 
 def _numbers(array: pa.Array) -> NDArray[Any]:
@@ -129,12 +129,16 @@ def to_block(array: pa.Array) -> Block:
 
 
 def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
-    values, stacked = to_block(array.flatten()), _is_tensor(array.type.value_type)
+    values, leaf = to_block(array.flatten()), _leaf(array.type.value_type)
+    stacked = is_number(leaf)
     if stacked and not isinstance(values, Dense):
         # No tensor holds a null, so a row with one inside is a list.
         rows = array.to_pylist()
         holed = np.array([row is not None and _has_null(row) for row in rows])
-        lists = Objects([rows[i] for i in np.flatnonzero(holed)])
+        rows = [rows[i] for i in np.flatnonzero(holed)]
+        if shape and len(shape) > 1:
+            rows = np.array(rows, object).reshape(-1, *shape).tolist()
+        lists = Objects([Holed(row, leaf.to_pandas_dtype()) for row in rows])
         if holed.all():
             return lists
         return Mixed([_list_block(array.filter(~holed), shape), lists], holed.astype(np.int64))

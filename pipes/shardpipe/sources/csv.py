@@ -30,7 +30,9 @@ _BLOCK_BYTES = 2**22  # part of what decides the order of a shuffle
 _MOST_RECORD_BYTES = 2**26
 _SKIPPED = b"(?:\xef\xbb\xbf)?(?:[^\r\n]*+(?:\r\n?|\n|$)){%d}"
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_NUMBER = r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_UNBOUNDED = "nan|NaN|-?(inf|Inf|Infinity)"
+_NUMBER = rf"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|{_UNBOUNDED}"
+_REST_OF_LINE = re.compile(rb"[^\r\n]*\r?\n?")
 _MISSING = ["", "NA", "N/A", "NULL", "null", "None"]  # in a column that `types=` makes no text
 
 # What a column was seen to hold, as bits. A long integer is one that a float would round.
@@ -133,7 +135,8 @@ def _lines(data: bytes) -> int:
 
 
 def _texts(file: File, dialect: Dialect) -> Iterator[_Text]:
-    """All that follows the byte-order mark and the skipped lines."""
+    """All that follows the byte-order mark and the skipped lines, up to the last value."""
+    blank = dialect.delimiter_of(file).encode() + b"\r\n"
     records, quote = dialect.records(file), (dialect.quote or "").encode()
     with file.stream() as raw:
         read = partial(_read, dialect.as_utf8(raw), file)
@@ -149,11 +152,16 @@ def _texts(file: File, dialect: Dialect) -> Iterator[_Text]:
                 cut = _matched(records, data)
             else:
                 cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            # Spreadsheets end with lines of delimiters alone. Those before a value are rows.
+            if cut := len(data[:cut].rstrip(blank)):
+                cut = _matched(_REST_OF_LINE, data, cut)
             text = _Text(file, dialect, data[:cut], start, line)
             if cut:
                 yield text
             data, start, line = data[cut:], start + cut, line + _lines(text.data)
-            if (over and data) or len(data) > _MOST_RECORD_BYTES:
+            if over and not data.strip(blank):
+                return
+            if over or len(data) > _MOST_RECORD_BYTES:
                 raise ValueError(
                     f"{file.path}, line {line} has a quoted field that does not end where its "
                     f"quote closes, or is over {_MOST_RECORD_BYTES >> 20} MB long: {data[:80]!r}. "
@@ -216,11 +224,12 @@ def _seen(values: pa.ChunkedArray) -> int:
     integers, others = values.filter(whole), values.filter(pc.invert(whole))
     try:
         ends = pc.min_max(integers.cast(pa.int64())).as_py().values()
-        finite = pc.all(pc.is_finite(others.cast(pa.float64())), min_count=0).as_py()
+        unbounded = others.filter(pc.invert(pc.is_finite(others.cast(pa.float64()))))
     except pa.ArrowInvalid:
         return _TEXT
-    if not finite or not pc.all(_matching(others, _NUMBER), min_count=0).as_py():
-        return _TEXT
+    for some, pattern in (others, _NUMBER), (unbounded, _UNBOUNDED):  # 1e999 is no infinity
+        if not pc.all(_matching(some, pattern), min_count=0).as_py():
+            return _TEXT
     long = any(abs(end or 0) > 2**53 for end in ends)
     return _INTEGERS * bool(len(integers)) | _LONG * long | _FLOATS * bool(len(others))
 
@@ -308,7 +317,7 @@ class Csv(Tables):
             raise TypeError(f'read_csv(types) must be a dict such as {{"a": str}}, got {types!r}')
         stated = {name: _stated(name, kind) for name, kind in (types or {}).items()}
         self._dialect = dialect
-        index = indexed(files, f"csv 1 {dialect!r}", partial(_scan, dialect))
+        index = indexed(files, f"csv 2 {dialect!r}", partial(_scan, dialect))
         headed = [(f.path, seen) for f, seen in zip(files, index.info, strict=True) if seen]
         if not headed:
             raise ValueError(f"{files[0].path} is empty, with no header")

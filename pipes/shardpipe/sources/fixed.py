@@ -17,7 +17,6 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.block import Block, Columns, Ints, offsets_of
-from shardpipe.errors import add_context
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.sources.memory import block_of, common_length, named
 from shardpipe.storage.mapped import MappedFiles, gather
@@ -241,9 +240,10 @@ def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Re
 def _npy_region(file: File) -> Region:
     try:
         region = _remote_header(file) if file.remote else _local_header(file)
-    except (ValueError, EOFError) as error:
-        add_context(error, f"in {file.path}, which is not a whole .npy file of plain values")
+    except OSError:
         raise
+    except Exception as error:  # NumPy reads the header as Python, which can fail in many ways
+        raise ValueError(f"{file.path} is no whole .npy file of plain values: {error}") from None
     if not region.shape:
         raise ValueError(f"{file.path} holds a single value, with no axis of rows")
     extra = file.size - region.offset - math.prod(region.shape) * region.dtype.itemsize

@@ -30,7 +30,7 @@ _CHECKED_AT_ONCE = 4096
 # Not in a top-level __folder__, not hidden, and with a dot after the last slash.
 _MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
 _MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % _MEMBER.pattern)
-_PAX_RECORD = re.compile(rb"(\d+) ([^=]+)=")
+_PAX_RECORD = re.compile(rb"0{0,20}([1-9]\d{0,6}) ([^=]+)=")
 
 
 @contextmanager
@@ -93,13 +93,15 @@ def _members(file: File) -> tuple[list[bytes], list[int], list[int]]:
             if kind in _EXTENSIONS:
                 if size > _MOST_EXTENSION_BYTES:
                     raise damaged(start - _BLOCK, "has a header of over 1 MiB")
-                extended |= _extension(kind, read(slice(start, start + size)))
+                if (fields := _extension(kind, read(slice(start, start + size)))) is None:
+                    raise damaged(start, "is cut short or damaged in the long header")
+                extended |= fields
                 continue
             name = header[:100].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if extended:
-                name = extended.get(b"path", name).partition(b"\0")[0]
+                name = extended.get(b"path", name)
                 kind = _SPARSE if any(k.startswith(b"GNU.sparse") for k in extended) else kind
             stop = start + size
             if kind not in _FILES:
@@ -124,14 +126,17 @@ def _members(file: File) -> tuple[list[bytes], list[int], list[int]]:
     return names, starts, stops
 
 
-def _extension(kind: int, body: bytes) -> dict[bytes, bytes]:
+def _extension(kind: int, body: bytes) -> dict[bytes, bytes] | None:
+    """None if it is malformed. No checksum covers it, and a spoilt name would drop its member."""
+    fields, at, body = {}, 0, body.rstrip(b"\0")
     if kind != _PAX:
-        return {b"path" if kind == _LONG_NAME else b"linkpath": body.partition(b"\0")[0]}
-    fields, at = {}, 0
-    while (match := _PAX_RECORD.match(body, at)) and int(match[1]):
+        fields, at = {b"path" if kind == _LONG_NAME else b"linkpath": body}, len(body)
+    while match := _PAX_RECORD.match(body, at):
         at += int(match[1])
+        if body[at - 1 : at] != b"\n":
+            return None
         fields[match[2]] = body[match.end() : at - 1]
-    return fields
+    return fields if at == len(body) and b"\0" not in fields.get(b"path", b"") else None
 
 
 def _check_sums(file: File, headers: dict[int, bytes]) -> None:

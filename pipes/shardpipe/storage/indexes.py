@@ -1,6 +1,6 @@
 """What one scan of each file found, kept in the cache folder and mapped into memory.
 
-An entry is a line of JSON and then its arrays, each padded to a multiple of 8 bytes.
+An entry is a line of JSON and then its arrays, each padded to a multiple of 8 bytes, and a seal.
 """
 
 from __future__ import annotations
@@ -8,24 +8,26 @@ from __future__ import annotations
 import json
 import os
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.block import Ints, offsets_of
+from shardpipe.block import Ints
 from shardpipe.storage import cache
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import File, version_of
 from shardpipe.storage.remote import REQUESTS
 
-_FORMAT = 1
+_FORMAT = 2
+_SEALED_BYTES = 2**16
 _QUIET_SECONDS = 2
 _SHOWN_BYTES = 2**23
 
@@ -159,20 +161,26 @@ def _write(path: Path, given: Mapping[str, Any], header: dict[str, Any]) -> None
     }
     shapes = [[name, array.size, array.itemsize] for name, array in arrays.items()]
     line = json.dumps({"format": _FORMAT, "arrays": shapes, **header}).encode() + b"\n"
-    with open(path, "wb") as handle:
+    with open(path, "w+b") as handle:
         for part in np.frombuffer(line, "u1"), *arrays.values():
             handle.write(part.data)
             handle.write(bytes(-handle.tell() % 8))
+        handle.write(_seal(handle, line, handle.tell()))
+
+
+def _seal(handle: BinaryIO, line: bytes, size: int) -> bytes:
+    """A checksum of the first line, the size and the end. Reading all would slow every start."""
+    start = handle.seek(max(size - _SEALED_BYTES, 0))
+    return zlib.crc32(line + size.to_bytes(8) + handle.read(size - start)).to_bytes(8)
 
 
 def _header(path: Path) -> dict[str, Any]:
     """Empty unless the entry is there and whole."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError), open(path, "rb") as handle:
-        header: dict[str, Any] = json.loads(line := handle.readline())
-        sizes = [len(line), *(count * width for _, count, width in header["arrays"])]
-        borders = offsets_of(_padded(np.array(sizes))).tolist()
-        if header["format"] == _FORMAT and borders[-1] == os.fstat(handle.fileno()).st_size:
-            return {**header, "start": borders[1], "size": borders[-1]}
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as handle:
+        line, size = handle.readline(), handle.seek(0, os.SEEK_END)
+        whole = size > 8 and _seal(handle, line, size - 8) == handle.read()
+        if whole and (header := json.loads(line))["format"] == _FORMAT:
+            return {**header, "start": _padded(len(line)), "size": size}
     return {}
 
 
