@@ -63,11 +63,13 @@ def test_tiles_of_a_padded_shard(tmp_path, stored):
     "collated",
     [
         lambda lists: lists.collate().filter(bool).in_memory_cache(),
+        lambda lists: lists.collate().cache("stored", "key"),
         lambda lists: lists.collate().enumerate().map(lambda pair: pair[1]),
         lambda lists: lists.map(default_collate),
     ],
 )
-def test_samples_never_mix_in_a_batch(collated):
+def test_samples_never_mix_in_a_batch(collated, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     batches = collated(sp.from_arrays(x=IMAGES).batch(3))
     got = torch.cat([batch["x"] for batch in batches.broadcast_map(lambda x: x - x.max(), "x")])
     assert torch.equal(got, torch.stack([x - x.max() for x in IMAGES]))

@@ -57,7 +57,7 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
                 sizes = [part_path(folder, number).stat().st_size for number in range(parts)]
                 manifest = {"format": FORMAT, "key": key, "sizes": sizes}
                 save(folder / MANIFEST, json.dumps(manifest).encode())
-    return ReadCache((), Folder(folder), key, digest(node.order())[:12])
+    return ReadCache((), Folder(folder), key, digest(node.order())[:12], node.batch_axes)
 
 
 def _lock(folder: Path, name: object) -> FileLock:

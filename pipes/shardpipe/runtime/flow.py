@@ -74,21 +74,11 @@ class Flow:
         return node.stream(self, mark)
 
     def _located(self, node: Node, first: int) -> Iterator[_Job]:
-        size, most = node.size or 0, max(_LOCATED_ROWS // node.fan, 1)
+        size = node.size or 0
         # Sources that fetch ahead hear of the next job while this one runs.
         early = any(type(source).expect is not Node.expect for source in node.walk())
         waiting: deque[_Job] = deque()
-        # The first jobs are small where locating is dear, so that the first output comes soon.
-        dear = [
-            n.size or 1
-            for n in node.walk()
-            if type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
-        ]
-        # Each round of a cycled node may cost as much as a job, so a tiny one starts lower still.
-        lowest = max((most // (8 * min(dear, default=most))).bit_length(), 5)
-        shifts = (*range(lowest, 3, -1), 2) if dear else ()
-        ramp = chain((max(most >> shift, 1) for shift in shifts), repeat(most))
-        for start, stop in pairwise(accumulate(ramp, initial=first)):
+        for start, stop in pairwise(accumulate(_job_sizes(node), initial=first)):
             if start >= size:
                 break
             at = positions(start, min(stop, size), self.epoch)
@@ -109,9 +99,8 @@ class Flow:
         workers = max((pool.workers for pool in pooled.values()), default=0)
         pieces = max(workers, 1) if calls_user else 1
         most = (self.limit if calls_user else _LOCATED_ROWS) // fan
-        burst = (
-            BURST_ROWS * (4 * pieces if pooled else 1) // fan
-        )  # a pool's jobs cost more to start
+        # A pool's jobs cost more to start.
+        burst = BURST_ROWS * (4 * pieces if pooled else 1) // fan
         if calls_user and not all(pool.processes for pool in pooled.values()):
             most = min(most, burst)  # leaving a pass has to wait for what threads have begun
         buffered = 0  # outputs
@@ -158,6 +147,20 @@ class Flow:
             if chunk is None:
                 return
             yield chunk
+
+
+def _job_sizes(node: Node) -> Iterator[int]:
+    """The first jobs are small where locating is dear, so that the first output comes soon."""
+    most = max(_LOCATED_ROWS // node.fan, 1)
+    dear = [
+        n.size or 1
+        for n in node.walk()
+        if type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
+    ]
+    # Each round of a cycled node may cost as much as a job, so a tiny one starts lower still.
+    lowest = max((most // (8 * min(dear, default=most))).bit_length(), 5)
+    shifts = (*range(lowest, 3, -1), 2) if dear else ()
+    return chain((max(most >> shift, 1) for shift in shifts), repeat(most))
 
 
 def _mapped(stages: Sequence[Node], chunks: Iterator[Chunk]) -> Iterator[_Job]:

@@ -89,11 +89,12 @@ def layout_of(plan: Node, *, elastic: bool) -> list[str]:
 
 
 def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
+    listed = ", or load the list of every rank's state"
     if saved != (now := layout_of(plan, elastic=elastic)):
         raise ValueError(
             f"this state holds only for {' -> '.join(saved) or 'an unsplit pipe'}, and the pipe "
             f"now runs {' -> '.join(now) or 'unsplit'}. Resume with those ranks, workers and batch "
-            "sizes, or load the list of every rank's state; explain() tells what holds"
+            f"sizes{'' if plan.indexed else listed}; explain() tells what holds"
         )
 
 

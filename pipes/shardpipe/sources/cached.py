@@ -97,6 +97,7 @@ class ReadCache(Node):
     folder: Folder
     name: str  # the user's key
     upstream: str  # a digest of the order that it stored
+    batch_axes: int = 0
 
     def __repr__(self) -> str:
         return f"cache({str(self.folder.path.parent)!r}, {self.name!r})"
