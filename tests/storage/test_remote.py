@@ -10,6 +10,8 @@ import threading
 import traceback
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -58,6 +60,9 @@ def s3():
     objects |= {"3.jsonl": b"", "10.jsonl.gz": gzip.compress(b"".join(lines[40:]))}
     for name, body in objects.items():
         client.put_object(Bucket="bucket", Key=f"data/{name}", Body=body)
+    pq.write_table(pa.Table.from_pylist(ROWS), table := io.BytesIO(), row_group_size=10)
+    for name, stop in ("table/part=1/a.parquet", None), ("cut.parquet", -9):
+        client.put_object(Bucket="bucket", Key=name, Body=table.getvalue()[:stop])
     client.close()
     yield {"key": "dummy", "secret": SECRET, "endpoint_url": url}
     server.stop()
@@ -87,6 +92,40 @@ def test_workers_forked_after_a_read_get_the_same_rows(s3, small_blocks):
     cache.clear("blocks")
     pipe.set_epoch(0)
     assert list(DataLoader(pipe, None, num_workers=2, multiprocessing_context="fork")) == rows
+
+
+@pytest.mark.parametrize("way", ["options", "signed URL", "password in URL"])
+def test_parquet_on_s3_shows_no_secret(s3, caplog, cache_folder, monkeypatch, way):
+    monkeypatch.setattr(remote, "WAITS", (0,))
+    caplog.set_level(logging.ERROR, "werkzeug")  # the server's own log
+    caplog.set_level(logging.DEBUG, "shardpipe")
+    caplog.set_level(logging.DEBUG, "fsspec")
+
+    def read(name, **more):
+        if way == "signed URL":
+            query = f"AWSAccessKeyId=dummy&Signature={SECRET}&Expires=9999999999"
+            return sp.read_parquet(f"{s3['endpoint_url']}/bucket/{name}?{query}", **more)
+        user = f"dummy:{SECRET}@" * (way != "options")
+        return sp.read_parquet(f"s3://{user}bucket/{name}", storage_options=s3, **more)
+
+    name = "table/part=1/a.parquet"
+    failing = [
+        lambda: read("gone.parquet"),
+        lambda: read("cut.parquet"),
+        lambda: read(name, columns=["gone"]),
+        lambda: list(read(name).map(lambda row: 1 / 0)),
+    ]
+    shown = []
+    for attempt in failing:
+        with pytest.raises((OSError, ValueError, ZeroDivisionError), match="bucket/") as error:
+            attempt()
+        shown += traceback.format_exception(error.value)
+    if way != "password in URL":  # which S3 does not take
+        pipe = read(name, columns=["id"]).shuffle()
+        assert by_id(pipe) == ROWS
+        shown += [pipe, pipe.state_dict(), pipe.explain(), next(iter(read(name).with_origin()))]
+        shown += [path.read_bytes() for path in cache_folder.glob("*/*")]
+    assert SECRET not in repr(shown) + caplog.text
 
 
 def test_a_spawned_worker_opens_the_store_itself(server):
