@@ -47,7 +47,7 @@ class Nullable(Block):
         return Nullable(values, np.concatenate([block.valid for block in blocks]))
 
 
-class Holed(list[Any]):
+class ListWithNulls(list[Any]):
     """A row that would be a tensor but for the nulls in it. `collate` makes it one again."""
 
     def __init__(self, items: list[Any], dtype: DTypeLike) -> None:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 import shardpipe as sp
 from shardpipe.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
 from shardpipe.node import Node, stage
-from shardpipe.nullable import Holed, Nullable, nullable
+from shardpipe.nullable import ListWithNulls, Nullable, nullable
 
 Point = namedtuple("Point", "x y")
 
@@ -216,7 +216,9 @@ def test_a_null_struct_is_null_in_every_field():
 
 def test_nulls_inside_a_list():
     tensor = torch.tensor([1, 2], dtype=torch.int8)
-    rows = pickle.loads(pickle.dumps([tensor, Holed([None, 3], np.int8), Holed([None], np.int8)]))
+    rows = pickle.loads(
+        pickle.dumps([tensor, ListWithNulls([None, 3], np.int8), ListWithNulls([None], np.int8)])
+    )
     first, second = sp.from_sequence(rows).batch(2).collate(fill_null=9)
     assert_close([first, second], [tensor.new_tensor([[1, 2], [9, 3]]), tensor.new_tensor([[9]])])
     mixed = sp.from_sequence([tensor, [None, 3, 4]]).batch(2).collate(ragged="pad", fill_null=9)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
-from shardpipe.nullable import Holed, nullable
+from shardpipe.nullable import ListWithNulls, nullable
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import require_columns
 
@@ -138,7 +138,7 @@ def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
         rows = [rows[i] for i in np.flatnonzero(holed)]
         if shape and len(shape) > 1:
             rows = np.array(rows, object).reshape(-1, *shape).tolist()
-        lists = Objects([Holed(row, leaf.to_pandas_dtype()) for row in rows])
+        lists = Objects([ListWithNulls(row, leaf.to_pandas_dtype()) for row in rows])
         if holed.all():
             return lists
         return Mixed([_list_block(array.filter(~holed), shape), lists], holed.astype(np.int64))

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import Node, RowStage, Work, shown, stage
-from shardpipe.nullable import Holed, Nullable, unmixed, with_nulls
+from shardpipe.nullable import ListWithNulls, Nullable, unmixed, with_nulls
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
 
 
@@ -184,8 +184,10 @@ class _Column:
             return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
         if types <= {int, float, bool} and float in types:
             return torch.from_numpy(np.array(values, np.float64))
-        if Holed in types:
-            return self.of_rows([self._filled(v) if type(v) is Holed else v for v in values])
+        if ListWithNulls in types:
+            return self.of_rows(
+                [self._filled(v) if type(v) is ListWithNulls else v for v in values]
+            )
         if type(None) in types:
             return self._of_rows_with_nulls(values)
         if isinstance(first, str | bytes):
@@ -213,7 +215,7 @@ class _Column:
         parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
 
-    def _filled(self, row: Holed) -> Tensor:
+    def _filled(self, row: ListWithNulls) -> Tensor:
         self.need_fill()
         cells = np.array(row, object)
         valid = np.not_equal(cells, np.array(None))

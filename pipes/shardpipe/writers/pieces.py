@@ -25,7 +25,7 @@ from torch import Tensor
 
 from shardpipe import media
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
-from shardpipe.nullable import Holed, Nullable, nullable
+from shardpipe.nullable import ListWithNulls, Nullable, nullable
 from shardpipe.sources.arrow_columns import list_lengths, to_block
 from shardpipe.typed import interleaved, on_host, typed
 from shardpipe.writers.arrow_columns import TEXTS, lists, to_arrow
@@ -171,7 +171,7 @@ _CLASSES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     int: (hex, lambda text: int(text, 16)),
     str: (lambda x: x.encode(errors="surrogatepass"), lambda x: x.decode(errors="surrogatepass")),
     dict: (lambda x: [[*pair] for pair in x.items()], dict),
-    Holed: (lambda x: [list(x), np.dtype(x.dtype).str], lambda x: Holed(*x)),
+    ListWithNulls: (lambda x: [list(x), np.dtype(x.dtype).str], lambda x: ListWithNulls(*x)),
     Tensor: (lambda x: [_dtype(x), [*x.shape], _buffer(x).to_pybytes()], lambda x: _tensor(*x)),
     np.ndarray: (_npy, _from_npy),
     np.generic: (_npy, lambda data: _from_npy(data)[()]),
