@@ -1,5 +1,6 @@
 """The package as its users get it: built from the tracked files, and run from elsewhere."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -64,4 +65,7 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, requirement):
     command = ["-m", "shardpipe"] if requirement is by_wheel else [target / "bin" / "shardpipe"]
     env = {**os.environ, "PYTHONPATH": str(target)}
     lines = python(*command, "dump", "probe.py:pipe", cwd=tmp_path, env=env).splitlines()
-    assert lines == ["[0, 1]", "[2]", f'"{target / "shardpipe" / "__init__.py"}"']
+    assert list(map(json.loads, lines)) == [[0, 1], [2], str(target / "shardpipe" / "__init__.py")]
+    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    python("-c", example, cwd=tmp_path, env=env)
+    assert (tmp_path / "tokens.bin").exists()

@@ -91,3 +91,9 @@ def test_killed_jobs_that_tokenise_pack_and_mix_lose_and_repeat_nothing():
     command = [sys.executable, SCRIPTS / "chaos.py", "--rounds", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "OK after 2 kills" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_chart_shows_the_table(script):
+    chart = script("bench.chart")
+    drawn = chart.chart(chart.PAGE.read_text())
+    assert drawn == chart.PAGE.with_suffix(".svg").read_text() and ">tokens<" in drawn

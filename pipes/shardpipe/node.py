@@ -115,6 +115,7 @@ class Node:
     keeps_order: ClassVar[bool] = False  # outputs come in the order of the inputs that make them
     streams: ClassVar[bool] = False  # outputs cannot be found by position
     arithmetic: ClassVar[bool] = False  # its `locate` works on any device, and reads no value
+    weighed: ClassVar[bool] = True  # its outputs may be much larger than its inputs
     reads_places: ClassVar[bool] = False  # its `apply` reads `work.where`
     allows_gaps: ClassVar[bool] = False  # its `apply` can do without some rows of an output
     reads_positions: ClassVar[bool] = False  # its `apply` reads `work.at`, as a source's does

@@ -175,7 +175,7 @@ class Step(Task):
             blocks = [b.cut(0, task.count) for b, task in zip(blocks, work.inputs, strict=True)]
         holed = Holed in map(type, blocks)
         block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
-        if not self.node.keeps_order or self.node.one_to_one:
+        if self.node.weighed:
             weight = max(weight, block.nbytes())
         return Outcome(block, weight, failed or failure)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self, final
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from pyarrow import types
 
-from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
+from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
 from shardpipe.nullable import ListWithNulls, nullable
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import require_columns
@@ -108,6 +109,36 @@ def list_lengths(array: pa.Array) -> NDArray[Any]:
     return _numbers(pc.list_value_length(array))
 
 
+@final
+@dataclass(slots=True, eq=False)
+class Texts(Block):
+    """Strings that stay in Arrow until someone asks for the rows, which a writer need not."""
+
+    array: pa.Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Objects, (self.rows(),)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def rows(self) -> list[Any]:
+        return self.array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
+
+    def cut(self, start: int, stop: int) -> Block:
+        return Texts(self.array.slice(start, stop - start))
+
+    def take(self, index: Ints) -> Block:
+        return Texts(self.array.take(index))
+
+    def nbytes(self) -> int:
+        return int(self.array.nbytes) + 48 * len(self)
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        return Texts(pa.concat_arrays([block.array for block in blocks]))
+
+
 def to_block(array: pa.Array) -> Block:
     """A column of a `plain` type. Its tensors share nothing with the array."""
     kind = array.type
@@ -119,8 +150,11 @@ def to_block(array: pa.Array) -> Block:
         block = block_of(_numbers(array).copy())
     elif types.is_struct(kind) and kind.num_fields:
         block = Columns({f.name: to_block(a) for f, a in zip(kind, array.flatten(), strict=True)})
-    elif types.is_large_string(kind) or types.is_large_binary(kind):
-        return Objects(array.to_numpy(zero_copy_only=False).tolist())
+    elif types.is_large_string(kind):
+        array.validate(full=True)  # now, while an error can still name its row
+        return Texts(array)
+    elif types.is_large_binary(kind):
+        return Objects(Texts(array).rows())
     else:
         if kind == pa.time64("ns"):  # this raises where `to_pylist` would round
             array = array.cast(pa.time64("us"))

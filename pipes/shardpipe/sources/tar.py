@@ -190,6 +190,10 @@ class ReadTar(ReadSpans):
         text = b"".join(key + b"\0" for key in keys)
         return Scanned({**arrays, "keys": text}, [_text(field) for field in fields])
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**22  # finding the members costs the same for few samples as for many
+
     def __post_init__(self) -> None:
         if self.columns and self.spans.firsts[-1]:
             require_columns(self.columns, ["__key__", *self._fields[0]], "the data")

@@ -23,6 +23,7 @@ class Batch(Node):
     divided: bool = False
 
     keeps_order = allows_gaps = True
+    weighed = False
 
     def __repr__(self) -> str:
         size = f"global_size={self.rows}" if self.divided else self.rows

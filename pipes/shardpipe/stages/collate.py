@@ -27,6 +27,8 @@ class Collate(RowStage):
     pad: Any = 0
     fill_null: Any = None
 
+    weighed = False
+
     def __repr__(self) -> str:
         return shown("collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null)
 
@@ -106,6 +108,8 @@ class _Column:
         block = unmixed(block)
         if isinstance(block, Dense):
             return Ragged(block, offsets, stacked=True)
+        if isinstance(block, Objects):
+            return Objects(each(self.of_rows, Ragged(block, offsets).rows()))
         if not isinstance(block, Columns):
             runs = [block.cut(start, stop) for start, stop in pairwise(offsets.tolist())]
             return Objects(each(self.of_run, runs))
@@ -180,6 +184,8 @@ class _Column:
     def of_rows(self, values: list[Any]) -> Any:
         """As `default_collate`, but refusing what it would drop, round or fail on unnamed."""
         first, types = values[0], set(map(type, values))
+        if types == {bytes} or types == {str}:
+            return values
         if types == {int} or types == {bool}:
             return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
         if types <= {int, float, bool} and float in types:

@@ -6,21 +6,17 @@ import math
 import multiprocessing
 import os
 import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from shardpipe import media
+from shardpipe import buffers, media
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.errors import Interrupted, add_context, integer
 from shardpipe.node import Node, RowStage, Work, shown, stage
@@ -34,26 +30,14 @@ _STRUCT = {"bytes", "path"}  # a Hugging Face image
 
 
 class _Crew:
-    """Threads that help the caller, and memory to decode into. Each process has its own."""
+    """Threads that help the caller. Each process has its own."""
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
         self._executors: dict[int, ThreadPoolExecutor] = {}
-        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Crew, (self._threads,)
-
-    def empty(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """Memory comes back once nothing holds the result, because new pages must be zeroed."""
-        memory, size = None, math.prod(shape)
-        with suppress(IndexError):
-            memory = self._spare.pop()
-        if memory is None or len(memory) != size:
-            memory = np.empty(size, np.uint8)
-        array = memory.reshape(shape)
-        weakref.finalize(array, self._spare.append, memory)
-        return array
 
     def map(self, fn: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         results: list[Any] = [None] * len(columns[0])
@@ -80,7 +64,6 @@ class _Crew:
         return results
 
     def close(self) -> None:
-        self._spare = deque(maxlen=2)
         if pool := self._executors.pop(os.getpid(), None):
             # The collector may end a pass on one of these very threads.
             pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME))
@@ -170,7 +153,7 @@ class Decode(RowStage):
                 return None
             if len(values) * math.prod(shape) > _MOST_SHARED:
                 return None
-            pixels = self._crew.empty((len(values), *shape))
+            pixels = buffers.empty((len(values), *shape), np.uint8)
             self._crew.map(media.decode_jpeg, values, list(pixels))
         except ValueError:
             return None  # decoding them one by one will name the bad one

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged, join, offsets_of
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import At, Node, Pull, Work, stage
@@ -189,7 +190,8 @@ class Form:
             for place, gap in padding:
                 padded += [*parts[done:place], blank[:gap]]
                 done = place
-            return np.concatenate(padded + parts[done:], dtype=dtype, casting="unsafe")
+            out = buffers.empty(((len(offsets) - 1) * self.length,), dtype)
+            return np.concatenate(padded + parts[done:], out=out, casting="unsafe")
 
         flat = {
             name: laid(arrays[name], pad, _dtype(name, dtypes[name], pad))

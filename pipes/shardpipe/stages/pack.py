@@ -114,6 +114,10 @@ class Pack(Grouped):
         # A pack is much work however few its documents, so few are located at a time.
         return max((self.measured.size or 0) // (self.size or 1), self.rule.length // 64, 1)
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**23  # several wide columns
+
     def prepare(self) -> None:
         self.refuse_longer(self.rule.length, 3, partial(too_long, length=self.rule.length))
 

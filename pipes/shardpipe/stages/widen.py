@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ragged
 from shardpipe.node import RowStage, Work, stage
 from shardpipe.stages.transfer import Target, sent
@@ -21,6 +22,10 @@ class Widen(RowStage):
     def __repr__(self) -> str:
         return f"widen({self.column!r})"
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**22  # its outputs are written once, and never read here
+
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block = blocks[0]
         assert isinstance(block, Columns)
@@ -32,5 +37,7 @@ class Widen(RowStage):
         assert isinstance(block, Dense)
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if ids.is_cpu:  # torch would start OpenMP, which hangs after a fork
-            return Dense(torch.from_numpy(ids.numpy().astype(np.int64, copy=False)))
+            wide = buffers.empty(ids.shape, np.int64)
+            wide[...] = ids.numpy()
+            return Dense(torch.from_numpy(wide))
         return Dense(ids.long())

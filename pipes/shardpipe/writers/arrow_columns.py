@@ -21,6 +21,7 @@ from torch import Tensor
 from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged
 from shardpipe.errors import add_context
 from shardpipe.nullable import Nullable
+from shardpipe.sources.arrow_columns import Texts
 from shardpipe.sources.memory import block_of
 from shardpipe.typed import numbers, places, split, typed
 from shardpipe.writers.sink import named
@@ -34,6 +35,8 @@ def to_arrow(block: Block) -> pa.Array:
     match block:
         case Dense():
             return _tensor(numbers(block.tensor))
+        case Texts() if block.array.null_count < len(block):
+            return block.array
         case Columns():
             columns = {}
             for name, column in block.columns.items():

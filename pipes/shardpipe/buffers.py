@@ -1,0 +1,33 @@
+"""Memory for outputs, used again once nothing holds it: the system must zero each new page."""
+
+import math
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_LEAST, _MOST = 2**18, 2**25
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """As `np.empty`."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not _LEAST <= size <= _MOST:
+        return np.empty(shape, dtype)
+    memory = None
+    with suppress(IndexError):
+        for _ in range(len(_spare)):
+            if size <= len(spare := _spare.pop()) < 2 * size:
+                memory = spare
+                break
+            _spare.appendleft(spare)
+    if memory is None:
+        memory = np.empty(size, np.uint8)
+    # Through a memoryview, every view that NumPy makes of the array keeps `whole` alive.
+    whole = np.frombuffer(memory.data[:size], dtype)
+    weakref.finalize(whole, _spare.append, memory).atexit = False
+    return whole.reshape(shape)

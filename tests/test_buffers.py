@@ -1,0 +1,19 @@
+import numpy as np
+import torch
+
+from shardpipe.buffers import empty
+
+
+def address(array):
+    return array.__array_interface__["data"][0]
+
+
+def test_memory_comes_back_only_when_no_view_is_left():
+    for view in (lambda a: a[1:].view(np.int32).T), (lambda a: torch.from_numpy(a)[1:]):
+        array = empty((300, 777), np.int64)
+        first, kept = address(array), view(array)
+        del array
+        other = empty((300, 777), np.int64)
+        assert address(other) != first
+        del kept
+        assert address(empty((300, 777), np.int64)) == first
