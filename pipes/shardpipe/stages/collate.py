@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from numbers import Number
@@ -199,7 +200,7 @@ class _Column:
         if isinstance(first, str | bytes):
             return values
         if isinstance(first, Mapping):
-            return self._of_mappings(values)
+            return self._of_mappings(values, plain=types == {dict})
         if not isinstance(first, Tensor | np.ndarray | list | tuple):
             return default_collate(values)
         if self.ragged and types == {list} and (lists := self._of_lists(values)) is not None:
@@ -228,16 +229,18 @@ class _Column:
         present = torch.from_numpy(cells[valid].astype(row.dtype))
         return spread(present, valid, self.checked("fill_null", present.dtype))
 
-    def _of_mappings(self, values: list[Any]) -> Any:
-        first = values[0]
-        for value in values:
-            if not isinstance(value, (dict, Mapping)) or value.keys() != first.keys():
-                found = list(value) if isinstance(value, Mapping) else type(value).__name__
-                raise ValueError(f"{self} has rows with {list(first)} and rows with {found}")
-        columns = {
-            key: inner.of_rows([value[key] for value in values])
-            for key, inner in zip(first, self.inner(first), strict=True)
-        }
+    def _of_mappings(self, values: list[Any], plain: bool = False) -> Any:
+        first, parts = values[0], None
+        if plain and len(set(map(len, values))) == 1:
+            with suppress(KeyError):  # without one, dicts of one size have the same keys
+                parts = [[value[key] for value in values] for key in first]
+        if parts is None:
+            for value in values:
+                if not isinstance(value, Mapping) or value.keys() != first.keys():
+                    found = list(value) if isinstance(value, Mapping) else type(value).__name__
+                    raise ValueError(f"{self} has rows with {list(first)} and rows with {found}")
+            parts = [[value[key] for value in values] for key in first]
+        columns = dict(zip(first, map(_Column.of_rows, self.inner(first), parts), strict=True))
         if type(first) is dict or not isinstance(first, MutableMapping):
             return columns
         result = copy.copy(first)

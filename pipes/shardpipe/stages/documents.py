@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -108,6 +110,9 @@ def too_long(tokens: int, length: int) -> str:
 def _tokens(name: str, value: Any) -> Tokens:
     if isinstance(value, Tensor):
         value = value.numpy(force=True)
+    if type(value) is list and value and type(value[0]) is int:
+        with suppress(TypeError, struct.error):  # a tokenizer's ids, several times as fast
+            return np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
     array = np.asarray(() if value is None else value)
     if array.ndim != 1 or array.dtype.kind not in "biuf":
         raise TypeError(f"pack needs a flat list of numbers in {name!r}, got {value!r:.80}")

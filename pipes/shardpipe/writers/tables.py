@@ -20,7 +20,7 @@ from shardpipe.sources.arrow_columns import common_schema
 from shardpipe.writers.arrow_columns import conformed, merged, to_arrow
 from shardpipe.writers.sink import VALUE, Sink
 
-_GROUP_BYTES = 2**24
+_GROUP_BYTES = 2**23
 _GROUP_ROWS = 2**20
 
 

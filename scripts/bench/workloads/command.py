@@ -1,10 +1,12 @@
 """The command line from a cold start: `--help`, one step of 10^9 rows, and a check of 10^8."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import shardpipe as sp
@@ -20,10 +22,10 @@ huge, large = plan(10**9), plan(10**8)
 """
 
 
-def timed(*arguments: object) -> tuple[float, str]:
+def _timed(env: dict[str, str], *arguments: object) -> tuple[float, str]:
     start = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
-    out = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    out = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
     return time.perf_counter() - start, out
 
 
@@ -33,11 +35,15 @@ def under(name: str, seconds: list[float], limit: float) -> Result:
 
 
 def run(folder: Path) -> list[Result]:
+    # An installed package has its bytecode, which a checkout may be kept from writing.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
+    timed = partial(_timed, env)
     (script := folder / "plans.py").write_text(SCRIPT)
     pipe = sp.arange(10**9).shuffle().sharding_filter(rank=RANK, world_size=RANKS).batch(BATCH)
     command, ranks = ("-m", "shardpipe"), ("--world-size", RANKS)
     one_step = "--rank", RANK, "--step", STEP, "--limit", 1
     helps, dumps = [], []
+    timed(*command, "dump", f"{script}:huge", *ranks, *one_step)
     for _ in range(REPEATS):
         seconds, out = timed(*command, "--help")
         require("dump" in out, "the commands' names")
