@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 PACKAGES = ["shardpipe", "torch", "numpy", "torchdata", "webdataset", "grain", "turboloader"]
+PACKAGES += ["pyarrow", "datasets", "litdata"]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ from functools import partialmethod
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from shardpipe import buffers
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +42,11 @@ class Chain:
     steps: tuple[tuple[Any, ...], ...]
 
     def __call__(self, samples: Tensor) -> Tensor:
-        result = samples.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        if samples.is_cpu and samples.numel() and not samples.requires_grad:
+            memory = buffers.empty((samples.numel() * self.dtype.itemsize,), np.uint8)
+            result = torch.from_numpy(memory).view(self.dtype).view(samples.shape).copy_(samples)
+        else:
+            result = samples.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
         for method, other in self.steps:
             getattr(result, f"{method}_")(other)
         return result
