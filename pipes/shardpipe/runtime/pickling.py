@@ -186,7 +186,7 @@ def dumps(message: Any, nodes: Mapping[int, int]) -> list[Any]:
         return inline
 
     _MessagePickler(file := io.BytesIO(), nodes, on_buffer).dump(message)
-    return [file.getbuffer(), *buffers]
+    return [file.getvalue(), *buffers]
 
 
 def loads(parts: Sequence[Any]) -> Any:

@@ -57,7 +57,8 @@ class Process:
             finally:
                 self._receiving.release()
         except (EOFError, OSError):
-            self._process.join(1)
+            with self._receiving:  # of two threads that wait at once, one learns no exit code
+                self._process.join(1)
             raise RuntimeError(
                 f"a process of {self._name} ended with code {self._process.exitcode}; "
                 "-9 often means that the machine ran out of memory"
