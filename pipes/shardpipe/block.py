@@ -283,6 +283,11 @@ def _on_host(tensor: Tensor) -> NDArray[Any] | None:
         return None
 
 
+def part_order(which: Ints) -> Ints:
+    """Where each row is among the rows of all parts, end to end."""
+    return which.argsort(kind="stable").argsort()
+
+
 def offsets_of(lengths: NDArray[Any]) -> Ints:
     """Where runs of these lengths start, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)

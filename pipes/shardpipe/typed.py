@@ -14,7 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join, offsets_of
+from shardpipe.block import (
+    Block,
+    Columns,
+    Dense,
+    Ints,
+    Mixed,
+    Objects,
+    Ragged,
+    join,
+    offsets_of,
+    part_order,
+)
 from shardpipe.nullable import Nullable
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -29,14 +40,9 @@ def typed(block: Block) -> Block:
     return rebuilt(block, _typed, Mixed)
 
 
-def places(which: Ints) -> Ints:
-    """Where each row is among the rows of all parts, end to end."""
-    return which.argsort(kind="stable").argsort()
-
-
 def interleaved(parts: Sequence[Block], which: Ints) -> Block:
     """Row i is the next row of part `which[i]`."""
-    return join(parts) if (which[1:] >= which[:-1]).all() else join(parts).take(places(which))
+    return join(parts) if (which[1:] >= which[:-1]).all() else join(parts).take(part_order(which))
 
 
 def rebuilt(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Ints, Objects
+from shardpipe.block import Block, Ints, Objects, part_order
 from shardpipe.errors import Where
 from shardpipe.index.hashing import combine, extend
 from shardpipe.node import At, Choice, Node
@@ -41,7 +41,7 @@ class Routed(Task):
             blocks = tuple(block.cut(0, n) for block, n in zip(blocks, used, strict=True))
         block = join_holed(blocks)
         if len(blocks) > 1:
-            block = block.take(which.argsort(kind="stable").argsort())
+            block = block.take(part_order(which))
         return Outcome(block, sum(weights), failure)
 
     def cut(self, start: int, stop: int) -> Task:

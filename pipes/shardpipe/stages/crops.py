@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, join
+from shardpipe.block import Block, Columns, Dense, join, part_order
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.fixed import ReadNpy
 from shardpipe.sources.memory import FromArrays, block_of, indexed
@@ -96,7 +96,7 @@ class Unread(Node):
             own = torch.from_numpy(files == file)
             within = rows[own] - int(stored.firsts[file])
             parts.append(crops(stored.array(file), within, starts[own], size))
-        order = files.argsort(kind="stable").argsort()
+        order = part_order(files)
         return join(parts).take(order) if len(parts) > 1 else parts[0]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Ints, join
+from shardpipe.block import Ints, join, part_order
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Where, integer
 from shardpipe.index.hashing import combine, extend
@@ -89,7 +89,7 @@ class Mix(Choice):
     ) -> Chunk:
         counts = np.bincount(which, minlength=len(self.inputs)).tolist()
         parts = {s: c.cut(at, at + counts[s]) for s, (c, at) in sorted(held.items()) if counts[s]}
-        order = which.argsort(kind="stable").argsort()
+        order = part_order(which)
 
         def mark(count: int) -> Mark:
             used = np.bincount(which[:count], minlength=len(self.inputs)).tolist()

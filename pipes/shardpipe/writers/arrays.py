@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Mixed, Ragged
-from shardpipe.typed import numbers, places, typed
+from shardpipe.block import Block, Columns, Dense, Mixed, Ragged, part_order
+from shardpipe.typed import numbers, typed
 from shardpipe.writers.sink import Sink, chosen
 
 
@@ -35,7 +35,7 @@ def _array(block: Block) -> NDArray[Any]:
             parts = list(map(_array, block.parts))
             for part in parts:
                 _check_alike(parts[0], part)
-            return np.concatenate(parts)[places(block.which)]
+            return np.concatenate(parts)[part_order(block.which)]
     arrays = list(map(_numeric, block.rows()))
     for array in arrays:
         _check_alike(arrays[0][None], array[None])

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 from pyarrow import types
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged
+from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, part_order
 from shardpipe.errors import add_context
 from shardpipe.nullable import Nullable
 from shardpipe.sources.arrow_columns import Texts
 from shardpipe.sources.memory import block_of
-from shardpipe.typed import numbers, places, split, typed
+from shardpipe.typed import numbers, split, typed
 from shardpipe.writers.sink import named
 
 TEXTS: dict[type, pa.DataType] = {str: pa.large_string(), bytes: pa.large_binary()}
@@ -53,7 +53,7 @@ def to_arrow(block: Block) -> pa.Array:
             parts = list(map(to_arrow, block.parts))
             kind = reduce(merged, (part.type for part in parts))
             whole = pa.concat_arrays([conformed(part, kind) for part in parts])
-            return whole.take(places(block.which))
+            return whole.take(part_order(block.which))
     values = block.rows()
     kinds = set(map(type, values)) - {NoneType}
     if not kinds:
