@@ -259,10 +259,6 @@ class Node:
         """The slice size that it wants, if that is more than suits a CPU's cache."""
         return 0
 
-    def scanned(self) -> Node:
-        """A source, fitted to a pass that reads its rows in order."""
-        return self
-
     def prepare(self) -> None:
         """Get ready for a pass, or raise."""
 

@@ -35,7 +35,6 @@ class _Path:
 
     ranks: int | None = None  # of the rank filter or `unsharded` on it
     worker_filter: bool = False
-    in_order: bool = True  # whether it takes runs of consecutive rows
     streamed: bool = False  # whether a stage on it makes a stream's length unsure
     batches: tuple[Batch, ...] = ()  # those that only one-to-one stages separate from here
 
@@ -61,9 +60,6 @@ class Binding:
             path = replace(path, ranks=path.ranks or 1)
         if not node.inputs and path.ranks is None:
             self._check_alone(node)
-        if not node.inputs and path.in_order:
-            node = node.scanned()
-        path = path if node.keeps_order else replace(path, in_order=False)
         if isinstance(node, Batch):
             filters = [n for n in node.walk() if isinstance(n, ShardingFilter) and n.splits_ranks]
             if node.divided:
@@ -86,7 +82,6 @@ class Binding:
             return Turns((source,), share, site=node.site) if share.total > 1 else source
 
         share = self._rank(node)
-        path = path if share.total == 1 or node.contiguous else replace(path, in_order=False)
         source = _flagged(self._bind(node.input, replace(path, ranks=share.total, batches=())))
         groups = {group for group in by_hand if node.group in (None, group)}
         if path.worker_filter or any(_is_worker_filter(n) for n in node.walk()):

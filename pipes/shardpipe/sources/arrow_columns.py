@@ -214,12 +214,10 @@ class Packing:
     of numbers pass for bytes, which Arrow copies whole instead of one by one.
     """
 
-    def __init__(self, schema: pa.Schema, by_row: bool = True) -> None:
-        """Rows that are read in order gain nothing from lying `by_row`."""
-        self.by_row = by_row
+    def __init__(self, schema: pa.Schema) -> None:
         self._names = schema.names
         numbers = [field for field in schema if is_number(field.type)]
-        if len(numbers) < _FEWEST_PACKED or not by_row:
+        if len(numbers) < _FEWEST_PACKED:
             numbers = []
         self._packed = [field.name for field in numbers]
         self._others = [name for name in self._names if name not in self._packed]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -180,13 +178,6 @@ class ReadTables(Node):
     def _passes(self) -> _ByProcess:
         """Each pass runs its own copy of the node."""
         return _ByProcess()
-
-    def scanned(self) -> Node:
-        if self.tables.mapped:
-            return self
-        tables = copy.copy(self.tables)
-        tables.packing = Packing(tables.schema, by_row=False)
-        return replace(self, tables=tables)
 
     def prepare(self) -> None:
         for file in self.tables.files:

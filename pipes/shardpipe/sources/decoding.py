@@ -94,10 +94,7 @@ class Decoder:
         tables.decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
-            data = cache.shared(
-                f"table 2 {tables.version} {tables.packing.by_row} {block}",
-                partial(self._write, block),
-            )
+            data = cache.shared(f"table 2 {tables.version} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
