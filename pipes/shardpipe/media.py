@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_UNPACKED = 2**30  # bytes
 MODES = {"RGB": 3, "RGBA": 4, "L": 1}  # with their channels
+_COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2"}
     | {"pbm", "pgm", "ppm", "pnm"}
@@ -37,7 +38,7 @@ class RawPixels(ImageFile):
 
 
 def jpeg_shape(data: bytes, mode: str | None) -> tuple[int, int, int] | None:
-    """The shape of an image that `decode_jpeg` takes; None for any other."""
+    """The shape of an image that libjpeg-turbo can decode by itself; None for any other."""
     import simplejpeg
 
     if not data.startswith(b"\xff\xd8") or isinstance(data, RawPixels):
@@ -52,31 +53,29 @@ def jpeg_shape(data: bytes, mode: str | None) -> tuple[int, int, int] | None:
     return height, width, MODES[mode or ("L" if colours == "Gray" else "RGB")]
 
 
-def decode_jpeg(data: bytes, out: NDArray[np.uint8]) -> None:
-    """Fill `out`, which has the shape that `jpeg_shape` gave."""
+def decode_image(data: bytes, mode: str | None, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """(height, width, channels). The content decides the format, so a wrong name does no harm.
+
+    A JPEG of the shape of `out` is decoded into it.
+    """
     import simplejpeg
 
-    mode = {1: "GRAY", 3: "RGB", 4: "RGBA"}[out.shape[2]]
-    try:
-        simplejpeg.decode_jpeg(data, mode, buffer=out)
-    except ValueError as error:
-        if _DAMAGE.search(str(error)):
-            raise ValueError(f"the image is truncated or damaged: {error}") from None
-        out[...] = _with_pillow(data, "L" if mode == "GRAY" else mode)
-
-
-def decode_image(data: bytes, mode: str | None) -> NDArray[Any]:
-    """(height, width, channels). The content decides the format, so a wrong name does no harm."""
-    if not (shape := jpeg_shape(data, mode)):
-        return _with_pillow(data, mode)
-    decode_jpeg(data, out := np.empty(shape, np.uint8))
-    return out
+    if shape := jpeg_shape(data, mode):
+        if out is None or out.shape != shape:
+            out = np.empty(shape, np.uint8)
+        try:
+            simplejpeg.decode_jpeg(data, _COLOUR_SPACES[shape[2]], buffer=out)
+            return out
+        except ValueError as error:
+            if _DAMAGE.search(str(error)):
+                raise ValueError(f"the image is truncated or damaged: {error}") from None
+    return _with_pillow(data, mode)
 
 
 def _check_pixels(height: int, width: int) -> None:
-    from PIL import Image
+    import PIL.Image
 
-    if Image.MAX_IMAGE_PIXELS and height * width > 2 * Image.MAX_IMAGE_PIXELS:
+    if (most := PIL.Image.MAX_IMAGE_PIXELS) and height * width > 2 * most:
         raise ValueError(
             f"an image of {width} by {height} pixels may be a decompression bomb; "
             "raise PIL.Image.MAX_IMAGE_PIXELS to read it"
@@ -153,10 +152,10 @@ def _msgpack(data: bytes) -> Any:
     return msgspec.msgpack.decode(data)
 
 
-DECODERS: dict[str, Callable[[bytes], Any]] = {
+PARSERS: dict[str, Callable[[bytes], Any]] = {  # to Python objects
     **dict.fromkeys(("txt", "text", "transcript"), _text),
     **dict.fromkeys(("cls", "cls2"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),
-    **dict.fromkeys(("npy", "npz"), _numpy),
     **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
 }
+DECODERS = PARSERS | dict.fromkeys(("npy", "npz"), _numpy)

@@ -6,7 +6,6 @@ import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -130,11 +129,11 @@ class ReadJsonl(_Lines):
         return self
 
     def parse(self, records: Records) -> Block:
+        lines = records.data()
         if not self.columns:
-            with suppress(ValueError, RecursionError):  # no line is copied, and no Python runs
-                views = replace(records, buffers=list(map(memoryview, records.buffers)))  # type: ignore[arg-type]
-                return Objects(list(map(_decode, views.data())))
-        return Objects(each(self._chosen if self.columns else _value, records.data()))
+            with suppress(ValueError, RecursionError):  # no Python runs for a row
+                return Objects(list(map(_decode, lines)))
+        return Objects(each(self._chosen if self.columns else _value, lines))
 
     def _chosen(self, line: bytes) -> dict[str, Any]:
         row, names = _value(line), self.columns or ()

@@ -42,9 +42,12 @@ class Records:
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
         """The bytes of spans, each of which lies inside record `owners[i]`."""
         shifts = self.shifts[owners]
-        lows, highs = (starts + shifts).tolist(), (stops + shifts).tolist()
+        starts, stops = starts + shifts, stops + shifts
+        lows, highs = starts.tolist(), stops.tolist()
         if len(self.buffers) == 1:
-            buffer = self.buffers[0]
+            if buffer := self.buffers[0]:
+                # Touching all the ends first lets their cache misses overlap.
+                np.frombuffer(buffer, np.uint8).take(np.append(starts, stops - 1), mode="clip")
             return [buffer[low:high] for low, high in zip(lows, highs, strict=True)]
         buffers, which = self.buffers, self.which[owners].tolist()
         return [buffers[i][low:high] for i, low, high in zip(which, lows, highs, strict=True)]

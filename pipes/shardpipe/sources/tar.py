@@ -27,6 +27,7 @@ _EXTENSIONS = frozenset([_PAX, _LONG_NAME, _LONG_LINK])
 _BODILESS = frozenset(b"123456")
 _MOST_EXTENSION_BYTES = 2**20
 _CHECKED_AT_ONCE = 4096
+_NEXT = np.array([[0], [1]])
 # Not in a top-level __folder__, not hidden, and with a dot after the last slash.
 _MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
 _MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % _MEMBER.pattern)
@@ -206,41 +207,60 @@ class ReadTar(ReadSpans):
         return list(numbers), np.array(codes, np.int64), offsets_of(np.array([*map(len, info)]))
 
     def parse(self, records: Records) -> Block:
-        index, (names, table, firsts) = self.spans.index, self._fields
-        owners, members = self._runs("members", records)
-        numbers = records.numbers[owners]
-        codes = table[firsts[numbers] + index.gather("fields", numbers, members)]
+        firsts, counts = self._runs("members", records.numbers, records.rows)
+        if (counts == counts[0]).all():
+            members = firsts + np.arange(counts[0])[:, None]  # (fields, records)
+            codes = self._codes(records.numbers, members)
+            if (codes == codes[:, :1]).all():
+                names = [self._fields[0][code] for code in codes[:, 0].tolist()]
+                return self._columns(records, dict(zip(names, members, strict=True)))
+        return self._rows(records, counts, spans(firsts, offsets_of(counts)))
+
+    def _columns(self, records: Records, members: dict[str, Ints]) -> Block:
+        """Samples that all have these fields."""
+
+        def column(name: str) -> list[Any]:
+            if name in members:
+                return self._data(records, slice(None), members[name])
+            return self._keys(records) if name == "__key__" else [None] * len(records)
+
+        names = self.columns or ("__key__", *members)
+        return Columns({name: Objects(column(name)) for name in names})
+
+    def _rows(self, records: Records, counts: Ints, members: Ints) -> Block:
+        names, owners = self._fields[0], np.repeat(np.arange(len(records)), counts)
+        codes = self._codes(records.numbers[owners], members)
         if self.columns:
             kept = np.isin(codes, [i for i, name in enumerate(names) if name in self.columns])
-            owners, members, numbers, codes = (a[kept] for a in (owners, members, numbers, codes))
-        bounds = (index.gather(name, numbers, members) for name in ("lows", "highs"))
-        data = records.parts(owners, *bounds)
-        holders, letters = self._runs("key_offsets", records)
-        text = index.gather("keys", records.numbers[holders], letters).tobytes()
-        keys = _text(text).split("\0")[:-1]
-
-        counts = np.bincount(owners, minlength=len(records))
-        width = int(counts[0])
-        if (counts == width).all() and (codes.reshape(len(keys), width) == codes[:width]).all():
-            columns = {names[code]: data[i::width] for i, code in enumerate(codes[:width].tolist())}
-            columns = {"__key__": keys, **columns}  # type: ignore[dict-item]
-            missing = [None] * len(keys)
-            return Columns({k: Objects(columns.get(k, missing)) for k in self.columns or columns})
+            owners, members, codes = owners[kept], members[kept], codes[kept]
+            counts = np.bincount(owners, minlength=len(records))
+        data = self._data(records, owners, members)
         pairs = zip(map(names.__getitem__, codes.tolist()), data, strict=True)
         rows: list[dict[str, Any]] = [
             dict([("__key__", key), *islice(pairs, size)])
-            for key, size in zip(keys, counts.tolist(), strict=True)
+            for key, size in zip(self._keys(records), counts.tolist(), strict=True)
         ]
         return Objects(
             [{k: row.get(k) for k in self.columns} for row in rows] if self.columns else rows
         )
 
-    def _runs(self, name: str, records: Records) -> tuple[Ints, Ints]:
-        """The items that an array of offsets gives these records: each one's owner, and itself."""
-        low, high = (
-            self.spans.index.gather(name, records.numbers, records.rows + i) for i in (0, 1)
-        )
-        return np.repeat(np.arange(len(low)), high - low), spans(low, offsets_of(high - low))
+    def _codes(self, numbers: Ints, members: Ints) -> Ints:
+        _, table, firsts = self._fields
+        return table.take(firsts[numbers] + self.spans.index.gather("fields", numbers, members))
+
+    def _data(self, records: Records, owners: Ints | slice, members: Ints) -> list[bytes]:
+        gather, numbers = self.spans.index.gather, records.numbers[owners]
+        return records.parts(owners, *(gather(end, numbers, members) for end in ("lows", "highs")))
+
+    def _keys(self, records: Records) -> list[str]:
+        starts, sizes = self._runs("key_offsets", records.numbers, records.rows)
+        numbers, letters = records.numbers.repeat(sizes), spans(starts, offsets_of(sizes))
+        return _text(self.spans.index.gather("keys", numbers, letters).tobytes()).split("\0")[:-1]
+
+    def _runs(self, name: str, numbers: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        """The start and the length of each row's run in an array of offsets."""
+        low, high = self.spans.index.gather(name, numbers, rows + _NEXT)
+        return low, high - low
 
 
 def _text(name: bytes) -> str:

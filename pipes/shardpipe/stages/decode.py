@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import multiprocessing
+import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,12 +42,26 @@ class _Crew:
         return _Crew, (self._threads,)
 
     def map(self, fn: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        results, error = self.attempt(fn, *columns)
+        if error:
+            raise error
+        return results
+
+    def attempt(
+        self, fn: Callable[..., Any], *columns: Sequence[Any]
+    ) -> tuple[list[Any], Exception | None]:
+        """The results before the first call that fails, and its error."""
         results: list[Any] = [None] * len(columns[0])
+        errors: dict[int, Exception] = {}
         jobs = iter(list(enumerate(zip(*columns, strict=True))))
 
         def work() -> None:
             for i, args in jobs:
-                results[i] = fn(*args)
+                try:
+                    results[i] = fn(*args)
+                except Exception as error:
+                    errors[i] = error
+                    list(jobs)  # the earlier ones are all taken
 
         threads = default_threads() if self._threads is None else self._threads
         helpers = []
@@ -57,11 +73,12 @@ class _Crew:
         try:
             work()
         finally:
-            list(jobs)  # after a failure, the helpers need not go on
+            list(jobs)  # after Ctrl-C, the helpers need not go on
             wait(begun := [helper for helper in helpers if not helper.cancel()])
         for helper in begun:
             helper.result()
-        return results
+        first = min(errors, default=len(results))
+        return results[:first], errors.get(first)
 
     def close(self) -> None:
         if pool := self._executors.pop(os.getpid(), None):
@@ -91,6 +108,10 @@ class Decode(RowStage):
     def _crew(self) -> _Crew:
         return _Crew(self.threads)
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**25  # the threads meet after each slice, and wait while the next is read
+
     def finish(self) -> None:
         self._crew.close()
 
@@ -101,12 +122,10 @@ class Decode(RowStage):
         except Exception:
             if len(block) == 1:
                 raise
-        done: list[Block] = []  # again, in order, to find the first bad row
-        for i in range(len(block)):
-            try:
-                done.append(self._block(block.cut(i, i + 1), ""))
-            except Exception as error:
-                raise Interrupted(join(done), error) from None
+        rows = [block.cut(i, i + 1) for i in range(len(block))]  # to find the first bad one
+        done, error = self._crew.attempt(partial(self._block, name=""), rows)
+        if error:
+            raise Interrupted(join(done), error)
         return join(done)
 
     def _block(self, block: Block, name: Any) -> Block:
@@ -138,26 +157,31 @@ class Decode(RowStage):
         if not any(issubclass(kind, bytes | dict | list | tuple) for kind in types):
             return Objects(values)
         if all(issubclass(kind, bytes) for kind in types):
-            images = list(map(_is_image, values, names))
-            if all(images) and (shared := self._jpegs(values, names)):
-                return shared
+            extension, packed = _extensions(names[0])
+            # Where the one name settles it, no value need be looked at.
+            alike = types == {bytes} and not packed and names.count(names[0]) == len(names)
+            if alike and extension in media.PARSERS:
+                with suppress(Exception):  # it will come again, with its place
+                    return Objects(list(map(media.PARSERS[extension], values)))
+            named = alike and extension in media.IMAGE_EXTENSIONS
+            images = [True] if named else list(map(_is_image, values, names))
+            if all(images) and len(values) > 1:
+                return self._images(values)
             if not any(images):  # threads would only take turns
                 return Objects(list(map(self._value, values, names)))
         return Objects(self._crew.map(self._value, values, names))
 
-    def _jpegs(self, values: list[bytes], names: list[Any]) -> Block | None:
+    def _images(self, values: list[bytes]) -> Block:
         """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
-        try:
-            shape = media.jpeg_shape(values[0], self.mode)
-            if not shape or any(media.jpeg_shape(data, self.mode) != shape for data in values):
-                return None
-            if len(values) * math.prod(shape) > _MOST_SHARED:
-                return None
-            pixels = buffers.empty((len(values), *shape), np.uint8)
-            self._crew.map(media.decode_jpeg, values, list(pixels))
-        except ValueError:
-            return None  # decoding them one by one will name the bad one
-        return Dense(torch.from_numpy(pixels))
+        decode = partial(self._crew.map, media.decode_image, values, [self.mode] * len(values))
+        shape, *others = {media.jpeg_shape(v, self.mode) for v in values[:: len(values) // 3 + 1]}
+        if others or not shape or len(values) * math.prod(shape) > _MOST_SHARED:
+            return Objects(list(map(_tensors, decode())))
+        slots = list(pixels := buffers.empty((len(values), *shape), np.uint8))
+        images = decode(slots)
+        if all(map(operator.is_, images, slots)):
+            return Dense(torch.from_numpy(pixels))
+        return Objects(list(map(_tensors, images)))
 
     def _value(self, value: Any, name: Any) -> Any:
         if isinstance(value, bytes):
@@ -216,7 +240,7 @@ def _extensions(name: Any) -> tuple[str, bool]:
 
 def _is_image(data: bytes, name: Any) -> bool:
     extension, packed = _extensions(name)
-    if isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
+    if packed or isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
         return not packed
     # Such as `image/encoded`. Neither sign is enough alone: a hash may start like a JPEG.
     hinted = name == "" or (isinstance(name, str) and ("image" in name or "img" in name))
