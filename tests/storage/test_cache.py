@@ -178,8 +178,7 @@ def test_an_index_keeps_named_arrays_and_info(data):
 
 def test_cached_builds_once_and_keeps_nothing_of_a_failure(cache_folder):
     def failing(path):
-        path.mkdir()
-        (path / "half").write_text("")
+        path.write_text("half")
         raise KeyError("stop")
 
     with pytest.raises(KeyError):

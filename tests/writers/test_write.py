@@ -1,13 +1,16 @@
 """Parts, ranks, reruns, and what is never overwritten."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import shardpipe as sp
 
@@ -26,7 +29,7 @@ def stamps(folder):
 
 class Failing:
     def __init__(self, at):
-        self.at, self.calls = [at], []  # a list is not among what a function is known by
+        self.at, self.calls = deque([at]), deque()  # which a function is not known by
 
     def __call__(self, x):
         if x in self.at:
@@ -80,10 +83,10 @@ def test_a_rerun_goes_on_after_the_finished_parts(tmp_path, streamed):
 
     with pytest.raises(OSError, match="disk is gone"):
         write(Failing(25))
-    assert values(tmp_path) == list(range(20))
+    assert values(sorted(tmp_path.glob("a-*"))) == list(range(20))
     files = write(fn := Failing(None))
-    assert (values(files), fn.calls) == (list(range(30)), list(range(20, 30)))
-    assert (write(fn := Failing(None)), fn.calls) == (files, [])
+    assert (values(files), [*fn.calls]) == (list(range(30)), list(range(20, 30)))
+    assert (write(fn := Failing(None)), [*fn.calls]) == (files, [])
     os.remove(files[1])
     assert values(write(Failing(None))) == list(range(30))
 
@@ -102,7 +105,7 @@ def test_a_kill_leaves_whole_parts_only(tmp_path):
         return subprocess.Popen([sys.executable, "-c", program, fate], cwd=tmp_path, env=env)
 
     assert [job.wait() for job in [start(0, "die"), start(1, "die")]] == [-signal.SIGKILL, 0]
-    assert values(tmp_path) == [*range(20), *range(30, 40)]
+    assert values(sorted(tmp_path.glob("a-*"))) == [*range(20), *range(30, 40)]
     assert start(0, "live").wait() == 0
     assert values(tmp_path) == list(range(40))
     assert not list(tmp_path.glob(".*.draft"))
@@ -146,6 +149,52 @@ def test_an_objects_settings_are_part_of_the_plan(tmp_path, caplog, make):
     assert caplog.text.count("keeping 2 finished parts") == 1
     with pytest.raises(FileExistsError):
         sp.arange(4).map(make(3)).write(tmp_path / "a.arrow", 2)
+
+
+class Lookup:
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, x):
+        return x * self.table["by"][0]
+
+
+def weighted(n):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)).requires_grad_(False)
+    model[0].weight.fill_(n)
+    return lambda x: int(model(torch.tensor([float(x)])))
+
+
+def naming(table):
+    return lambda x: x * int(min(table))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        weighted,
+        lambda n: Lookup({"by": [n]}),
+        *(lambda n, kind=kind: naming(kind([n])) for kind in (list, set, np.array, torch.tensor)),
+    ],
+)
+def test_the_data_that_a_function_names_is_part_of_the_plan(tmp_path, make):
+    for _ in range(2):
+        sp.arange(4).map(make(2)).write(tmp_path / "a.arrow", 2)
+    with pytest.raises(FileExistsError, match="key="):
+        sp.arange(4).map(make(3)).write(tmp_path / "a.arrow", 2)
+
+
+def test_receipts_that_have_no_digest_of_data_still_count(tmp_path):
+    rows = sp.arange(4).map(naming([2]))
+    rows.write(tmp_path / "a.arrow", 2)
+    (tmp_path / ".a.arrow.parts" / "progress").unlink()
+    for path in tmp_path.glob(".a.arrow.parts/*.json"):
+        path.write_text(
+            json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "data"})
+        )
+    before = stamps(tmp_path)
+    assert values(tmp_path) == values(rows.write(tmp_path / "a.arrow", 2)) == [0, 2, 4, 6]
+    assert stamps(tmp_path) == before
 
 
 def test_a_key_stands_for_the_functions(tmp_path):

@@ -20,11 +20,13 @@ from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.digest import described, digest
 from shardpipe.runtime.keep import KeptRows, KeptStream
-from shardpipe.runtime.sections import Cutter, Section, converted, drafted, running, save, synced
+from shardpipe.runtime.sections import Section, converted, running
 from shardpipe.runtime.topology import Ranks, find_ranks
 from shardpipe.sources.cached import FORMAT, MANIFEST, Folder, ReadCache, part_path
+from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.sharding import WHOLE
+from shardpipe.storage.drafts import drafted, save, sweep, synced
 from shardpipe.writers.pieces import encoded, write_piece
 
 _MOST_PARTS = 256
@@ -50,6 +52,7 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
     folder = Path(path).expanduser().absolute() / digest(FORMAT, key, described(node))
     if not (folder / MANIFEST).exists():
         (folder / "locks").mkdir(parents=True, exist_ok=True)
+        sweep(folder)
         sectioned = _sectioned(plan)
         parts = _shared(*sectioned, folder) if sectioned else _in_turn(plan, folder)
         with _lock(folder, "all"):
@@ -90,30 +93,28 @@ def _shared(plan: Node, section: Section, folder: Path) -> int:
                 with turn:
                     if not path.exists():
                         section.bounds[:] = number * rows, (number + 1) * rows
-                        with drafted(path) as (draft, handle):
+                        with drafted(path) as handle:
                             _fill(handle, chunks(None))
-                            draft.replace(path)
     return parts
 
 
 def _in_turn(plan: Node, folder: Path) -> int:
     """One process at a time goes on from the mark after the last part."""
     with running(plan, 0) as chunks, _lock(folder, "stream"):
-        cutter, after = None, {"mark": None, "ended": False}
+        cursor, after = None, {"mark": None, "ended": False}
         for number in count():
             if after["ended"]:
                 break
             path = part_path(folder, number)
             note = path.with_suffix(".json")
-            if not cutter and path.exists():
+            if not cursor and path.exists():
                 after = json.loads(note.read_bytes())
                 continue
-            cutter = cutter or Cutter(chunks(after["mark"]))
-            with drafted(path) as (draft, handle):
-                _fill(handle, cutter.take(nbytes=_PART_BYTES))
-                after = {"mark": cutter.mark(), "ended": cutter.ended}
+            cursor = cursor or Cursor(chunks(after["mark"]))
+            with drafted(path) as handle:
+                _fill(handle, cursor.upto(nbytes=_PART_BYTES))
+                after = {"mark": cursor.mark(), "ended": cursor.ended}
                 save(note, json.dumps(after).encode())
-                draft.replace(path)
     return number
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -15,8 +16,10 @@ from shardpipe.chunk import Chunk
 from shardpipe.errors import add_context
 from shardpipe.runtime.task import Failure, Skip
 from shardpipe.stages.skip import Holed
+from shardpipe.storage.drafts import NO_ROOM
 
 _log = logging.getLogger("shardpipe")
+_EXHAUSTED = *NO_ROOM, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
 def fail(failure: Failure, place: str) -> NoReturn:
@@ -47,6 +50,8 @@ class Skips:
 
     def _count(self, skip: Skip, place: str, delivered: bool) -> None:
         site, limit, failure = skip
+        if isinstance(failure.error, OSError) and failure.error.errno in _EXHAUSTED:
+            fail(failure, f"{place}; the row is not at fault, so it is not skipped")
         self._counts[site] += 1
         if self._counts[site] > limit:
             fail(failure, f"{place}; skip_errors at {site} has already skipped its {limit}")

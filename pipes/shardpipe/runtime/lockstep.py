@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.chunk import Chunk
+from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.filler import Filler, NoRowsError
 from shardpipe.stages.sharding import ShardingFilter
 
@@ -46,32 +47,29 @@ class Lockstep(NamedTuple):
 
         The ranks agree on as many steps as they have in hand, so most steps cost no message.
         """
-        held: Chunk | None = None
-        used = agreed = delivered = 0
+        cursor, agreed, delivered = Cursor(chunks), 0, 0
         while True:
             try:
-                if not held or used == len(held):
-                    held, used = next(chunks, None), 0
+                ready = cursor.ready()
             except Exception as error:
                 alike = not agreed and self._exchange(_FAILED)[1] == _FAILED
                 if alike and isinstance(error, NoRowsError):
                     return
                 raise
-            ready = len(held) - used if held else 0
             if not agreed:
                 real = max(filler.real[0] - delivered, 0) if filler and filler.real else ready
                 least, most = self._exchange(min(ready, real))
                 if least == _FAILED:
                     raise RuntimeError("another rank's pipe has failed; its own error says why")
                 agreed = most if filler else least
-            if not held or not agreed:
+            if not ready or not agreed:
                 if ready and not filler:
                     message = 'uneven="drop": another rank has ended after %d steps'
                     logging.getLogger("shardpipe").info(message, delivered)
                 return
             count = min(agreed, ready)
-            yield held.cut(used, used + count)
-            used, agreed, delivered = used + count, agreed - count, delivered + count
+            yield cursor.take(count)
+            agreed, delivered = agreed - count, delivered + count
 
     def _exchange(self, count: int) -> tuple[int, int]:
         """The least and the most of the ranks' counts."""

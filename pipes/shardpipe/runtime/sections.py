@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import field
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark, joined
 from shardpipe.errors import add_context
-from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, stage
+from shardpipe.node import At, Flow, Node, Pull, Size, stage
 from shardpipe.runtime import flow
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.progress import progress_bar
@@ -109,55 +106,3 @@ def _culprit(block: Block, convert: Callable[[Block], object]) -> int:
         except Exception:
             bad = middle
     return good
-
-
-@contextmanager
-def drafted(path: Path, tag: str = "") -> Iterator[tuple[Path, BinaryIO]]:
-    """A hidden file beside `path`, which is gone afterwards unless the caller has renamed it.
-
-    With no tag the caller must hold a lock, and the draft replaces what a killed run left.
-    """
-    draft = path.with_name(f".{path.name}.{tag or socket.gethostname()}.draft")
-    try:
-        with open(draft, "w+b") as handle:
-            yield draft, handle
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def synced(handle: BinaryIO) -> None:
-    handle.flush()
-    os.fsync(handle.fileno())
-
-
-def save(path: Path, data: bytes) -> None:
-    """Write a small file whole, under the caller's lock."""
-    with drafted(path) as (draft, handle):
-        handle.write(data)
-        synced(handle)
-        draft.replace(path)
-
-
-class Cutter:
-    """Hands out a stream in parts. `mark` resumes after the rows handed out."""
-
-    def __init__(self, chunks: Iterator[Chunk]) -> None:
-        self._chunks = chunks
-        self._chunk: Chunk | None = None
-        self._used = 0
-        self.ended = False
-
-    def take(self, rows: int = ENDLESS, nbytes: int = ENDLESS) -> Iterator[Chunk]:
-        while rows and nbytes > 0:
-            if self._chunk is None or self._used == len(self._chunk):
-                if (chunk := next(self._chunks, None)) is None:
-                    self.ended = True
-                    return
-                self._chunk, self._used = chunk, 0
-            part = self._chunk.cut(self._used, min(self._used + rows, len(self._chunk)))
-            self._used += len(part)
-            rows, nbytes = rows - len(part), nbytes - part.block.nbytes()
-            yield part
-
-    def mark(self) -> Mark:
-        return self._chunk and self._chunk.mark(self._used)

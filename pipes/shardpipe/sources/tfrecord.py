@@ -20,8 +20,7 @@ from shardpipe.errors import each
 from shardpipe.node import stage
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.layouts import entries, for_each
-from shardpipe.storage.paths import File, Options, Paths, find_files
+from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}

@@ -15,6 +15,7 @@ from shardpipe.block import Block, Columns, Ints, join, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.index.hashing import Key, extend, wrap
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, Work, shown, stage
+from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.lanes import Lanes, blocks_of
 from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
@@ -132,17 +133,10 @@ class Zip(Node):
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         marks = mark or [None] * len(self.inputs)
-        streams = [flow.open(node, inner) for node, inner in zip(self.inputs, marks, strict=True)]
-        held: dict[int, tuple[Chunk, int]] = {}  # each input's chunk, and its rows used
-        while True:
-            for number, stream in enumerate(streams):
-                if number not in held or held[number][1] == len(held[number][0]):
-                    if not (chunk := next(stream, None)):
-                        return
-                    held[number] = chunk, 0
-            count = min(len(chunk) - used for chunk, used in held.values())
-            parts = [chunk.cut(used, used + count) for chunk, used in held.values()]
-            held = {number: (chunk, used + count) for number, (chunk, used) in held.items()}
+        cursors = [Cursor(flow.open(*each)) for each in zip(self.inputs, marks, strict=True)]
+        while all(cursor.ready() for cursor in cursors):
+            count = min(cursor.ready() for cursor in cursors)
+            parts = [cursor.take(count) for cursor in cursors]
             block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
             yield replace(parts[0], block=block, mark=partial(_marks, parts))
 

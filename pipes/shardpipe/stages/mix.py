@@ -19,6 +19,7 @@ from shardpipe.errors import Where, integer
 from shardpipe.index.hashing import combine, extend
 from shardpipe.node import ENDLESS, At, Choice, Flow, Node, Size, stage
 from shardpipe.stages.combine import Cycle
+from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.schedule import Schedule, parse_weights
 
 _PLANNED = 2**12  # positions that a stream decides at a time
@@ -61,39 +62,40 @@ class Mix(Choice):
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         position: int = mark[0] if mark else 0
         marks: dict[str, Mark] = mark[1] if mark else {}
-        streams: dict[int, Iterator[Chunk]] = {}
-        held: dict[int, tuple[Chunk, int]] = {}  # each source's chunk, and its rows used
+        cursors: dict[int, Cursor] = {}
+        latest: dict[int, Chunk] = {}  # the rows last taken from each source
         left = np.zeros(len(self.inputs), np.int64)
         while True:
             planned = self.schedule.draw(torch.arange(position, position + _PLANNED))[0].numpy()
             while len(planned):
-                if not left[first := int(planned[0])]:
-                    if first not in streams:
-                        streams[first] = flow.open(
-                            self.inputs[first], marks.get(self.labels[first])
-                        )
-                    held[first] = next(streams[first]), 0
-                    left[first] = len(held[first][0])
+                if (first := int(planned[0])) not in cursors:
+                    chunks = flow.open(self.inputs[first], marks.get(self.labels[first]))
+                    cursors[first] = Cursor(chunks)
+                left[first] = cursors[first].ready()
+                if not left[first]:
+                    raise RuntimeError(f"mix's endless source {self.labels[first]!r} has ended")
                 # Go as far as the chunks in hand allow, so that an error waits for its turn.
                 which = planned[: int(left.sum())]
                 short = np.flatnonzero(_ordinals(which) >= left[which])
                 which = which[: short[0]] if len(short) else which
-                yield self._chunk(position, which, dict(held), marks)
-                for source, count in zip(*np.unique(which, return_counts=True), strict=True):
-                    held[source] = held[source][0], held[source][1] + int(count)
-                    left[source] -= count
+                left -= (counts := np.bincount(which, minlength=len(left)))
+                parts = {s: cursors[s].take(int(counts[s])) for s in np.unique(which).tolist()}
+                yield self._chunk(position, which, parts, latest := latest | parts, marks)
                 position, planned = position + len(which), planned[len(which) :]
 
     def _chunk(
-        self, position: int, which: Ints, held: dict[int, tuple[Chunk, int]], marks: dict[str, Mark]
+        self,
+        position: int,
+        which: Ints,
+        parts: dict[int, Chunk],
+        latest: dict[int, Chunk],
+        marks: dict[str, Mark],
     ) -> Chunk:
-        counts = np.bincount(which, minlength=len(self.inputs)).tolist()
-        parts = {s: c.cut(at, at + counts[s]) for s, (c, at) in sorted(held.items()) if counts[s]}
         order = part_order(which)
 
         def mark(count: int) -> Mark:
-            used = np.bincount(which[:count], minlength=len(self.inputs)).tolist()
-            own = {self.labels[s]: chunk.mark(at + used[s]) for s, (chunk, at) in held.items()}
+            unused = np.bincount(which[count:], minlength=len(self.inputs)).tolist()
+            own = {self.labels[s]: part.mark(len(part) - unused[s]) for s, part in latest.items()}
             return [position + count, {**marks, **own}]
 
         def where(row: int) -> str:

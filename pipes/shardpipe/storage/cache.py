@@ -6,20 +6,18 @@ in `shardpipe.storage.indexes`: see `indexed` there.
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import hashlib
 import mmap
 import os
 import re
 import shutil
-import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from shardpipe.storage.drafts import NO_ROOM, drafted, sweep, synced
 from shardpipe.storage.mapped import map_file
 
 Buffer: TypeAlias = mmap.mmap | bytes
@@ -27,8 +25,6 @@ Buffer: TypeAlias = mmap.mmap | bytes
 SECTIONS = "indexes", "files", "blocks"
 _FORMAT = 1
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
-_ABANDONED_SECONDS = 3600
 
 
 def folder() -> Path:
@@ -50,7 +46,7 @@ def entry(section: str, key: str) -> Path:
 
 
 def cached(key: str, build: Callable[[Path], object]) -> Path:
-    """The file or folder for `key`, which `build(path)` writes unless someone has.
+    """The file for `key`, which `build(path)` writes unless someone has.
 
     The key names all that the contents depend on, their format's version included.
     """
@@ -58,11 +54,9 @@ def cached(key: str, build: Callable[[Path], object]) -> Path:
     if not path.exists():
         with locked(path):
             if not path.exists():
-                with drafted(path) as draft:
-                    build(draft)
-                    for each in draft.rglob("*") if draft.is_dir() else [draft]:
-                        with _descriptor(each, os.O_RDONLY) as descriptor:
-                            os.fsync(descriptor)
+                with drafted(path) as handle:
+                    build(Path(handle.name))
+                    synced(handle)
     return path
 
 
@@ -77,13 +71,12 @@ def shared(key: str, build: Callable[[BinaryIO], object]) -> Buffer:
         return found
     with locked(path):
         if (found := _mapped(path)) is None:
-            with drafted(path) as draft:
-                with open(draft, "wb") as handle:
-                    build(handle)
-                with open(draft, "r+b") as handle:
-                    size = handle.seek(0, os.SEEK_END)
-                    handle.write(size.to_bytes(8))  # shows a write that a power cut undid
-                    found = map_file(handle, size)
+            with drafted(path) as handle:
+                build(handle)
+                size = handle.seek(0, os.SEEK_END)
+                handle.write(size.to_bytes(8))  # shows a write that a power cut undid
+                handle.flush()
+                found = map_file(handle, size)
                 _make_room(path.parent, size + 8)
     return found
 
@@ -105,11 +98,11 @@ def _make_room(blocks: Path, added: int) -> None:
         before = os.pread(descriptor, 8, 0)
         total = int.from_bytes(before) + added
         if total > most or not before:
+            sweep(blocks)
             files = sorted(_listed(blocks), key=lambda file: file[1].st_mtime_ns)
             total = sum(status.st_size for _, status in files)
             for path, status in files:
-                idle = time.time() - status.st_mtime > _ABANDONED_SECONDS
-                if idle if path.suffix else total > most * 0.9 and path != tally:
+                if total > most * 0.9 and not path.suffix and path != tally:
                     path.unlink(missing_ok=True)
                     total -= status.st_size
         os.pwrite(descriptor, total.to_bytes(8), 0)
@@ -145,6 +138,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
         folder().mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
         while True:
+            left = lock.exists()
             with _descriptor(lock, os.O_RDWR | os.O_CREAT) as descriptor:
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -155,6 +149,8 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
                     return
                 try:
                     if _is_at(descriptor, lock):  # or else its last holder removed it
+                        if left:  # by a holder that was killed
+                            sweep(path.parent)
                         try:
                             yield True
                         finally:
@@ -173,17 +169,6 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` if all goes well."""
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
-
-
-@contextmanager
 def _descriptor(path: Path, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags, 0o666)
     try:
@@ -199,7 +184,7 @@ def _naming_the_folder() -> Iterator[None]:
     except OSError as error:
         name = Path(str(error.filename))
         inside = name.is_relative_to(folder()) or folder().is_relative_to(name)
-        if not inside and error.errno not in _NO_ROOM:
+        if not inside and error.errno not in NO_ROOM:
             raise
         raise OSError(
             error.errno,

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from shardpipe.block import Ints
 from shardpipe.storage import cache
+from shardpipe.storage.drafts import drafted, synced
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import File, version_of
 from shardpipe.storage.remote import REQUESTS
@@ -128,7 +129,7 @@ class Indexes:
                 if mine and not _header(path):
                     arrays, info = self._scan(replace(file, watch=watch))
                     file.check()
-                    with cache.drafted(path) as draft:
+                    with drafted(path) as draft:
                         _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
             if mine:
                 watch(file.size)
@@ -154,18 +155,19 @@ def _padded(size: Any) -> Any:
     return -(-size // 8) * 8
 
 
-def _write(path: Path, given: Mapping[str, Any], header: dict[str, Any]) -> None:
+def _write(handle: BinaryIO, given: Mapping[str, Any], header: dict[str, Any]) -> None:
     arrays = {
         name: np.frombuffer(a, "u1") if isinstance(a, bytes) else np.ascontiguousarray(a, "<i8")
         for name, a in sorted(given.items())
     }
     shapes = [[name, array.size, array.itemsize] for name, array in arrays.items()]
     line = json.dumps({"format": _FORMAT, "arrays": shapes, **header}).encode() + b"\n"
-    with open(path, "w+b") as handle:
-        for part in np.frombuffer(line, "u1"), *arrays.values():
-            handle.write(part.data)
-            handle.write(bytes(-handle.tell() % 8))
-        handle.write(_seal(handle, line, handle.tell()))
+    for part in np.frombuffer(line, "u1"), *arrays.values():
+        handle.write(part.data)
+        handle.write(bytes(-handle.tell() % 8))
+    handle.write(_seal(handle, line, size := handle.tell()))
+    if size > _SEALED_BYTES:  # the seal would not show what a power cut undid before those
+        synced(handle)
 
 
 def _seal(handle: BinaryIO, line: bytes, size: int) -> bytes:

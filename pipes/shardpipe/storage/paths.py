@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
 
 import bracex
 
+from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched
 
+T = TypeVar("T")
+U = TypeVar("U")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
@@ -129,6 +132,18 @@ def entries(paths: Paths) -> list[str]:
     return [os.fspath(entry).removeprefix("file://") for entry in given]
 
 
+def suffixed(entry: str, suffix: str) -> str:
+    """A path or URL with more at the end of its name."""
+    name, *query = entry.split("?", entry.startswith(("http://", "https://")))
+    return "?".join([name + suffix, *query])
+
+
+def for_each(request: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """On threads, since each call may wait for a server."""
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        return list(pool.map(request, items))
+
+
 def find_files(
     paths: Paths, suffixes: tuple[str, ...], storage_options: Options = None
 ) -> tuple[File, ...]:
@@ -141,9 +156,8 @@ def find_files(
     given = entries(paths)
     urls = {entry: _braces(entry) for entry in given if "://" in entry}
     patterns = [pattern for each in urls.values() for pattern in each]
-    with ThreadPoolExecutor(REQUESTS) as pool:
-        lists = pool.map(partial(_list, suffixes, storage_options), patterns)
-        listed = dict(zip(patterns, lists, strict=True))
+    lists = for_each(partial(_list, suffixes, storage_options), patterns)
+    listed = dict(zip(patterns, lists, strict=True))
     files: list[File] = []
     for entry in given:
         if entry in urls:
@@ -217,6 +231,8 @@ def _expand(entry: str, suffixes: tuple[str, ...]) -> list[str]:
             raise FileNotFoundError(f"{path} holds no {' or '.join(suffixes)} file")
         if not files:
             raise FileNotFoundError(f"no file matches {path!r} (from {os.getcwd()})")
+        if files != [path]:  # one that is named in full is whole in itself
+            check_finished(files)
         found += files
     # `**` finds a file both itself and through its folder.
     return sorted(set(map(_absolute, found)), key=_natural)

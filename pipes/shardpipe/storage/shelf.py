@@ -151,6 +151,9 @@ class Shelf:
                 if over and over.is_set():
                     raise CancelledError
                 target.write(source.read(min(step, stop - at)))
-        if number not in state.checked or target.tell() != stop - start:
+        short = target.tell() != stop - start
+        if short or number not in state.checked:
             file.check()
             state.checked.add(number)
+        if short:
+            raise OSError(f"{file.path} ends before byte {stop}, which it had when it was indexed")

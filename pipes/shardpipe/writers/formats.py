@@ -6,7 +6,6 @@ import gzip
 import inspect
 import io
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from importlib import import_module
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardpipe.chunk import Chunk
-from shardpipe.runtime.sections import converted, drafted, synced
+from shardpipe.runtime.sections import converted
+from shardpipe.storage.drafts import drafted, sweep, synced
 from shardpipe.storage.streams import _ZSTD, COMPRESSIONS
 from shardpipe.writers.sink import Sink
 
@@ -84,10 +84,10 @@ class Target:
             raise FileExistsError(f"{path} is there, and is no plain file; choose another name")
         self._check_free(overwrite)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with drafted(path, uuid.uuid4().hex[:8]) as (draft, handle):
+        sweep(path.parent, path.name)
+        with drafted(path) as handle:
             self.fill(handle, chunks)
             self._check_free(overwrite)
-            draft.replace(path)
         return str(path)
 
     def _check_free(self, overwrite: bool) -> None:

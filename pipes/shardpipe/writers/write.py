@@ -19,8 +19,9 @@ from shardpipe.chunk import Chunk
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.digest import code_of, described, digest
-from shardpipe.runtime.sections import Cutter, Section, running
+from shardpipe.runtime.sections import Section, running
 from shardpipe.runtime.session import Session
+from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.sharding import WHOLE, ShardingFilter, Share
 from shardpipe.stages.split import Shard
 from shardpipe.storage.paths import File
@@ -53,16 +54,17 @@ def write(
     whole = _unsharded(plan) if rows and plan.indexed else None
     # By position in the whole, the parts are the same for any number of ranks.
     facts = described(whole) if whole else (described(session.plan), share.total)
-    code = digest(code_of(plan) if key is None else key)
-    parts = Parts(target, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
+    code = code_of(plan) if key is None else {"code": digest(key)}
+    parts = Parts(target, share, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
     check_not_input(plan, parts.existing())
-    if kept := parts.clear(lambda number: number % share.total == share.id, overwrite):
+    if kept := parts.begin(overwrite):
         message = "write: keeping %d finished parts of %s; overwrite=True writes them again"
         _log.warning(message, kept, target.path)
     if whole and rows:
         numbers = _by_position(parts, whole, epoch, rows, share)
     else:
         numbers = _by_mark(parts, plan, epoch, rows or ENDLESS, share)
+    parts.end()
     return [str(path) for path in map(parts.path, numbers) if path.exists()]
 
 
@@ -126,9 +128,9 @@ def _by_mark(parts: Parts, plan: Node, epoch: int, rows: int, share: Share) -> S
         numbers, mark = count(share.id, share.total), None
         while receipt := parts.receipt(parts.path(number := next(numbers))):
             mark = receipt["mark"]
-        cutter = Cutter(chunks(mark))
-        while not cutter.ended:
-            parts.write(number, cutter.take(rows), cutter.mark)
+        cursor = Cursor(chunks(mark))
+        while not cursor.ended:
+            parts.write(number, cursor.upto(rows), cursor.mark)
             number = next(numbers)
     return range(share.id, number, share.total)
 
