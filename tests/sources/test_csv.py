@@ -82,7 +82,10 @@ def test_ambiguous_and_damaged_files(read, text, cause):
         ("NaN", [1.0, None, float("nan")]),
         ("-Infinity", [1.0, None, -float("inf")]),
         (" 2", [1, None, 2]),
-        *((text, ["1", "", text]) for text in ("007", "+1", "NA", "1e999", str(2**63), "1_0")),
+        *(
+            (text, ["1", "", text])
+            for text in ("007", "+1", "NA", "1e999", str(2**63), "1_0", "2020-01")
+        ),
     ],
 )
 def test_the_last_value_of_the_last_file_decides_the_type(tmp_path, caplog, last, expected):
@@ -90,6 +93,13 @@ def test_the_last_value_of_the_last_file_decides_the_type(tmp_path, caplog, last
     (tmp_path / "2.csv").write_text(f"b,a\nx,{last}\n")
     assert repr([row["a"] for row in sp.read_csv(tmp_path)]) == repr(expected)
     assert (f"2.csv has {last!r}" in caplog.text) == isinstance(expected[0], str)
+
+
+def test_last_lines_of_delimiters_are_told_and_a_quoted_field_makes_them_rows(read, caplog):
+    rows = [{"a": 1, "b": "x"}, *[{"a": None, "b": ""}] * 2]
+    assert list(read('a,b\n1,x\n,\n"",\n\n')) == rows and not caplog.text
+    assert list(read("a,b\n1,x\n,\r\n\n,")) == rows[:1]
+    assert "2 lines of delimiters alone" in caplog.text and "a.csv" in caplog.text
 
 
 def test_a_long_integer_is_never_rounded(read):

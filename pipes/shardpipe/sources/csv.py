@@ -35,6 +35,8 @@ _NUMBER = rf"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|{_UNBOUND
 _REST_OF_LINE = re.compile(rb"[^\r\n]*\r?\n?")
 _MISSING = ["", "NA", "N/A", "NULL", "null", "None"]  # in a column that `types=` makes no text
 
+_log = logging.getLogger("shardpipe")
+
 # What a column was seen to hold, as bits. A long integer is one that a float would round.
 _INTEGERS, _LONG, _FLOATS, _TEXT = 1, 2, 4, 8
 
@@ -134,8 +136,11 @@ def _lines(data: bytes) -> int:
     return data.count(b"\n") or data.count(b"\r")
 
 
-def _texts(file: File, dialect: Dialect) -> Iterator[_Text]:
-    """All that follows the byte-order mark and the skipped lines, up to the last value."""
+def _texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[_Text]:
+    """All from the byte-order mark and the skipped lines to the last value.
+
+    `blanks` gains the number of lines of delimiters alone after that.
+    """
     blank = dialect.delimiter_of(file).encode() + b"\r\n"
     records, quote = dialect.records(file), (dialect.quote or "").encode()
     with file.stream() as raw:
@@ -160,6 +165,7 @@ def _texts(file: File, dialect: Dialect) -> Iterator[_Text]:
                 yield text
             data, start, line = data[cut:], start + cut, line + _lines(text.data)
             if over and not data.strip(blank):
+                blanks.append(sum(map(bool, data.splitlines())))
                 return
             if over or len(data) > _MOST_RECORD_BYTES:
                 raise ValueError(
@@ -238,7 +244,8 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
     names, seen = list(dialect.names or ()), dict.fromkeys(dialect.names or (), 0)
     odd: dict[str, str] = {}  # the value that made a column text
     starts, stops, lines, rows = [], [], [], []
-    for text in _texts(file, dialect):
+    blanks: list[int] = []
+    for text in _texts(file, dialect, blanks):
         _check_text(text)
         if not text.data.strip(b"\r\n"):
             continue
@@ -265,7 +272,8 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
     if rows and not dialect.seekable(file):
         rows, sizes = [sum(rows)], [sum(sizes)]
     arrays = {"rows": rows, "bytes": sizes, "starts": starts, "stops": stops, "lines": lines}
-    return Scanned(arrays, {name: [seen[name], odd.get(name)] for name in names})
+    columns = {name: [seen[name], odd.get(name)] for name in names}
+    return Scanned({**arrays, "blanks": list(filter(None, blanks))}, columns)
 
 
 def _check_text(text: _Text) -> None:
@@ -280,7 +288,7 @@ def _inferred(name: str, headed: Sequence[tuple[str, dict[str, Any]]]) -> pa.Dat
     if seen & _TEXT and seen & (_INTEGERS | _FLOATS):
         path, odd = next((path, f[name][1]) for path, f in headed if f[name][0] & _TEXT)
         message = "read_csv: column %r has numbers but is read as text, since %s has %r; see types="
-        logging.getLogger("shardpipe").warning(message, name, path, odd)
+        _log.warning(message, name, path, odd)
     if not seen or seen & _TEXT or (seen & _LONG and seen & _FLOATS):
         return pa.large_string()
     return pa.float64() if seen & _FLOATS else pa.int64()
@@ -317,10 +325,17 @@ class Csv(Tables):
             raise TypeError(f'read_csv(types) must be a dict such as {{"a": str}}, got {types!r}')
         stated = {name: _stated(name, kind) for name, kind in (types or {}).items()}
         self._dialect = dialect
-        index = indexed(files, f"csv 2 {dialect!r}", partial(_scan, dialect))
+        index = indexed(files, f"csv 3 {dialect!r}", partial(_scan, dialect))
         headed = [(f.path, seen) for f, seen in zip(files, index.info, strict=True) if seen]
         if not headed:
             raise ValueError(f"{files[0].path} is empty, with no header")
+        if cut := np.flatnonzero(index.counts("blanks")).tolist():
+            _log.warning(
+                "read_csv: %d lines of delimiters alone, at the end of %s, are not read as rows. "
+                'If they are rows, write "" in the first field of the last one',
+                sum(int(index.array(number, "blanks")[0]) for number in cut),
+                files[cut[0]].path + f" and {len(cut) - 1} more files" * (len(cut) > 1),
+            )
         untyped = [(path, pa.schema(dict.fromkeys(seen, pa.null()))) for path, seen in headed]
         require_columns(stated, headed[0][1], headed[0][0])
         kinds = {
