@@ -84,6 +84,11 @@ def test_a_tar_cut_between_members_is_an_error(tmp_path):
         list(opened(tmp_path, "*.tar", "b").load_from_tar())
 
 
+def test_webdataset_loses_no_repeated_member():
+    rows = sp.from_iterable([("a.jpg", 1), ("a.txt", 2), ("a.jpg", 3)]).webdataset()
+    assert list(rows) == [{"__key__": "a", ".jpg": 1, ".txt": 2}, {"__key__": "a", ".jpg": 3}]
+
+
 def test_a_wrapped_list_is_not_changed():
     rows = [[1], [2]]
     assert list(sp.IterableWrapper(rows).map(list.pop)) == [1, 2] and rows == [[1], [2]]

@@ -129,11 +129,14 @@ def zip_members(row: Opened) -> Iterator[Opened]:
 
 
 def samples(rows: Iterable[Opened]) -> Iterator[dict[str, Any]]:
-    """Adjacent rows whose paths agree up to the first dot of the name, as one dict."""
+    """Adjacent rows whose paths agree up to the first dot of the name, as one dict.
+
+    A path that comes again begins another, so that it replaces nothing.
+    """
     sample: dict[str, Any] = {}
     for path, data in rows:
         if match := re.fullmatch(r"(.*?)(\.[^/]*)", path.replace("\\", "/"), re.DOTALL):
-            if sample and sample["__key__"] != match[1]:
+            if sample and (sample["__key__"] != match[1] or match[2] in sample):
                 yield sample
                 sample = {}
             sample.setdefault("__key__", match[1])
