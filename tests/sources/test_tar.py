@@ -62,6 +62,12 @@ def test_a_sample_is_whole_wherever_its_members_lie_but_ends_with_its_shard(tmp_
     assert_resumes(lambda: sp.read_tar(tmp_path).shuffle())
 
 
+def test_a_name_too_long_for_a_header_is_whole(tmp_path):
+    for dialect in tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
+        path = write(tmp_path / f"{dialect}.tar", f"{'n' * 196}.jpg", format=dialect)
+        assert list(sp.read_tar(path)) == [sample("n" * 196, "jpg")]
+
+
 def test_columns_are_chosen_and_checked(tmp_path):
     path = write(tmp_path / "a.tar", "0.jpg", "0.cls", "1.jpg", "2.txt")
     pipe = sp.read_tar(path, columns=["cls", "jpg"])
