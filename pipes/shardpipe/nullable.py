@@ -50,9 +50,17 @@ class Nullable(Block):
 class ListWithNulls(list[Any]):
     """A row that would be a tensor but for the nulls in it. `collate` makes it one again."""
 
-    def __init__(self, items: list[Any], dtype: DTypeLike) -> None:
+    def __init__(self, items: list[Any], dtype: DTypeLike, shape: Sequence[int] = ()) -> None:
         super().__init__(items)
-        self.dtype = dtype
+        self.dtype, self.item_shape = dtype, list(shape)
+
+    def cells(self) -> NDArray[Any]:
+        """(items, *item_shape) objects. A null list is null in every cell."""
+        return np.array([_spelled(item, self.item_shape) for item in self], object)
+
+
+def _spelled(value: Any, shape: Sequence[int]) -> Any:
+    return [_spelled(item, shape[1:]) for item in value or [None] * shape[0]] if shape else value
 
 
 def nullable(values: Block, valid: NDArray[np.bool_]) -> Block:

@@ -171,7 +171,10 @@ _CLASSES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     int: (hex, lambda text: int(text, 16)),
     str: (lambda x: x.encode(errors="surrogatepass"), lambda x: x.decode(errors="surrogatepass")),
     dict: (lambda x: [[*pair] for pair in x.items()], dict),
-    ListWithNulls: (lambda x: [list(x), np.dtype(x.dtype).str], lambda x: ListWithNulls(*x)),
+    ListWithNulls: (
+        lambda x: [list(x), np.dtype(x.dtype).str, x.item_shape],
+        lambda x: ListWithNulls(*x),
+    ),
     Tensor: (lambda x: [_dtype(x), [*x.shape], _buffer(x).to_pybytes()], lambda x: _tensor(*x)),
     np.ndarray: (_npy, _from_npy),
     np.generic: (_npy, lambda data: _from_npy(data)[()]),
