@@ -112,7 +112,7 @@ class Dense(Block):
 
     def take(self, index: Ints) -> Block:
         if (array := _on_host(self.tensor)) is None or not array.flags.c_contiguous:
-            return Dense(self.tensor[torch.from_numpy(index)])
+            return Dense(self.tensor[beside(torch.from_numpy(index), self.tensor.device)])
         return Dense(torch.from_numpy(array.take(index, 0)))
 
     def nbytes(self) -> int:
@@ -281,6 +281,13 @@ def _on_host(tensor: Tensor) -> NDArray[Any] | None:
         return tensor.numpy() if type(tensor) is Tensor and tensor.is_cpu else None
     except (TypeError, RuntimeError):  # NumPy lacks the dtype, or autograd is watching
         return None
+
+
+def beside(index: Tensor, device: torch.device) -> Tensor:
+    """`index` on `device`. A copy from pageable memory could wait for the kernels in the queue."""
+    if index.is_cpu and device.type == "cuda":
+        return index.pin_memory().to(device, non_blocking=True)
+    return index.to(device)
 
 
 def part_order(which: Ints) -> Ints:

@@ -24,7 +24,7 @@ from typing import (
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Ints
+from shardpipe.block import Block, Ints, beside
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import call_site
 from shardpipe.index.hashing import Key
@@ -45,8 +45,8 @@ class At(NamedTuple):
         return At(positions, self.epoch)
 
     def to(self, device: torch.device) -> At:
-        epoch = self.epoch if isinstance(self.epoch, int) else self.epoch.to(device)
-        return At(self.positions.to(device, non_blocking=True), epoch)
+        epoch = self.epoch if isinstance(self.epoch, int) else beside(self.epoch, device)
+        return At(beside(self.positions, device), epoch)
 
     def select(self, rows: slice | Tensor) -> At:
         epoch = self.epoch if isinstance(self.epoch, int) else self.epoch[rows]
@@ -119,6 +119,7 @@ class Node:
     reads_places: ClassVar[bool] = False  # its `apply` reads `work.where`
     allows_gaps: ClassVar[bool] = False  # its `apply` can do without some rows of an output
     reads_positions: ClassVar[bool] = False  # its `apply` reads `work.at`, as a source's does
+    only_copies: ClassVar[bool] = False  # a source that copies arrays, which threads can do at once
 
     @property
     def input(self) -> Node:

@@ -16,6 +16,7 @@ class Pace:
     def __init__(self, most: int, burst: int | None = BURST_ROWS, nbytes: int = 0) -> None:
         self._bytes = max(nbytes, _BYTES)
         self.size, self._most, self._burst, self._made = 1, most, burst, 0
+        self.measured = False
 
     def record(self, rows: int, nbytes: int) -> None:
         nbytes = max(nbytes, 1)
@@ -24,4 +25,4 @@ class Pace:
             self._made += rows
             tiny = min(rows * _BURST_BYTES // nbytes, self._made // 16)
             size = min(size, 2 * self.size, max(self._burst, tiny))
-        self.size = max(size, 1)
+        self.size, self.measured = max(size, 1), True

@@ -116,9 +116,10 @@ def streams(monkeypatch):
     log, device = [], SimpleNamespace(index=-1)
 
     def stream(name):
-        return SimpleNamespace(
-            name=name, device=device, wait_stream=lambda s: log.append(f"{name} waits for {s.name}")
-        )
+        def wait(other):
+            log.append(f"{name} waits for {other.name}")
+
+        return SimpleNamespace(name=name, stream_id=name, device=device, wait_stream=wait)
 
     stack = [stream("default")]
 
@@ -137,6 +138,7 @@ def streams(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", entered)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stack[0])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stack[-1])
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: stack[-1])
     monkeypatch.setattr(cuda, "_copy_stream", lambda *_: stream("copy"))
     return SimpleNamespace(log=log, new=stream, tensor=tensor, device=device)
 

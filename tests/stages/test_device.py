@@ -71,6 +71,19 @@ def test_tokens_are_widened_after_the_move_many_batches_at_once(tmp_path, bus):
     assert (len(batches), batches[0]["input_ids"].dtype) == (200, torch.int64)
 
 
+def test_large_columns_are_staged_on_threads_and_copied_no_more(bus, monkeypatch):
+    x, uploads = torch.rand(64, 2**16).bfloat16(), []
+
+    def upload(tensor, device):
+        uploads.append(tensor)
+        return tensor.to(device)
+
+    monkeypatch.setattr(transfer, "_uploaded", upload)
+    assert len(list(sp.from_arrays(x=x, n=np.arange(64)).batch(4).collate().to("meta"))) == 16
+    assert total(bus) == {torch.int64: 64}
+    assert torch.equal(torch.cat([each for each in uploads if each.dtype == x.dtype]), x)
+
+
 def test_rows_that_a_stream_drops_are_not_moved(bus):
     pipe = centred(rows().filter(bool)).sharding_filter(rank=0, world_size=4, uneven="allow")
     assert len(list(pipe.to("meta"))) == 10

@@ -95,8 +95,8 @@ def _by_rotating(out: Tensor, index: Tensor, n: int, key: Key, inverse: bool) ->
         amount.bitwise_xor_(torch.bitwise_right_shift(amount, half, out=scratch)).mul_(second)
         if turn % 2:
             is_full = torch.lt(row, full_rows, out=scratch)  # the short row stays put
-            amount.bitwise_right_shift_(top).mul_(is_full)
-            column.add_(amount, alpha=direction).bitwise_and_(mask)
+            column.addcmul_(amount.bitwise_right_shift_(top), is_full, value=direction)
+            column.bitwise_and_(mask)
         else:
             height = torch.lt(column, rest, out=scratch).add_(full_rows)
             row.add_(amount.bitwise_right_shift_(spare), alpha=direction).remainder_(height)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise, repeat
@@ -24,8 +24,6 @@ from shardpipe.runtime.topology import as_every_worker
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.skip import Holed, SkipErrors
 from shardpipe.stages.split import Turns
-
-_LOCATED_ROWS = 2**15  # enough to hide the fixed cost of each tensor operation
 
 
 class _Job(NamedTuple):
@@ -98,7 +96,7 @@ class Flow:
         pooled = {node: pool for node in (*nodes, outer) if node and (pool := self.pools.get(node))}
         workers = max((pool.workers for pool in pooled.values()), default=0)
         pieces = max(workers, 1) if calls_user else 1
-        most = (self.limit if calls_user else _LOCATED_ROWS) // fan
+        most = (self.limit if calls_user else _located_rows(nodes)) // fan
         # A pool's jobs cost more to start.
         burst = BURST_ROWS * (4 * pieces if pooled else 1) // fan
         if calls_user and not all(pool.processes for pool in pooled.values()):
@@ -127,6 +125,8 @@ class Flow:
                     start += task.count
 
         def enough(counts: list[int]) -> bool:
+            if not (calls_user or pace.measured):  # or all the pool's first slices would be tiny
+                return True
             split = sum(min(pieces, outputs * fan) for outputs in counts)
             return sum(counts) >= buffered and len(counts) > 1 and split >= 2 * workers
 
@@ -149,9 +149,14 @@ class Flow:
             yield chunk
 
 
+def _located_rows(nodes: Iterable[Node]) -> int:
+    """Enough to hide the fixed cost of each tensor operation, which is more on a device."""
+    return 2**18 if any(node.device for node in nodes) else 2**15
+
+
 def _job_sizes(node: Node) -> Iterator[int]:
     """The first jobs are small where locating is dear, so that the first output comes soon."""
-    most = max(_LOCATED_ROWS // node.fan, 1)
+    most = max(_located_rows(node.walk()) // node.fan, 1)
     dear = [
         n.size or 1
         for n in node.walk()
@@ -190,7 +195,7 @@ def _ahead(
     try:
         for item in slices:
             waiting.append(item)
-            while enough([task.count for _, _, task in waiting][1:]):
+            while waiting and enough([task.count for _, _, task in waiting][1:]):
                 yield waiting.popleft()
     except Exception:
         yield from waiting

@@ -132,6 +132,8 @@ class Records:
 class _ReadRecords(Node):
     """A source whose row i is made of row i of each of its `parts`."""
 
+    only_copies = True
+
     @property
     def parts(self) -> list[Records]:
         raise NotImplementedError

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Objects
+from shardpipe.block import Block, Columns, Dense, Objects, beside
 from shardpipe.errors import each
 from shardpipe.node import Node, Size, Work, stage
 
@@ -83,6 +83,8 @@ class FromArrays(Node):
 
     arrays: Mapping[str | None, Any]
 
+    only_copies = True
+
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
             what = "the array" if name is None else f"column {name!r}"
@@ -112,9 +114,13 @@ class FromArrays(Node):
         held = {a.device if isinstance(a, Tensor) else None for a in self.arrays.values()}
         return held.pop() if len(held) == 1 and torch.device("cpu") not in held else None
 
-    @property
+    @cached_property
     def slice_bytes(self) -> int:
-        return DEVICE_SLICE_BYTES if self.device else 0
+        if not self.device or self.device.type != "cuda":
+            return DEVICE_SLICE_BYTES if self.device else 0
+        # The Python of a slice is all that the host does, so a large card gets large slices.
+        memory = torch.cuda.get_device_properties(self.device).total_memory
+        return max(DEVICE_SLICE_BYTES, int(memory) // 512)
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         rows = work.at.positions
@@ -123,7 +129,7 @@ class FromArrays(Node):
 
 def indexed(tensor: Tensor, *index: Tensor) -> Tensor:
     """`tensor[index]`, for any dtype and device and without waiting for the device."""
-    index = tuple(each.to(tensor.device, non_blocking=each.is_cpu) for each in index)
+    index = tuple(beside(each, tensor.device) for each in index)
     if tensor.dtype in _SIGNED:  # few kernels take the wide unsigned types
         return indexed(tensor.view(_SIGNED[tensor.dtype]), *index).view(tensor.dtype)
     return tensor.index_select(0, *index) if len(index) == 1 < tensor.ndim else tensor[index]

@@ -40,14 +40,20 @@ class Chain:
 
     dtype: torch.dtype
     steps: tuple[tuple[Any, ...], ...]
+    promotes: bool  # whether the first step gives `dtype` with no cast before it
 
     def __call__(self, samples: Tensor) -> Tensor:
-        if samples.is_cpu and samples.numel() and not samples.requires_grad:
+        steps = list(self.steps)
+        if samples.is_cuda and steps and self.promotes and not samples.requires_grad:
+            method, other = steps.pop(0)  # there one kernel can also widen and reorder
+            result = samples.new_empty(samples.shape, dtype=self.dtype)
+            getattr(torch, method)(samples, other, out=result)
+        elif samples.is_cpu and samples.numel() and not samples.requires_grad:
             memory = buffers.empty((samples.numel() * self.dtype.itemsize,), np.uint8)
             result = torch.from_numpy(memory).view(self.dtype).view(samples.shape).copy_(samples)
         else:
             result = samples.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
-        for method, other in self.steps:
+        for method, other in steps:
             getattr(result, f"{method}_")(other)
         return result
 
@@ -72,4 +78,5 @@ def chain_of(fn: Callable[..., Any], values: Sequence[Any], number: int) -> Chai
         (result.dtype, sample.shape)
     }:
         return None
-    return Chain(result.dtype, tuple(step for step in recorded.steps if len(step) > 1))
+    steps = tuple(step for step in recorded.steps if len(step) > 1)
+    return Chain(result.dtype, steps, len(recorded.steps[0]) > 1)

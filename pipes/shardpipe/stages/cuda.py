@@ -50,12 +50,13 @@ def handed_over(
         return
     default, end = torch.cuda.default_stream(device), object()
     default.wait_stream(torch.cuda.current_stream(default.device))  # it may be writing the source
+    index, default_id = default.device.index, default.stream_id
     with closing(outputs):
         while True:
-            current = torch.cuda.current_stream(default.device)
-            if current == default:
+            if torch.accelerator.current_stream(index).stream_id == default_id:  # the quickest way
                 output = next(outputs, end)
             else:
+                current = torch.cuda.current_stream(default.device)
                 with torch.cuda.stream(default):
                     output = next(outputs, end)
                 current.wait_stream(default)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,10 +17,13 @@ from shardpipe.stages import cuda
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.broadcast import BroadcastMap
 from shardpipe.stages.collate import Collate
+from shardpipe.stages.decode import default_threads
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.samples import ShapeStage
-from shardpipe.stages.transfer import Target, sent, tensors_in, with_tensors
+from shardpipe.stages.transfer import Target, sent, staged, tensors_in, with_tensors
 from shardpipe.stages.widen import Widen
+
+_THREADS = 4  # each keeps two slices of pinned memory
 
 
 @stage
@@ -37,7 +40,8 @@ class Move(RowStage):
         return 0 if self.target.given.type == "cpu" else DEVICE_SLICE_BYTES
 
     def notes(self, ranks: int) -> list[str]:
-        early = [node for node in self.walk() if getattr(node, "target", None) is self.target]
+        moving = (node for node in self.walk() if isinstance(node, Widen | BroadcastMap | Move))
+        early = [node for node in moving if node.target is self.target]
         return [f"move: {self!r} happens before {early[0]!r}"] if len(early) > 1 else []
 
     def prepare(self) -> None:
@@ -53,6 +57,18 @@ class Move(RowStage):
         return with_tensors(lambda _: next(tensors), blocks[0])  # type: ignore[no-any-return]
 
 
+@stage
+class Staging(RowStage):
+    """Copies large tensors to pinned memory, on the thread that has just gathered them."""
+
+    target: Target
+
+    weighed = False
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return with_tensors(partial(staged, device=self.target.device), blocks[0])  # type: ignore[no-any-return]
+
+
 def moved(node: Node, device: torch.device | str | int) -> Node:
     if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
         raise TypeError(f'to() takes a device such as "cuda", got {device!r}')
@@ -61,14 +77,14 @@ def moved(node: Node, device: torch.device | str | int) -> Node:
         count = torch.cuda.device_count()
         raise RuntimeError(f'to({device!r}): torch finds {count} CUDA devices; use to("cpu")')
     if target.given.type != "cpu":
-        node = _sunk(node, target) or _read_ahead(node)
+        node = _sunk(node, target) or _read_ahead(node, target)
     return Move((node,), target)
 
 
 def _sunk(node: Node, target: Target) -> Node | None:
     """The plan with its last widening stages set to run on `target`; None if it has none."""
     if isinstance(node, Widen | BroadcastMap):
-        source = _sunk(node.input, target) or _read_ahead(node.input)
+        source = _sunk(node.input, target) or _read_ahead(node.input, target)
         return replace(node, inputs=(source,), target=target)
     inner = _sunk(node.input, target) if _follows_device(node) else None
     return inner and node.on(inner)
@@ -85,12 +101,16 @@ def _follows_device(node: Node) -> bool:
     return isinstance(node, ShapeStage | Batch)
 
 
-def _read_ahead(node: Node) -> Node:
-    """Gather the next slice on a thread, unless a user's code or choice is upstream."""
+def _read_ahead(node: Node, target: Target) -> Node:
+    """Gather the next slices on threads, unless a user's code or choice is upstream."""
     for each in node.walk():
         if each.calls_user or each.device or isinstance(each, Prefetch | BroadcastMap | Move):
             return node
-    return Prefetch((node,), None, None, None, None) if node.indexed else node
+    if not node.indexed:
+        return node
+    if not all(each.only_copies for each in node.walk() if not each.inputs):
+        return Prefetch((node,), None, None, None, None)  # more threads would only take turns
+    return Prefetch((Staging((node,), target),), None, min(default_threads(), _THREADS), None, None)
 
 
 def moved_again(node: Node) -> Node:

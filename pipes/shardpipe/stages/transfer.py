@@ -14,6 +14,7 @@ from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged
 from shardpipe.stages import cuda
 
 _ALIGNMENT = 256  # bytes; some kernels are slow on less, and compiled ones copy their input
+_STAGED_BYTES = 2**18  # less is not worth a transfer of its own
 
 
 class Target:
@@ -33,11 +34,12 @@ def sent(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     results = list(tensors)
     groups: dict[torch.dtype, list[int]] = {}
     for number, tensor in enumerate(tensors):
-        plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if plain and tensor.is_cpu and device.type != "cpu" and not tensor.requires_grad:
-            groups.setdefault(tensor.dtype, []).append(number)
-        else:
+        if device.type == "cpu" or not _is_plain(tensor):
             results[number] = tensor.to(device)
+        elif hasattr(tensor.untyped_storage(), "staged"):
+            results[number] = _uploaded(tensor, device)
+        else:
+            groups.setdefault(tensor.dtype, []).append(number)
     for numbers in groups.values():
         together = sent_together([tensors[number] for number in numbers], device)
         for number, tensor in zip(numbers, together, strict=True):
@@ -47,7 +49,7 @@ def sent(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 
 def sent_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Tensors of one dtype, as disjoint views of one new buffer on `device`."""
-    dtype, is_cuda = tensors[0].dtype, device.type == "cuda"
+    dtype = tensors[0].dtype
     unit = _ALIGNMENT // dtype.itemsize
     sizes = [size for each in tensors for size in (each.numel(), -each.numel() % unit)]
 
@@ -55,11 +57,38 @@ def sent_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tenso
         flat = torch.unsafe_split_with_sizes(buffer, sizes)[::2]  # each with its own version
         return [part.view(each.shape) for part, each in zip(flat, tensors, strict=True)]
 
-    count = sum(sizes)
-    buffer = cuda.pinned(count, dtype, device) if is_cuda else tensors[0].new_empty(count)
+    buffer = _buffer(sum(sizes), dtype, device)
     for part, tensor in zip(parts(buffer), tensors, strict=True):
         part.copy_(tensor)
-    return parts(cuda.uploaded(buffer, device) if is_cuda else buffer.to(device))
+    return parts(_uploaded(buffer, device))
+
+
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """A large tensor in memory that `sent` need not copy first. Any thread may call this."""
+    if not _is_plain(tensor) or tensor.nbytes < _STAGED_BYTES or not tensor.is_contiguous():
+        return tensor
+    buffer = _buffer(tensor.nbytes, torch.uint8, device)
+    # torch's copy would start a team of threads for each of ours.
+    buffer.numpy()[:] = tensor.view(-1).view(torch.uint8).numpy()
+    # A user's own pinned tensor might be written again while a transfer still reads it.
+    buffer.untyped_storage().staged = True  # type: ignore[attr-defined]
+    return buffer.view(tensor.dtype).view(tensor.shape)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its bytes are on the host, and are all that there is to move."""
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and not tensor.requires_grad
+
+
+def _buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cuda":
+        return cuda.pinned(count, dtype, device)
+    return torch.empty(count, dtype=dtype, device="cpu")
+
+
+def _uploaded(buffer: Tensor, device: torch.device) -> Tensor:
+    return cuda.uploaded(buffer, device) if device.type == "cuda" else buffer.to(device)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
