@@ -17,6 +17,7 @@ from PIL import Image
 import shardpipe as sp
 from shardpipe.block import Objects
 from shardpipe.typed import typed
+from shardpipe.writers.csv import unescaped
 from shardpipe.writers.jsonl import to_json, to_lines
 
 
@@ -70,7 +71,22 @@ def test_csv_reads_back(tmp_path, suffix):
         {"n": -(2**53) - 1, "x": -0.1, "s": 'a,"b"\t\r\nc é', "code": "00123"},
         {"n": None, "x": 1e300, "s": "", "code": "7"},
     ]
-    assert list(sp.read(written(rows, tmp_path / f"a.{suffix}"))) == rows
+    assert list(sp.read(written(rows, tmp_path / f"a.{suffix}", escape=False))) == rows
+    escaped = sp.read(written(rows, tmp_path / f"b.{suffix}"))
+    assert list(escaped.map(unescaped, "code")) == rows
+
+
+def test_csv_text_stays_text_in_a_spreadsheet(tmp_path):
+    texts = ["00123", "1e5", "1" * 20, "1/2", "2024-01-05", "10%", "$5", "5 €", "(5)", " 1,000.5"]
+    texts += ["TRUE", "false", "#N/A", "SEPT2", "1-Mar", "Friday, January 5, 2024", "3 PM", "'7"]
+    prose = ["it's", "'tis", "May", "5 apples", "A1", "E5", "true story", "#1 fan", "", "..."]
+    rows = [(value, [1, 2]) for value in texts + prose]
+    with open(written(rows, tmp_path / "a.csv"), newline="") as file:
+        header, *lines = csv.reader(file)
+    cells, lists = zip(*lines, strict=True)
+    assert (header, set(lists)) == (["0", "1"], {"[1,2]"})
+    assert list(cells) == ["'" + text for text in texts] + prose
+    assert list(map(unescaped, cells)) == texts + prose
 
 
 def test_csv_holds_no_formula(tmp_path):
