@@ -2,11 +2,12 @@
 
 import re
 import warnings
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import pytest
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import CheckpointException
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from jobs.parts import KINDS, checkpointed, torchrun
@@ -19,6 +20,7 @@ def check_disagreements(seen):
         "files": r"read_text\(a.txt.*b.txt.*\) where rank 0 has read_text\(a.txt: 4 bytes\)",
         "epoch": "epoch 1 where rank 0 has epoch 0",
         "look": "epoch 0 where rank 0 has epoch 1",
+        "later": "epoch 3 where rank 0 has epoch 2",
         "load": "position 2 where rank 0 has position 0",
     }
     for name, error in seen["caught"][1].items():
@@ -41,9 +43,10 @@ def check_checkpoints(seen, folder):
             for way in "pipe", "app", "dict", "loader":
                 if (kind, way) != ("own rows", "dict"):
                     assert kinds[kind][way] == kinds[kind]["unbroken"], (kind, way)
-    assert any("ValueError" in kinds["own rows"]["refused"] for kinds in seen["checkpoints"])
-    assert [plain["indexed"] for plain in seen["plain"]] == ["no error"] * 2
-    assert any("holds only for" in plain["streamed"] for plain in seen["plain"])
+    for mixed, unmixed in zip(seen["mixed"], seen["unmixed"], strict=True):
+        assert all("the ranks' differ" in error for error in mixed.values()), mixed
+        assert re.search("'data.place'.*position (8.*position 12|12.*position 8)", mixed["dict"])
+        assert unmixed == dict.fromkeys(unmixed, "no error")
 
     def loaded(kind, way, target):
         with warnings.catch_warnings(action="ignore"):  # that there is no process group
@@ -70,12 +73,54 @@ def check_lightning(seen):
         for fits in seen["lightning"]:
             runs = fits[kind]
             assert runs["step=6"] == runs["unbroken"][6:], kind
+            assert runs["step=4"] == runs["epoch=0"] == runs["unbroken"][4:], kind
             if kind != "plain":
-                assert runs["step=4"] == runs["epoch=0"] == runs["unbroken"][4:], kind
                 assert [rows for _, rows in runs["after"]] == [r for _, r in runs["unbroken"][6:8]]
     for fits in seen["lightning"]:
         assert fits["reloaded"] == fits["indexed"]["unbroken"]
         assert fits["stateless"] == fits["plain"]["unbroken"][4:] == fits["indexed"]["epoch=0"]
+
+
+def check_lightning_on_other_ranks(seen, fits, alone, folder):
+    """The resumed epoch and the later ones have each row once, and end with a validation."""
+
+    def check(before, *ranks):
+        steps = [step for step in chain(before, *ranks) if step[1] != fits.VALIDATION]
+        for epoch in range(3):
+            assert sorted(leaves([rows for e, rows in steps if e == epoch])) == list(range(22))
+        assert all(last == fits.VALIDATION for own in ranks for last in dict(own).values())
+
+    check(alone[:4], *(runs["from one rank"] for runs in seen["lightning"]))
+    for step in 4, 6:
+        before = chain(*(runs["indexed"]["unbroken"][:step] for runs in seen["lightning"]))
+        checkpoint = folder / "indexed" / f"step={step}.ckpt"
+        check(before, fits.fit(fits.rows().loader(batch_size=3), checkpoint, validate=True)[1])
+
+
+def check_lightning_alone(fits, folder):
+    def batches(*args, **options):
+        return [batch for _, batch in fits.fit(*args, **options)[1]]
+
+    makers = {
+        "indexed": lambda: fits.rows().loader(batch_size=6),
+        "streamed": lambda: fits.rows().filter(lambda _: True).loader(batch_size=6),
+        "stateless": lambda: DataLoader(fits.rows(), 6),
+    }
+    for kind, validate in product(makers, [False, True]):
+        make, saved, epoch = makers[kind], folder / f"{kind} {validate}", 4 + validate
+        unbroken = batches(make(), validate=validate, callbacks=fits.saves(saved))
+        for name, done in ("step=4", epoch), ("epoch=0", epoch), ("step=6", epoch + 2):
+            for options in {"estimate": True}, {"max_steps": 12, "max_epochs": 3}:
+                resumed = batches(make(), saved / f"{name}.ckpt", validate=validate, **options)
+                assert resumed == unbroken[done:], (kind, validate, name, options)
+
+    def sized(size):
+        return sp.from_iterable(range(24)).loader(batch_size=size)
+
+    unbroken = batches(sized(6), callbacks=fits.saves(folder))
+    assert batches(sized(6), folder / "step=6.ckpt") == unbroken[6:]
+    with pytest.raises(RuntimeError, match=r"had 4 outputs an epoch.*has 2 now"):
+        batches(sized(12), folder / "step=6.ckpt")
 
 
 def check_hugging_face(seen):
@@ -88,6 +133,10 @@ def check_hugging_face(seen):
 
 # One test, because each process that pytest runs in would start the job of a fixture again.
 def test_a_job_with_checkpoints_and_trainers(tmp_path):
+    from jobs import fits  # Lightning takes seconds to import
+
+    folder = tmp_path / "lightning"
+    _, alone = fits.fit(fits.rows().loader(batch_size=3), callbacks=fits.saves(folder / "alone"))
     seen = torchrun("ecosystem", 2, tmp_path)
     check_disagreements(seen)
     check_loader_batches(seen)
@@ -96,4 +145,6 @@ def test_a_job_with_checkpoints_and_trainers(tmp_path):
         text.count("of 101 held-out") == 2 and "320 packs" in text for text in seen["examples"]
     )
     check_lightning(seen)
+    check_lightning_on_other_ranks(seen, fits, alone, folder)
+    check_lightning_alone(fits, tmp_path / "alone")
     check_hugging_face(seen)

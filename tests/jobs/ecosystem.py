@@ -1,5 +1,7 @@
 """A torchrun job of two ranks with checkpoints and trainers. It reports as `ranks.py` does."""
 
+import copy
+import io
 import itertools
 import json
 import sys
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
@@ -72,11 +75,23 @@ def disagreements(folder, rank):
     idle = workers(rows())
     iter(idle), iter(idle)
     fine["unused iterators"] = idle
+
+    def kept():
+        return DataLoader(rows(), None, num_workers=2, persistent_workers=True)
+
+    def passes(batches, skip):
+        for epoch in range(3):
+            batches.dataset.set_epoch(epoch + skip * (epoch == 2))
+            yield from batches
+
+    caught["look in persistent workers"] = peeked(kept())
+    fine["persistent workers"] = passes(kept(), 0)
+    caught["later in persistent workers"] = passes(kept(), rank)
     caught, fine = ({name: run(each) for name, each in pipes.items()} for pipes in (caught, fine))
 
     def restarted():
         """To rank 1, what rank 0 has posted is now from before its job began."""
-        agreement._STARTED = time.time()
+        agreement.STARTED = time.time()
         yield from rows(rank)
 
     fine["restarted"] = run(restarted())
@@ -114,58 +129,81 @@ def checkpoints(folder, rank):
         if kind == "ended" and rank:
             first += outputs
         ways = {"pipe": pipe, "app": App(pipe), "dict": pipe.state_dict(), "loader": pipe.loader()}
+        if kind == "own rows":
+            del ways["dict"]  # `mixtures` has it
         dcp.save({**ways, "model": torch.ones(2)}, checkpoint_id=folder / kind)
         new = {way: checkpointed(kind) for way in ways}
-        ways = {**new, "app": App(new["app"]), "dict": new["dict"].state_dict()}
-        ways["loader"] = new["loader"].loader(num_workers=1)
+        ways = {**new, "app": App(new["app"]), "loader": new["loader"].loader(num_workers=1)}
+        if "dict" in new:
+            ways["dict"] = new["dict"].state_dict()
         dcp.load(ways, checkpoint_id=folder / kind)
-        refused = refusal(partial(new["dict"].load_state_dict, ways["dict"]))
+        if "dict" in new:
+            new["dict"].load_state_dict(ways["dict"])
         rest = {way: list(itertools.islice(each, 40)) for way, each in new.items()}
-        rest["refused"] = refused
         later = pipe if kind == "ended" and rank else outputs
         seen[kind] = {"first": first, "unbroken": list(itertools.islice(later, 40)), **rest}
 
-    def plain(kind):
-        saver, again = (StatefulDataLoader(checkpointed(kind), None, num_workers=2) for _ in "ab")
-        next(outputs := iter(saver))
-        dcp.save({"data": saver}, checkpoint_id=folder / f"plain {kind}")
-        dcp.load({"data": again}, checkpoint_id=folder / f"plain {kind}")
-        assert drain(again) == list(outputs)
+    saver, again = (StatefulDataLoader(checkpointed("indexed"), None, num_workers=2) for _ in "ab")
+    next(outputs := iter(saver))
+    dcp.save({"data": saver}, checkpoint_id=folder / "plain")
+    dcp.load({"data": again}, checkpoint_id=folder / "plain")
+    assert drain(again) == list(outputs)
+    return seen
 
-    return seen, {kind: refusal(lambda k=kind: plain(k)) for kind in ("indexed", "streamed")}
+
+def mixtures(folder, rank):
+    """What each way of saving says to ranks whose places differ, and to some that are fine."""
+
+    def after(steps, kind="indexed", wrap=lambda pipe: pipe):
+        list(itertools.islice(batches := wrap(checkpointed(kind)), steps))
+        return batches
+
+    def save(data, saver=dcp.save, **options):
+        try:
+            done = saver({"model": torch.ones(9), "data": data}, checkpoint_id=folder, **options)
+            getattr(done, "result", list)()
+        except dcp.CheckpointException as error:
+            return str(error)
+        return "no error"
+
+    def plain(count):
+        return lambda pipe: StatefulDataLoader(pipe, None, num_workers=count)
+
+    pipe = after(2 + rank)
+    if rank == 0:
+        torch.save(pipe.state_dict(), file := io.BytesIO())
+        stored = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        assert stored == json.loads(json.dumps(pipe.state_dict()))
+        assert type(stored["place"]) is str and b"shardpipe" not in file.getvalue()
+    state, staging = pipe.state_dict(), dcp.FileSystemWriter(folder)
+    mixed = {
+        "pipe": save(pipe),
+        "loader": save(pipe.loader()),
+        "app": save(App(pipe)),
+        "dict": save(state),
+        "nested": save([{"train": {**copy.deepcopy(state), "step": 1}}]),
+        "async": save(state, dcp.async_save),
+        "async pipe": save(pipe, dcp.async_save, storage_writer=staging),
+        "nodes": save(after(2 + rank, wrap=lambda pipe: nodes.Loader(pipe.to_node()))),
+        "plain": save(after(2 + rank, wrap=plain(0))),
+        "plain workers": save(after(2 + rank, wrap=plain(2))),
+        "plain stream": save(after(2, "streamed", plain(2))),
+        "own rows": save(after(2, "own rows").state_dict()),
+    }
+    fine = {
+        "by rank": save({f"rank {rank}": state}),
+        "in step": [save(after(steps).state_dict()) for steps in (4, 5)][-1],
+        "one rank's": save(after(1).state_dict() if rank else {}),
+    }
+    return mixed, fine
 
 
 def lightning_fits(folder):
     import lightning
-    from lightning.pytorch.callbacks import ModelCheckpoint
 
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+    from jobs.fits import fit, rows, saves
 
-        def training_step(self, batch):
-            self.seen.append([self.current_epoch, batch.tolist()])
-            return self.weight * batch.sum()
-
-        def train_dataloader(self):
-            return rows().loader(batch_size=3)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 1.0)
-
-    def fit(batches, checkpoint=None, **options):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        where = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
-        saves = "callbacks" in options
-        options.setdefault("max_epochs", -1 if "max_steps" in options else 3)
-        trainer = lightning.Trainer(enable_checkpointing=saves, **where, **quiet, **options)
-        trainer.fit(model := Model(), batches, ckpt_path=checkpoint)
-        return trainer, model.seen
-
-    def rows():
-        return sp.arange(22).shuffle().sharding_filter(uneven="drop")
-
+    fit = partial(fit, devices=2, strategy="ddp")
     makers = {
         "indexed": lambda: rows().loader(batch_size=3, num_workers=1),
         "streamed": lambda: (
@@ -175,10 +213,8 @@ def lightning_fits(folder):
     }
     seen = {}
     for kind, make in makers.items():
-        steps = ModelCheckpoint(folder / kind, "{step}", save_top_k=-1, every_n_train_steps=2)
-        ends = ModelCheckpoint(folder / kind, "{epoch}", save_top_k=-1)
-        seen[kind] = {"unbroken": fit(make(), callbacks=[steps, ends])[1]}
-        for name in ["step=6"] if kind == "plain" else ["step=6", "step=4", "epoch=0"]:
+        seen[kind] = {"unbroken": fit(make(), callbacks=saves(folder / kind))[1]}
+        for name in "step=6", "step=4", "epoch=0":
             seen[kind][name] = fit(make(), folder / kind / f"{name}.ckpt")[1]
         if kind != "plain":
             fit(make(), max_steps=6)[0].save_checkpoint(folder / kind / "after.ckpt")
@@ -191,6 +227,8 @@ def lightning_fits(folder):
     fabric.save(folder / "fabric.ckpt", {"data": saver})
     fabric.load(folder / "fabric.ckpt", {"data": again})
     assert list(again) == list(outputs)
+    alone = folder / "alone" / "step=4.ckpt"
+    seen["from one rank"] = fit(rows().loader(batch_size=3), alone, validate=True)[1]
     seen["reloaded"] = fit(None, reload_dataloaders_every_n_epochs=1)[1]
     seen["stateless"] = fit(DataLoader(rows(), 3, num_workers=2), between)[1]
     return seen
@@ -252,7 +290,8 @@ def main(folder):
     rank, seen = dist.get_rank(), {}
     seen["caught"], seen["fine"] = disagreements(folder, rank)
     seen["batches"] = loader_batches()
-    seen["checkpoints"], seen["plain"] = checkpoints(folder, rank)
+    seen["checkpoints"] = checkpoints(folder, rank)
+    seen["mixed"], seen["unmixed"] = mixtures(folder / "mixtures", rank)
     seen["examples"] = example("images") + example("language_model")
     seen["lightning"] = lightning_fits(folder / "lightning")
     seen["whole"], seen["resumed"], seen["refused"], seen["given"] = hugging_face(folder, rank)

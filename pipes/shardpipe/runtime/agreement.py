@@ -12,7 +12,7 @@ import logging
 import time
 from collections import Counter
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -22,7 +22,8 @@ from shardpipe.runtime.state import Place
 from shardpipe.stages.sharding import ShardingFilter
 from shardpipe.stages.shuffle import Shuffle
 
-_STARTED = time.time()
+T = TypeVar("T")
+STARTED = time.time()
 _built = Counter[Any]()
 
 
@@ -50,9 +51,9 @@ class Agreement:
         for index, node in enumerate(self._filters):
             if node.by_hand.groups or (node.given and not node.peers):
                 continue  # nothing says who its peers are
-            key = repr((self._name, lines, number, index, node.peers)).encode()
+            name = self._name, lines, number, index, node.peers
             mine = self._facts(node, start, fresh=not number and start.layout is None)
-            rank, theirs = _first_post(f"shardpipe/{hashlib.sha256(key).hexdigest()[:32]}", mine)
+            rank, theirs = first_post(name, mine, None, STARTED)
             for kind in sorted(mine.keys() & theirs.keys(), key=list(mine).index):
                 for own, other in zip_longest(mine[kind], theirs[kind], fillvalue="nothing"):
                     if own != other:
@@ -81,13 +82,14 @@ _REMEDIES = {
 }
 
 
-def _first_post(key: str, facts: dict[str, list[str]]) -> tuple[int, dict[str, list[str]]]:
-    """The first rank to post under `key`, and its facts."""
+def first_post(name: object, facts: T, group: Any, since: float) -> tuple[int, T]:
+    """The first rank of `group` to post under `name` after the time `since`, and its facts."""
+    key = f"shardpipe/{hashlib.sha256(repr(name).encode()).hexdigest()[:32]}"
     mine = json.dumps([time.time(), dist.get_rank(), facts])
     try:
-        store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
         first = store.compare_set(key, "", mine).decode()
-        if json.loads(first)[0] < _STARTED:  # torchrun keeps its store when it restarts a job
+        if json.loads(first)[0] < since:  # torchrun keeps its store when it restarts a job
             first = store.compare_set(key, first, mine).decode()
     except RuntimeError as error:  # the rank that serves it may have finished
         logging.getLogger("shardpipe").info("cannot compare with the other ranks: %s", error)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_DCP, _LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
+DCP, LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:
@@ -23,15 +23,19 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith("shardpipe."):
-            yield module.replace("pytorch_lightning", _LIGHTNING), frame
+            yield module.replace("pytorch_lightning", LIGHTNING), frame
         frame = frame.f_back
 
 
-def _locals(module: str, *functions: str) -> dict[str, Any] | None:
+def locals_of(module: str, *functions: str) -> dict[str, Any] | None:
     for name, frame in _frames():
         if name == module and frame.f_code.co_name in functions:
             return frame.f_locals
     return None
+
+
+def called_from(*packages: str) -> bool:
+    return any(module.startswith(packages) for module, _ in _frames())
 
 
 def trail() -> tuple[tuple[str, int], ...]:
@@ -52,23 +56,14 @@ def launching() -> tuple[Any, DataLoader[Any]] | None:
 
 
 def split_by_accelerate() -> bool:
-    return _locals("accelerate.data_loader", "__iter__", "_fetch_batches") is not None
+    return locals_of("accelerate.data_loader", "__iter__", "_fetch_batches") is not None
 
 
 def read_ahead() -> bool:
     """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
-    found = _locals(f"{_LIGHTNING}.loops.fetchers", "__next__")
+    found = locals_of(f"{LIGHTNING}.loops.fetchers", "__next__")
     fetcher: Any = found and found["self"]
     return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
-
-
-def lightnings_epoch() -> int:
-    """The epoch that Lightning is opening its training loaders for, or 0."""
-    fit = _locals(f"{_LIGHTNING}.loops.fit_loop", "run")
-    opening = _locals(f"{_LIGHTNING}.utilities.combined_loader", "__iter__")
-    if not (fit and opening) or fit["self"].trainer.validating:
-        return 0
-    return int(fit["self"].epoch_progress.current.processed)
 
 
 class Saver(NamedTuple):
@@ -77,14 +72,16 @@ class Saver(NamedTuple):
     together: bool  # whether all ranks of `group` are here, and what they give will be saved
     group: Any = None
     epoch_over: bool = False  # whether it is done with the pass, though that has not said so
+    counts_steps: bool = False  # whether it resumes by its own count, against the pipe's length
 
 
 def saver() -> Saver | None:
-    if _locals(f"{_DCP}.state_dict_loader", "load") is not None:
+    if locals_of(f"{DCP}.state_dict_loader", "load") is not None:
         return Saver(False)
-    if call := _locals(f"{_DCP}.state_dict_saver", "save", "async_save"):
+    if call := locals_of(f"{DCP}.state_dict_saver", "save", "async_save"):
         return Saver(not call.get("no_dist"), call.get("process_group"))
-    if _locals(f"{_LIGHTNING}.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
-        fit = _locals(f"{_LIGHTNING}.loops.fit_loop", "on_save_checkpoint")
-        return Saver(True, None, bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch))
-    return Saver(True) if _locals("lightning.fabric.fabric", "save") else None
+    if locals_of(f"{LIGHTNING}.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
+        fit = locals_of(f"{LIGHTNING}.loops.fit_loop", "on_save_checkpoint")
+        over = bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch)
+        return Saver(True, None, over, counts_steps=fit is not None)
+    return Saver(True) if locals_of("lightning.fabric.fabric", "save") else None

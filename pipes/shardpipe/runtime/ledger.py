@@ -3,8 +3,7 @@
 Workers are copies, and persistent ones never see their parent's objects change. So the pipes that
 a process has given to children keep their places in one nameless file, which workers lock and edit.
 One claim gives a place to all the workers started together. The parent makes it as it starts them,
-so that it cannot race. Where a pipe is hidden in another dataset, and in the later passes of
-persistent workers, the first worker to begin makes it.
+so that it cannot race. Where a pipe is hidden in another dataset, the first worker to begin does.
 """
 
 from __future__ import annotations
@@ -15,13 +14,14 @@ import pickle
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakMethod, WeakSet, WeakValueDictionary
 
 from shardpipe.runtime.callers import launching
 from shardpipe.runtime.state import Place
@@ -77,7 +77,10 @@ class _Process:
             self.launched.add(iterator)
             session: Any = getattr(loader.dataset, "_session", None)
             if isinstance(getattr(session, "_ledger", None), Ledger):
-                session.launch((thread, self.births[thread]), loader.batch_size or 1)
+                name, rows = (thread, self.births[thread]), loader.batch_size or 1
+                session.launch((*name, 1), rows)
+                if loader.persistent_workers:
+                    _before_later_passes(iterator, lambda n: session.launch((*name, n), rows))
         return thread, self.births[thread]
 
     def shared_file(self) -> int:
@@ -86,6 +89,18 @@ class _Process:
                 with tempfile.TemporaryFile() as file:
                     self.file = os.dup(file.fileno())
             return self.file
+
+
+def _before_later_passes(iterator: Any, launch: Callable[[int], None]) -> None:
+    """Persistent workers are sent into a pass by `_reset`, which calls nothing of the dataset's."""
+    reset, numbers = WeakMethod(iterator._reset), count(2)  # a cycle would keep the workers alive
+
+    def relaunch(loader: Any, first_iter: bool = False, **options: Any) -> None:
+        if not first_iter:
+            launch(next(numbers))
+        reset()(loader, first_iter, **options)  # type: ignore[misc]
+
+    iterator._reset = relaunch
 
 
 _process = _Process()
@@ -197,13 +212,13 @@ class Ledger:
                 return known
             return entry.advance(claim)
 
-    def hand_over(self, name: tuple[int, int], launch: Launch) -> None:
-        """Begin a pass for workers that are about to start."""
-        self.copied, self.latest = True, None
+    def hand_over(self, claim: tuple[int, int, int], launch: Launch) -> None:
+        """Begin a pass for workers that are about to."""
+        self.copied, self.latest, name = True, None, claim[:2]
         _process.shared_file()
         with self._edit() as entry:
             entry.by_workers = True
-            entry.advance((*name, 1))
+            entry.advance(claim)
             entry.launches = dict([*entry.launches.items(), (name, launch)][-_CLAIMS_KEPT:])
 
     @property
@@ -220,6 +235,16 @@ class Ledger:
             else:
                 entry.by_workers = False
             entry.coming = place
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes back the passes begun from here on."""
+        place, steered = self.peek(), self._steered
+
+        def rewind() -> None:
+            self.put(place)
+            self._steered = steered
+
+        return rewind
 
     @property
     def untouched(self) -> bool:

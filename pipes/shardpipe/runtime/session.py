@@ -19,10 +19,12 @@ from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import state
 from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.callers import lightnings_epoch, read_ahead, saver, split_by_accelerate
+from shardpipe.runtime.callers import read_ahead, saver, split_by_accelerate
 from shardpipe.runtime.explain import explain
 from shardpipe.runtime.gather import gathered, may_differ, own_part, shared
+from shardpipe.runtime.guard import guarded
 from shardpipe.runtime.ledger import Launch, Ledger
+from shardpipe.runtime.lightning import catch_up
 from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.progress import counted, progress_bar
 from shardpipe.runtime.resize import resized, with_legs
@@ -52,6 +54,7 @@ class Session:
         self.plan, self._ledger = plan, ledger or Ledger(Place())
         self._parents_ranks = parents_ranks
         self._agreement = Agreement(plan)
+        self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
         ranks = None
@@ -97,24 +100,25 @@ class Session:
         return next(delivered((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
-        self._catch_up()
+        objection = self._catch_up()
         self._ledger.latest = None
-        return delivered(self._outputs(self._ledger.open()), self.plan)
+        return delivered(self._outputs(self._ledger.open(), objection), self.plan)
 
-    def launch(self, name: tuple[int, int], rows: int) -> None:
-        """A DataLoader is starting workers on this pipe. An error here would not be heard."""
-        self._catch_up()
-        objection = None
+    def launch(self, claim: tuple[int, int, int], rows: int) -> None:
+        """A DataLoader's workers are to begin a pass. An error here would not be heard."""
+        objection = self._catch_up()
         with suppress(ValueError):  # the workers will meet it too
-            objection = self._objection(self._ledger.peek())
-        self._ledger.hand_over(name, Launch(rows, objection))
+            objection = objection or self._objection(self._ledger.peek())
+        self._ledger.hand_over(claim, Launch(rows, objection))
 
-    def _catch_up(self) -> None:
-        """Lightning loads no loader's state between epochs, and tells no dataset the epoch."""
-        if get_worker_info() or NESTED.get() or not self._ledger.untouched:
-            return
-        if epoch := lightnings_epoch():
-            self._ledger.put(Place(epoch))
+    def _catch_up(self) -> str | None:
+        return None if get_worker_info() or NESTED.get() else catch_up(self)
+
+    def left(self) -> int | None:
+        """How many outputs the coming pass has, if that is known."""
+        with suppress(ValueError, RuntimeError):  # the pass will meet it too
+            return Pass(self.plan, self._ledger.peek(), self._ranks, None).plan.size
+        return None
 
     def _objection(self, start: Place) -> str | None:
         """Why a pass that is right on this rank would be wrong in this job."""
@@ -129,12 +133,12 @@ class Session:
             )
         return None if get_worker_info() else self._agreement.objection(start)
 
-    def _outputs(self, number: int) -> Generator[Any, None, None]:
+    def _outputs(self, number: int, objection: str | None) -> Generator[Any, None, None]:
         ledger, worker = self._ledger, find_worker()
         start, launch = ledger.take(number), ledger.launch if worker else Launch()
         try:
             # First, so that the other ranks hear of this pass even if it cannot run.
-            if objection := launch.objection or self._objection(start):
+            if objection := objection or launch.objection or self._objection(start):
                 raise RuntimeError(objection)
             run = Pass(self.plan, start, self._ranks, worker, launch.rows)
         except Exception:
@@ -188,11 +192,17 @@ class Session:
         elif (place := self._ledger.peek()).steps and place.layout is None:
             place = Pass(self.plan, place, self._ranks, None).place()
         record = state.record_of(place, self._order)
+        if caller and caller.counts_steps and not self.plan.indexed:
+            with suppress(TypeError):
+                record["length"] = self.length()
         if caller and caller.together and may_differ(self.plan):
             shares = _shares(self.bound())
             record = gathered(record, shares[0] if shares else None, caller.group)
         elif not (caller or inner or shared(self.plan)) and (own := self._ranks().share).total > 1:
             return state.dump(record, own)
+        with suppress(ValueError):  # where no rank can be told, no ranks save together
+            if not NESTED.get() and self._ranks().share.total > 1:
+                return guarded(state.dump(record))
         return state.dump(record)
 
     def load_state_dict(self, saved: Any) -> None:
@@ -202,6 +212,7 @@ class Session:
             listed, records = True, records[0]["shards"]
         elif "ranks" in records[0]:
             listed, records = False, [own_part(records[0], self._ranks().share)]
+        self.saved_length = records[0].get("length")
         places = [state.parse(record, self._order) for record in records]
         alike = all(place == places[0] for place in places)
         if alike and not places[0].memos and (not listed or self.plan.indexed):
