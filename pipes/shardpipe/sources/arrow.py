@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.sources.arrow_columns import (
+    Piece,
     common_schema,
     conformed,
     is_list,
@@ -43,7 +44,7 @@ class Arrow(Tables):
         self.mapped = all(info["mapped"] for info in index.info)
         self._batch_starts = offsets_of(joined(index, "batches"))
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
-        self._open: dict[int, list[pa.RecordBatch]] = {}
+        self._open: dict[int, list[Piece]] = {}
         # Where the files agree, one cast after the gather does for all the batches.
         stored = {schema.field(name) for _, schema in schemas for name in self.schema.names}
         self._alike = len(stored) == len(self.schema) and not any(
@@ -68,23 +69,35 @@ class Arrow(Tables):
                 head = self.index.array(number, "schema").tobytes()
                 yield from pa.ipc.open_stream(head + file.read(start, stop), options=_OPTIONS)
 
-    def _batches(self, number: int) -> list[pa.RecordBatch]:
+    def _batches(self, number: int) -> list[Piece]:
         """Views of a mapped file's columns. They hold no descriptor."""
         if number not in self._open:
             with pa.memory_map(self.files[number].path) as source:
                 _, batches = _reader(source, self.index.info[number]["footer"])
                 names = self.schema.names
-                self._open[number] = [b.select(names) if len(b) else b for b in batches]
+                self._open[number] = [Piece(b.select(names) if len(b) else b) for b in batches]
         return self._open[number]
+
+    def lendable(self, kind: pa.DataType) -> bool:
+        # Bits would be unpacked, and mapped batches are held for good.
+        return super().lendable(kind) and not (self.mapped and kind.value_type == pa.bool_())
+
+    @property
+    def run_starts(self) -> Ints:
+        return self._batch_starts[:-1] if self.mapped else self.starts
+
+    def runs(self, numbers: list[int], decoder: Decoder, epoch: int) -> Iterator[Piece]:
+        if not self.mapped:
+            return super().runs(numbers, decoder, epoch)
+        files = self._batch_firsts.searchsorted(numbers, "right") - 1
+        places = zip(files.tolist(), (numbers - self._batch_firsts[files]).tolist(), strict=True)
+        return (self._batches(file)[run] for file, run in places)
 
     def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
         if not self.mapped:
             return super().read(positions, decoder, epoch)
-        groups = Groups(self._batch_starts[:-1], positions)
-        runs = np.array(list(groups.counts()))
-        numbers = self._batch_firsts.searchsorted(runs, "right") - 1
-        places = zip(numbers.tolist(), (runs - self._batch_firsts[numbers]).tolist(), strict=True)
-        batches = [self._batches(number)[run] for number, run in places]
+        groups = Groups(self.run_starts, positions)
+        batches = [piece.batch for piece in self.runs(list(groups.counts()), decoder, epoch)]
         parts = list(map(pick if self._alike else self._pick_and_cast, batches, groups.rows()))
         batch = conformed(groups.restored(parts), self.schema)
         return Columns({name: to_block(batch.column(name)) for name in self.schema.names})
@@ -98,7 +111,7 @@ class Arrow(Tables):
     def lengths(self, column: str) -> Ints | None:
         if not self.mapped or column not in self.schema.names:
             return None
-        batches = (b for number in range(len(self.files)) for b in self._batches(number))
+        batches = (p.batch for number in range(len(self.files)) for p in self._batches(number))
         arrays = [batch.column(column) for batch in batches if len(batch)]
         if not all(is_list(array.type) and not array.null_count for array in arrays):
             return None

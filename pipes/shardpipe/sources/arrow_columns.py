@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self, final
 
 import numpy as np
@@ -17,6 +18,7 @@ from shardpipe.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged,
 from shardpipe.nullable import ListWithNulls, nullable
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import require_columns
+from shardpipe.views import Store
 
 _FEWEST_PACKED = 4
 _PACKED_BYTES = 2**19  # at a time, so that writing one column after another stays in the cache
@@ -88,6 +90,12 @@ def is_number(kind: pa.DataType) -> bool:
 def is_list(kind: pa.DataType) -> bool:
     lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType
     return isinstance(kind, (*lists, pa.LargeListViewType)) and not types.is_map(kind)
+
+
+def may_be_list(kind: pa.DataType) -> bool:
+    """Whether a row may have a list or a tensor in a column of this `plain` type."""
+    nested = types.is_nested(kind) or types.is_run_end_encoded(kind)
+    return isinstance(kind, pa.BaseExtensionType) or (nested and not types.is_struct(kind))
 
 
 def _leaf(kind: pa.DataType) -> pa.DataType:
@@ -207,6 +215,29 @@ def _relabelled(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(array), buffers, -1, array.offset, children)
 
 
+@dataclass(eq=False)
+class Piece:
+    """Decoded or mapped rows."""
+
+    batch: pa.RecordBatch
+
+    @cached_property
+    def lists(self) -> list[tuple[Store, NDArray[Any]]] | None:
+        """Each column's values and offsets, if all are lists of numbers with no null inside."""
+        found = []
+        for array in self.batch.columns:
+            if not is_list(array.type) or not is_number(array.type.value_type):
+                return None
+            if isinstance(array, pa.ListArray | pa.LargeListArray) and not array.null_count:
+                values, offsets = array.values, _numbers(array.offsets)
+            else:
+                values, offsets = array.flatten(), offsets_of(list_lengths(array))
+            if values.null_count:
+                return None
+            found.append((Store.of(_numbers(values)), offsets))
+        return found
+
+
 class Packing:
     """A form in which rows are quick to gather.
 
@@ -214,17 +245,19 @@ class Packing:
     of numbers pass for bytes, which Arrow copies whole instead of one by one.
     """
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, gathered: bool = True) -> None:
+        """Rows that will not be `gathered` stay as they are."""
         self._names = schema.names
         numbers = [field for field in schema if is_number(field.type)]
-        if len(numbers) < _FEWEST_PACKED:
+        if len(numbers) < _FEWEST_PACKED or not gathered:
             numbers = []
         self._packed = [field.name for field in numbers]
         self._others = [name for name in self._names if name not in self._packed]
         self._lists = {
             field.name: field.type
             for field in schema
-            if types.is_large_list(field.type)
+            if gathered
+            and types.is_large_list(field.type)
             and (types.is_integer(item := field.type.value_type) or types.is_floating(item))
         }
         # Fields are named by number, and "nulls" has a bit for each.

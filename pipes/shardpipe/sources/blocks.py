@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from itertools import islice
+from operator import getitem
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Block, Ints, Objects, offsets_of
+from shardpipe.block import Block, Columns, Ints, Objects, join, offsets_of
 from shardpipe.errors import Interrupted, add_context
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
-from shardpipe.sources.arrow_columns import Packing, conformed
+from shardpipe.sources.arrow_columns import (
+    Packing,
+    Piece,
+    conformed,
+    is_list,
+    is_number,
+    may_be_list,
+)
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, Groups, picked
 from shardpipe.storage.indexes import Indexes
 from shardpipe.storage.paths import File, fingerprint
+from shardpipe.views import Views
 
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
+_SCANNED_RUN = 16  # consecutive rows, on average, in a pass that gains nothing from `Packing`
 
 
 @contextmanager
@@ -45,6 +58,7 @@ class Tables(ABC):
     reader: str  # "read_parquet"
     selection = ""  # the arguments that decide which rows there are
     mapped = False  # whether single rows are cheap
+    lends = False  # whether it has only lists of numbers, which it gives as `Views`
 
     def __init__(self, index: Indexes, schema: pa.Schema, options: Any = None) -> None:
         """`options` has whatever else shapes the values."""
@@ -52,7 +66,7 @@ class Tables(ABC):
         self.fingerprint = fingerprint(self.files)
         facts = repr((self.reader, index.version, options)).encode()
         self.version = hashlib.sha256(facts + schema.serialize().to_pybytes()).hexdigest()[:32]
-        self.packing = Packing(schema)
+        self.packing, self.form = Packing(schema), self.version  # `form` names decoded pieces
         self.decodes: dict[int, tuple[int, int]] = {}  # by piece: the last epoch, and how often
 
         rows, sizes = self.sizes()
@@ -72,6 +86,25 @@ class Tables(ABC):
         self.starts = self.blocks.offsets[owners] + ordinals * self._steps[owners]
         self.weights = (sizes // counts)[owners]
         self.row_bytes = int((sizes // rows).max(initial=1))
+
+    def unpacked(self, names: Sequence[str]) -> Self:
+        """The same blocks, of which only these columns are decoded, and left as Arrow has them."""
+        own = copy.copy(self)
+        vars(own).pop("scanned", None)
+        own.schema = pa.schema(map(self.schema.field, names))
+        own.packing, own.decodes = Packing(own.schema, gathered=False), {}
+        own.form = f"{self.version} {list(names)}"
+        return own
+
+    @cached_property
+    def scanned(self) -> Tables:
+        """For a pass in storage order. A remote block has one form, so that it is fetched once."""
+        if self.lends or any(file.remote for file in self.files):
+            return self
+        return self.unpacked(self.schema.names)
+
+    def lendable(self, kind: pa.DataType) -> bool:
+        return is_list(kind) and is_number(kind.value_type)
 
     def sizes(self) -> tuple[Ints, Ints]:
         """The rows in each block of each file, and about their bytes once decoded."""
@@ -107,6 +140,34 @@ class Tables(ABC):
                 yield self.packing.pack(whole.slice(0, size))
         if left:
             raise OSError(f"{self.file_of(block).path} lacks {left} rows; is it being written?")
+
+    @property
+    def run_starts(self) -> Ints:
+        """The first row of each of what `runs` gives."""
+        return self.starts
+
+    def runs(self, numbers: list[int], decoder: Decoder, epoch: int) -> Iterator[Piece]:
+        return decoder.get(numbers, epoch)
+
+    def lend(self, positions: Ints, decoder: Decoder, epoch: int) -> Block | None:
+        """None if the rows must be `read`, which also finds the place of an error."""
+        groups = Groups(self.run_starts, positions)
+        counts = groups.counts()
+        try:
+            found = [piece.lists for piece in self.runs(list(counts), decoder, epoch)]
+        except Exception:
+            return None
+        if not all(found):
+            return None
+        decoder.used(counts)
+        which = groups.spread(np.repeat(np.arange(len(found)), groups.sizes))
+        columns: dict[str, Block] = {}
+        for name, own in zip(self.schema.names, zip(*found, strict=True), strict=True):
+            stores, offsets = zip(*own, strict=True)
+            bounds = list(map(getitem, offsets, groups.rows(pairs=True)))
+            starts, stops = groups.spread(np.concatenate(bounds, dtype=np.int64)).T
+            columns[name] = Views(stores, which, starts, stops - starts)
+        return Columns(columns)
 
     def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
         """One gather from each piece, and then one for all columns to restore the order."""
@@ -167,8 +228,30 @@ class ReadTables(Node):
         return self.tables.lengths(column)
 
     def block_totals(self, column: str) -> Ints | None:
-        """The values in each block's lists in this column, if the files state them exactly."""
         return self.tables.totals(column)
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        gatherer = self._passes.get(os.getpid())
+        schedule = gatherer.schedule if gatherer else Schedule(self.tables)
+        tables = schedule.tables
+        try:
+            needed = [range(*tables.pieces_of(number)) for number in numbers]
+            pieces = schedule.get([piece for own in needed for piece in own], 0)
+            for own in needed:
+                yield join([tables.packing.unpack(each.batch) for each in islice(pieces, len(own))])
+        finally:
+            if not gatherer:
+                schedule.close()
+
+    def lending(self, columns: Sequence[str]) -> Node:
+        tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
+        if not all(name in kinds and tables.lendable(kinds.pop(name)) for name in columns):
+            return self
+        if any(map(may_be_list, kinds.values())):
+            return self
+        tables = tables.unpacked(columns)
+        tables.lends = True
+        return replace(self, tables=tables)
 
     def origin(self, position: int) -> tuple[str, int]:
         number = int(self.borders.searchsorted(position, "right")) - 1
@@ -186,9 +269,13 @@ class ReadTables(Node):
 
     def expect(self, at: At) -> None:
         if self.blocks:
+            positions = at.positions.numpy()
             if os.getpid() not in self._passes:
-                self._passes[os.getpid()] = Gatherer(Schedule(self.tables))
-            self._passes[os.getpid()].expect(at.positions.numpy(), _epoch(at))
+                runs = 1 + np.count_nonzero(np.diff(positions) != 1)
+                scan = len(positions) >= _SCANNED_RUN * runs
+                tables = self.tables.scanned if scan else self.tables
+                self._passes[os.getpid()] = Gatherer(Schedule(tables))
+            self._passes[os.getpid()].expect(positions, _epoch(at))
 
     def finish(self) -> None:
         if gatherer := self._passes.pop(os.getpid(), None):
@@ -196,10 +283,13 @@ class ReadTables(Node):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
-        if gatherer and (ready := gatherer.take(positions)):
-            return self.tables.packing.unpack(ready)
         decoder = gatherer.schedule if gatherer else Decoder(self.tables)
-        return self.tables.read(positions, decoder, _epoch(work.at))
+        tables, epoch = decoder.tables, _epoch(work.at)
+        if tables.lends and (views := tables.lend(positions, decoder, epoch)):
+            return views
+        if gatherer and (ready := gatherer.take(positions)):
+            return tables.packing.unpack(ready)
+        return tables.read(positions, decoder, epoch)
 
 
 def _epoch(at: At) -> int:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
+from shardpipe.sources.arrow_columns import Piece
 from shardpipe.stages.lanes import BUDGET
 from shardpipe.storage import cache
 from shardpipe.storage.remote import REQUESTS
@@ -37,20 +38,21 @@ class _Recent:
 
     def __init__(self) -> None:
         self._lock, self._bytes = threading.Lock(), 0
-        self._pieces: OrderedDict[Any, tuple[pa.RecordBatch, int]] = OrderedDict()
+        self._pieces: OrderedDict[Any, tuple[Piece, int]] = OrderedDict()
 
-    def get(self, key: Any) -> pa.RecordBatch | None:
+    def get(self, key: Any) -> Piece | None:
         with self._lock:
             if key not in self._pieces:
                 return None
             self._pieces.move_to_end(key)
             return self._pieces[key][0]
 
-    def put(self, key: Any, batch: pa.RecordBatch, mapped: bool) -> None:
-        weight = 2**14 + batch.get_total_buffer_size() // (_MAPPED_DISCOUNT if mapped else 1)
+    def put(self, key: Any, piece: Piece, mapped: bool) -> None:
+        size = piece.batch.get_total_buffer_size()
+        weight = 2**14 + size // (_MAPPED_DISCOUNT if mapped else 1)
         with self._lock:
             self._bytes += weight - self._pieces.pop(key, (None, 0))[1]
-            self._pieces[key] = batch, weight
+            self._pieces[key] = piece, weight
             while self._bytes > _RECENT_BYTES and len(self._pieces) > 1:
                 self._bytes -= self._pieces.popitem(last=False)[1][1]
 
@@ -71,7 +73,7 @@ class Decoder:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
 
-    def get(self, needed: list[int], epoch: int) -> Iterator[pa.RecordBatch]:
+    def get(self, needed: list[int], epoch: int) -> Iterator[Piece]:
         # The processes of a pool each get rows of all the open blocks. And with no cursor
         # kept, each later piece of a block would be decoded from its start.
         pooled = multiprocessing.parent_process() is not None
@@ -84,17 +86,17 @@ class Decoder:
 
     def _load(
         self, piece: int, epoch: int, share: bool, cursors: dict[int, tuple[int, Iterator[Any]]]
-    ) -> pa.RecordBatch:
+    ) -> Piece:
         tables, recent = self.tables, _recent(os.getpid())
-        if (batch := recent.get(key := (tables.version, piece))) is not None:
-            return batch
+        if found := recent.get(key := (tables.form, piece)):
+            return found
         block = int(tables.owners[piece])
         first, stop = tables.pieces_of(block)
         last, count = tables.decodes.get(piece, (epoch, 0))
         tables.decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
-            data = cache.shared(f"table 2 {tables.version} {block}", partial(self._write, block))
+            data = cache.shared(f"table 2 {tables.form} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
@@ -103,8 +105,8 @@ class Decoder:
             batch = next(islice(cursor, piece - at, None))
             if piece + 1 < stop:
                 cursors[block] = piece + 1, cursor
-        recent.put(key, batch, mapped)
-        return batch
+        recent.put(key, found := Piece(batch), mapped)
+        return found
 
     def _write(self, block: int, target: BinaryIO) -> None:
         pieces = self.tables.pieces(block)
@@ -131,7 +133,7 @@ class Schedule(Decoder):
         self._queue: OrderedDict[int, None] = OrderedDict()  # not begun, in order of need
         self._ahead: dict[int, int] = {}  # the bytes of those begun and not yet used
         self._private: dict[int, int] = {}  # and of those held in this process's own memory
-        self._held: dict[int, Future[pa.RecordBatch]] = {}
+        self._held: dict[int, Future[Piece]] = {}
         self._cursors: dict[int, tuple[int, Iterator[Any]]] = {}  # in blocks of several pieces
         self._turns: dict[int, threading.Event] = {}  # set when the last to ask is done with one
 
@@ -142,7 +144,7 @@ class Schedule(Decoder):
             self._queue.update((piece, None) for piece in counts if piece not in self._held)
             self._top_up()
 
-    def get(self, needed: list[int], epoch: int) -> Iterator[pa.RecordBatch]:
+    def get(self, needed: list[int], epoch: int) -> Iterator[Piece]:
         with self._lock:
             if self._closed:
                 return super().get(needed, epoch)
@@ -161,6 +163,12 @@ class Schedule(Decoder):
                     self._held.pop(piece, None)
                     self._private.pop(piece, None)
 
+    def prune(self) -> None:
+        """Let go of the pieces that were asked for, but of which no row is due."""
+        with self._lock:
+            idle = self._held.keys() - self._due.keys()
+        self.used(dict.fromkeys(idle, 0))
+
     def close(self) -> None:
         self._closed = True
         shut_down(self._pool, self.name)
@@ -177,7 +185,7 @@ class Schedule(Decoder):
     def _weight(self, piece: int) -> int:
         return int(self.tables.weights[piece])
 
-    def _begin(self, piece: int) -> Future[pa.RecordBatch]:
+    def _begin(self, piece: int) -> Future[Piece]:
         """A block is decoded from its start, so its pieces that are due begin in their order."""
         block = int(self.tables.owners[piece])
         first, stop = self.tables.pieces_of(block)
@@ -199,14 +207,14 @@ class Schedule(Decoder):
         share: bool,
         before: threading.Event | None,
         done: threading.Event,
-    ) -> pa.RecordBatch:
+    ) -> Piece:
         try:
             if before:
                 before.wait()
-            batch = self._load(piece, epoch, share, self._cursors)
+            found = self._load(piece, epoch, share, self._cursors)
         finally:
             done.set()
         with self._lock:
             if self._private.get(piece):  # a footer only hints at the size
-                self._private[piece] = batch.get_total_buffer_size()
-        return batch
+                self._private[piece] = found.batch.get_total_buffer_size()
+        return found

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Ints
+from shardpipe.block import Ints, offsets_of, spans
 from shardpipe.sources.decoding import Decoder, Schedule, shut_down
 
 _RUN_BYTES = 2**22
@@ -28,18 +28,26 @@ class Groups:
         cuts = np.flatnonzero(np.diff(runs[self._order], prepend=-1, append=-1))
         self._turns = self._order[cuts[:-1]].argsort()
         self._lows, self._highs = cuts[:-1][self._turns], cuts[1:][self._turns]
+        self.sizes = self._highs - self._lows
         self._runs = runs[self._order[self._lows]]
         self._rows = (positions - starts[runs])[self._order]
 
     def counts(self) -> dict[int, int]:
-        return dict(zip(self._runs.tolist(), (self._highs - self._lows).tolist(), strict=True))
+        return dict(zip(self._runs.tolist(), self.sizes.tolist(), strict=True))
 
     def first(self, group: int) -> int:
         return int(self._order[self._lows[group]])
 
-    def rows(self) -> Iterator[Ints]:
-        """Each group's rows, counted from the start of its run."""
-        return map(self._rows.__getitem__, map(slice, self._lows.tolist(), self._highs.tolist()))
+    def rows(self, pairs: bool = False) -> Iterator[Ints]:
+        """Each group's rows, counted from the start of its run; or `pairs` of each and the next."""
+        rows = np.stack([self._rows, self._rows + 1], 1) if pairs else self._rows
+        return map(rows.__getitem__, map(slice, self._lows.tolist(), self._highs.tolist()))
+
+    def spread(self, values: Ints) -> Ints:
+        """Values for the groups' rows, one group after another, in the order of the positions."""
+        result = np.empty_like(values)
+        result[self._order[spans(self._lows, offsets_of(self.sizes))]] = values
+        return result
 
     def restored(self, parts: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         """The rows of the groups, in the order of the positions."""
@@ -58,7 +66,8 @@ def pick(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
 
 
 def picked(groups: Groups, decoder: Decoder, epoch: int) -> Iterator[pa.RecordBatch]:
-    return map(pick, decoder.get(list(groups.counts()), epoch), groups.rows())
+    pieces = decoder.get(list(groups.counts()), epoch)
+    return map(pick, (piece.batch for piece in pieces), groups.rows())
 
 
 class Gatherer:
@@ -67,13 +76,13 @@ class Gatherer:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self._tables = schedule, schedule.tables
         self._pool = ThreadPoolExecutor(1, f"{schedule.name}-gather")
-        self._lock, self._in_step = threading.Lock(), True
+        self._lock, self._in_step = threading.Lock(), not self._tables.lends
         self._waiting: deque[tuple[Ints, Groups, int]] = deque()
         self._begun: deque[tuple[Ints, Groups, Future[pa.RecordBatch]]] = deque()
         self._used = 0  # rows of the first run
 
     def expect(self, positions: Ints, epoch: int) -> None:
-        step = max(_RUN_BYTES // self._tables.row_bytes, 1)
+        step = max(_RUN_BYTES // self._tables.row_bytes, 1) if self._in_step else len(positions)
         for run in np.array_split(positions, -(-len(positions) // step)):
             groups = Groups(self._tables.starts, run)
             self.schedule.expect(groups.counts(), epoch)
@@ -81,6 +90,7 @@ class Gatherer:
                 if self._in_step:
                     self._waiting.append((run, groups, epoch))
                     self._top_up()
+        self.schedule.prune()
 
     def take(self, positions: Ints) -> pa.RecordBatch | None:
         """None if the caller must read them itself, which also finds the place of an error."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from shardpipe.block import Block, Columns, Ints, Ragged, offsets_of
-from shardpipe.node import stage
+from shardpipe.node import Node, stage
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import ReadSpans, Records
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.layouts import entries, for_each, suffixed
 from shardpipe.storage.paths import File, Options, Paths, find_files
+from shardpipe.views import Store, Views
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -26,6 +28,8 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 
 @stage
 class ReadMegatron(ReadSpans):
     """Tokens stay as narrow as the files have them."""
+
+    lends: bool = False
 
     reader, kind = "read_megatron", "megatron 1"
 
@@ -69,8 +73,18 @@ class ReadMegatron(ReadSpans):
         widths = enumerate(self._widths)
         return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
 
+    def lending(self, columns: Sequence[str]) -> Node:
+        return replace(self, lends=len(self._kinds) == 1)
+
     def parse(self, records: Records) -> Block:
         dtype = np.result_type(*self._kinds)
+        if self.lends:
+            width, lows = dtype.itemsize, records.starts + records.shifts
+            stores = [Store.of(np.frombuffer(b, dtype, len(b) // width)) for b in records.buffers]
+            if records.mapped:
+                records.mapped.approach(lows, records.stops + records.shifts)
+            counts = (records.stops - records.starts) // width
+            return Columns({"input_ids": Views(stores, records.which, lows // width, counts)})
         if len(self._kinds) == 1:
             tokens = np.frombuffer(bytearray().join(records.data()), dtype)
         else:

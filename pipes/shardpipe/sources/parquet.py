@@ -54,15 +54,14 @@ class Parquet(Tables):
             own = self._partitions[number] = {k: own[k] for k in own if k not in schema.names}
             extra = [(name, value.type) for name, value in own.items()]
             schemas.append((files[number].path, pa.schema([*schema, *extra]) if own else schema))
-        schema = self._needed = common_schema(schemas, columns)
-        self._filter, key = None, None
+        schema = common_schema(schemas, columns)
+        self._filter, self._tested, key = None, pa.schema([]), None
         if filters is not None:
-            self._filter, tested = _expression(filters, schemas)
-            self._needed = pa.schema({field.name: field.type for field in [*schema, *tested]})
+            self._filter, self._tested = _expression(filters, schemas)
             # An expression's text leaves out the middle of a long list.
             key = hashlib.sha256(pickle.dumps(self._filter) + repr(self._partitions).encode())
             by_path = {file.path: own for file, own in zip(files, self._partitions, strict=True)}
-            count = partial(_count, self._filter, tested, by_path)
+            count = partial(_count, self._filter, self._tested, by_path)
             self._counts = indexed(files, f"parquet filter 1 {key.hexdigest()}", count)
             text = re.sub(r"\s+", " ", str(self._filter))
             self.selection = f"; {joined(self._counts, 'rows').sum()} rows where {text}"
@@ -95,7 +94,8 @@ class Parquet(Tables):
         if self._filter is not None:
             rows = max(rows, _FILTERED_ROWS)
         file, partition = self.files[number], self._partitions[number]
-        for batch in _batches(file, block, rows, self._needed, partition):
+        needed = pa.schema({field.name: field.type for field in [*self.schema, *self._tested]})
+        for batch in _batches(file, block, rows, needed, partition):
             if self._filter is None:
                 yield batch
             else:

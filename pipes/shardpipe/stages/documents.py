@@ -16,10 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe import buffers
-from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged, join, offsets_of
+from shardpipe.block import Block, Columns, Dense, Ints, Ragged, join, offsets_of, spans
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import At, Node, Pull, Work, stage
 from shardpipe.stages.columns import column
+from shardpipe.stages.combine import Concat
+from shardpipe.stages.widen import Widen
+from shardpipe.views import Lender, Views
 
 IGNORED = -100  # the label that torch's losses pass over
 Tokens: TypeAlias = NDArray[Any]  # (tokens,)
@@ -28,7 +31,7 @@ _LISTS = list, tuple, range, np.ndarray, Tensor
 
 @stage
 class Documents(Node):
-    """Each row as a 1-D array for each of `columns`, all of one length."""
+    """Each row as `Views`, one for each of `columns`, all of one length."""
 
     columns: tuple[str, ...]
     longest: int | None  # a longer one is an error
@@ -39,42 +42,33 @@ class Documents(Node):
         return f"documents({', '.join(map(repr, self.columns))})"
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return self._read(blocks[0], None)
+        return self._read(blocks[0])
 
-    def _read(self, block: Block, piece: tuple[Ints, Ints] | None) -> Block:
-        """`piece` has the first token to take of each row, and how many at most."""
+    def _read(self, block: Block) -> Block:
         if typed := self._typed(block):
-            offsets = typed[0].offsets
-            starts = offsets[:-1] + piece[0] if piece else offsets[:-1]
-            stops = np.minimum(starts + piece[1], offsets[1:]) if piece else offsets[1:]
-            cuts = list(map(slice, starts.tolist(), stops.tolist()))
-            flat = (cast(Dense, own.values).tensor.numpy(force=True) for own in typed)
-            arrays = (Objects(list(map(values.__getitem__, cuts))) for values in flat)
-            return Columns(dict(zip(self.columns, arrays, strict=True)))
+            return Columns(dict(zip(self.columns, typed, strict=True)))
         try:
-            return self._block(each(self._arrays, block.rows()), piece)
+            return self._block(each(self._arrays, block.rows()))
         except Interrupted as stop:
-            stop.done = self._block(stop.done.rows(), piece)
+            stop.done = self._block(stop.done.rows())
             raise
 
-    def _typed(self, block: Block) -> list[Ragged] | None:
+    def _typed(self, block: Block) -> list[Views] | None:
         """The columns, if their types show that all rows are sound. Else each row is checked."""
         if not isinstance(block, Columns):
             return None
         others = (own for name, own in block.columns.items() if name not in self.columns)
-        typed = [own for own in map(block.columns.get, self.columns) if isinstance(own, Ragged)]
+        typed = [own for name in self.columns if (own := _views(block.columns.get(name)))]
         sound = (
             len(typed) == len(self.columns)
-            and all(isinstance(own.values, Dense) and own.values.tensor.ndim == 1 for own in typed)
-            and all(np.array_equal(own.offsets, typed[0].offsets) for own in typed[1:])
+            and all(np.array_equal(own.counts, typed[0].counts) for own in typed[1:])
             and all(isinstance(own, Dense) and own.tensor.ndim == 1 for own in others)
-            and (self.longest is None or np.diff(typed[0].offsets).max() <= self.longest)
+            and (self.longest is None or typed[0].counts.max() <= self.longest)
         )
         return typed if sound else None
 
-    def _block(self, rows: list[list[Tokens]], piece: tuple[Ints, Ints] | None) -> Block:
-        block = Columns({k: Objects([row[i] for row in rows]) for i, k in enumerate(self.columns)})
-        return excerpts(block, *piece) if piece else block
+    def _block(self, rows: list[list[Tokens]]) -> Block:
+        return Columns({k: Views.of([row[i] for row in rows]) for i, k in enumerate(self.columns)})
 
     def _arrays(self, row: Any) -> list[Tokens]:
         if not isinstance(row, Mapping):
@@ -98,6 +92,35 @@ class Documents(Node):
         if self.longest and len(arrays[0]) > self.longest:
             raise ValueError(too_long(len(arrays[0]), self.longest))
         return arrays
+
+
+def _views(block: Block | None) -> Views | None:
+    if isinstance(block, Dense) and block.tensor.ndim == 2:
+        rows, length = block.tensor.shape
+        block = Ragged(Dense(block.tensor.flatten()), np.arange(rows + 1) * length, stacked=True)
+    if isinstance(block, Ragged) and isinstance(block.values, Dense):
+        values = block.values.tensor.numpy(force=True)
+        if values.ndim == 1 and values.dtype.kind in "biuf":
+            return Views.over(values, block.offsets)
+    return block if isinstance(block, Views) else None
+
+
+@stage
+class _WidenedLater(Widen):
+    """It stays in the plan, which names the folders of `cache`."""
+
+    apply = Node.apply
+
+
+def lent(node: Node, columns: Sequence[str]) -> Node:
+    """The plan with sources that lend these columns, where only the pack will see their rows."""
+    if isinstance(node, Lender):
+        return node.lending(columns)
+    if isinstance(node, Widen):
+        node = _WidenedLater(node.inputs, node.column, site=node.site)
+    picks = node.indexed and (isinstance(node, Concat) or type(node).apply is Node.apply)
+    inputs = tuple(lent(source, columns) for source in node.inputs) if picks else node.inputs
+    return node if inputs == node.inputs else node.on(*inputs)
 
 
 def too_long(tokens: int, length: int) -> str:
@@ -145,25 +168,26 @@ class Excerpts(Documents):
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         codes = work.at.positions.numpy() & ((1 << self._bits) - 1)
         counts = np.minimum(codes, self.most)
-        return self._read(blocks[0], (codes - counts, counts))
+        try:
+            return excerpts(self._read(blocks[0]), codes - counts, counts)
+        except Interrupted as stop:
+            done = len(stop.done)
+            stop.done = excerpts(stop.done, (codes - counts)[:done], counts[:done])
+            raise
+
+
+def _columns(block: Block) -> dict[str, Views]:
+    return cast(dict[str, Views], cast(Columns, block).columns)
 
 
 def excerpts(block: Block, starts: Ints, counts: Ints) -> Block:
     """A piece of each of these documents."""
-    assert isinstance(block, Columns)
-    pieces = list(map(slice, starts.tolist(), (starts + counts).tolist()))
-    return Columns(
-        {
-            name: Objects([array[piece] for array, piece in zip(own.rows(), pieces, strict=False)])
-            for name, own in block.columns.items()
-        }
-    )
+    return Columns({name: own.pieces(starts, counts) for name, own in _columns(block).items()})
 
 
 def token_counts(block: Block) -> Ints:
     """The lengths of documents, or of pieces."""
-    assert isinstance(block, Columns)
-    return np.fromiter(map(len, next(iter(block.columns.values())).rows()), np.int64, len(block))
+    return next(iter(_columns(block).values())).counts
 
 
 @dataclass(frozen=True)
@@ -176,47 +200,48 @@ class Form:
 
     def fill(self, pieces: Block, offsets: Ints) -> Block:
         """One pack from each run of pieces."""
-        assert isinstance(pieces, Columns)
-        arrays = {name: own.rows() for name, own in pieces.columns.items()}
-        dtypes = {name: {array.dtype for array in own} for name, own in arrays.items()}
+        columns = _columns(pieces)
+        dtypes = {name: own.dtypes() for name, own in columns.items()}
         if len(offsets) > 2 and any(len(own) > 1 for own in dtypes.values()):
             # A pack's dtype must not depend on which others are made with it.
             runs = pairwise(offsets.tolist())
             return join([self.fill(pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
 
-        counts = token_counts(pieces)
+        counts, shape = token_counts(pieces), (len(offsets) - 1, self.length)
+        numbers = np.arange(1, len(counts) + 1) - np.repeat(offsets[:-1], np.diff(offsets))
         gaps = self.length - np.diff(offsets_of(counts)[offsets])
         short = np.flatnonzero(gaps)
         places, gaps = offsets[1:][short], gaps[short]
-        padding = list(zip(places.tolist(), gaps.tolist(), strict=True))
-
-        def laid(parts: list[Tokens], pad: float, dtype: Any) -> Tokens:
-            blank, padded, done = np.full(self.length if padding else 0, pad, dtype), [], 0
-            for place, gap in padding:
-                padded += [*parts[done:place], blank[:gap]]
-                done = place
-            out = buffers.empty(((len(offsets) - 1) * self.length,), dtype)
-            return np.concatenate(padded + parts[done:], out=out, casting="unsafe")
-
-        flat = {
-            name: laid(arrays[name], pad, _dtype(name, dtypes[name], pad))
-            for name, pad in self.pads.items()
-        }
-        ramp = np.arange(self.length)
-        flat["position_ids"] = laid([ramp[:count] for count in counts.tolist()], 0, np.int64)
-        numbers = np.arange(1, len(counts) + 1) - np.repeat(offsets[:-1], np.diff(offsets))
-        if padding:
+        padding = spans((short + 1) * self.length - gaps, offsets_of(gaps))
+        if len(short):  # a gap is a segment too
             numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
-        flat["segment_ids"] = np.repeat(numbers, counts)
+        borders = offsets_of(counts)
+
+        flat = {}
+        for name, pad in self.pads.items():
+            own, dtype = columns[name], _dtype(name, dtypes[name], pad)
+            if len(dtypes[name]) > 1:
+                own = Views.of([row.astype(dtype) for row in own.rows()])
+            flat[name] = (own.with_gaps(places, gaps) if len(short) else own).laid(dtype)
+            flat[name][padding] = np.array(pad).astype(dtype)
+        narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
+        firsts = np.repeat((borders[:-1] % self.length).astype(narrow), counts).reshape(shape)
+        np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
+        flat["position_ids"] = _widened(firsts.ravel())
+        flat["position_ids"][padding] = 0
+        flat["segment_ids"] = _widened(np.repeat(numbers.astype(narrow), counts))
         if self.shift:
-            labels = np.roll(flat["labels" if "labels" in flat else next(iter(flat))], -1)
-            labels[counts.cumsum() - 1] = IGNORED
-            if padding:
-                labels[flat["segment_ids"] == 0] = IGNORED
-            flat["labels"] = labels
-        return Columns(
-            {k: Dense(torch.from_numpy(own.reshape(-1, self.length))) for k, own in flat.items()}
-        )
+            tokens = flat["labels" if "labels" in flat else next(iter(flat))]
+            labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
+            labels[:-1] = tokens[1:]
+            labels[borders[1:] - 1] = labels[padding] = IGNORED
+        return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
+
+
+def _widened(values: Tokens) -> Tokens:
+    wide = buffers.empty(values.shape, np.int64)
+    wide[:] = values
+    return wide
 
 
 def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:

@@ -18,7 +18,7 @@ import torch
 
 from shardpipe.block import Ints, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark, regroup
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, positions, shown, stage
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, shown, stage
 from shardpipe.stages.fitting import Plan
 from shardpipe.stages.lanes import Lanes, blocks_of
 from shardpipe.stages.lengths import Lengths, keeps, kept, place_of, stored
@@ -129,6 +129,10 @@ class Grouped(Node):
         """What becomes of a group that follows `before` units."""
         raise NotImplementedError
 
+    def placed(self, plan: Plan, first: int) -> Plan:
+        """With the input's positions for `rows`, in a group that starts at row `first`."""
+        return plan._replace(rows=plan.rows + first)
+
     def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
         """Pairs of an index into `outputs` and an input position, each output's in their order."""
         raise NotImplementedError
@@ -168,16 +172,13 @@ class Grouped(Node):
 
     def _measure(self, epoch: int, rows: Ints, slots: Ints) -> Iterator[Ints]:
         """The lengths in each of these slots."""
-        if self.stated is not None:
-            for start, stop in zip(rows[slots].tolist(), rows[slots + 1].tolist(), strict=True):
-                yield self.tables.lengths.of_block(self.measured, positions(start, stop, epoch))
-            return
+        of = self.tables.lengths.of if self.stated is None else self.tables.lengths.of_blocks
         sizes = rows[slots + 1] - rows[slots]
         cuts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // _AT_ONCE)) + 1
         for starts, own in zip(np.split(rows[slots], cuts), np.split(sizes, cuts), strict=True):
             offsets = offsets_of(own)
             at = At(torch.from_numpy(spans(starts, offsets)), epoch)
-            lengths = self.tables.lengths.of(self.measured, at) if offsets[-1] else offsets[:0]
+            lengths = of(self.measured, at) if offsets[-1] else offsets[:0]
             yield from (lengths[a:b] for a, b in pairwise(offsets.tolist()))
 
     @cached_property
@@ -242,7 +243,7 @@ class Grouped(Node):
         measured = self._measure(order.epoch, order.rows, missing)
         for slot, lengths in zip(missing.tolist(), measured, strict=True):
             plan = self.plan(lengths, int(order.units[slot]))
-            plans[slot] = plan._replace(rows=plan.rows + order.rows[slot])
+            plans[slot] = self.placed(plan, int(order.rows[slot]))
         while len(held) * int(order.rows[-1]) > _HELD * len(self.totals) or len(held) > 2**12:
             held.popitem(last=False)
         for (slot, made), entries in zip(

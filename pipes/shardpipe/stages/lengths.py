@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sized
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -28,6 +30,7 @@ from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.cache import cached, shared
 from shardpipe.storage.mapped import map_file
+from shardpipe.views import Lender, Views
 
 _FORMAT = 1
 _ROWS = 2**15  # that a scan announces, and reads at most, at a time
@@ -36,6 +39,8 @@ _ROWS = 2**15  # that a scan announces, and reads at most, at a time
 def measure(block: Block, name: Hashable) -> Ints:
     """The length of each row's `name`. A number is a length already, and None is empty."""
     own = block.columns.get(name, block) if isinstance(block, Columns) else block
+    if isinstance(own, Views):
+        return own.counts
     if isinstance(own, Ragged):
         return np.diff(own.offsets)
     if isinstance(own, Dense) and own.tensor.ndim > 1:
@@ -76,6 +81,17 @@ def stored(node: Node, name: Hashable) -> bool:
         return False
     picks = isinstance(node, Concat | Cycle | Lanes | Reindex | Shuffle | Slice | Split)
     return (picks or keeps(node, name)) and all(stored(source, name) for source in node.inputs)
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A source whose files may state how many values each block has."""
+
+    def block_totals(self, column: str) -> Ints | None:
+        """The values in each block's lists in this column, if that is known exactly."""
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        """Their rows. A pass that announces some of them next does not read those again."""
 
 
 def _write(parts: Iterator[NDArray[Any]], dtype: str, handle: BinaryIO) -> None:
@@ -122,25 +138,45 @@ class Lengths:
         def build() -> Iterator[Ints]:
             source.prepare()
             known = source.lengths(self.name) if isinstance(self.name, str) else None
-            return self._scan(source, 0, source.size or 0) if known is None else iter([known])
+            return self._scan(source) if known is None else iter([known])
 
         if source.version is None:
             return np.concatenate(list(build()))
         return kept((source.version, self.name), "<u4", build)
 
-    def of_block(self, node: Node, at: At) -> Ints:
-        """`of`, for rows of one of a source's blocks. No other block is measured."""
+    def of_blocks(self, node: Node, at: At) -> Ints:
+        """`of`, for rows of a `Counted` source, a block's together. No other block is measured."""
         while node.inputs:
             node, at = node.input, node.locate(at)[0].at
         rows, offsets = at.positions.numpy(), cast(Blocks, node.blocks).offsets
-        start, stop = offsets[offsets.searchsorted(rows[0], "right") - 1 :][:2].tolist()
-        key = f"lengths {_FORMAT} {(node.version, self.name, start)!r}"
-        data = shared(key, partial(_write, self._scan(node, start, stop), "<u4"))
-        lengths: Ints = np.frombuffer(data, "<u4")[rows - start].astype(np.int64)
+        owners = offsets.searchsorted(rows, "right") - 1
+        cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+        numbers, lengths = owners[cuts[:-1]].tolist(), np.empty_like(rows)
+        reading: list[Iterator[tuple[int, Block]]] = []
+
+        def write(turn: int, handle: BinaryIO) -> None:
+            if not reading:  # the later ones are likely to be missing too
+                blocks = closing(cast(Counted, node).whole_blocks(numbers[turn:]))
+                reading.append(enumerate(stack.enter_context(blocks), turn))
+            try:
+                block = next(block for at, block in reading[0] if at == turn)
+            except Exception as error:
+                raise _placed(error, node, int(offsets[numbers[turn]])) from None
+            _write(iter([measure(block, self.name)]), "<u4", handle)
+
+        with ExitStack() as stack:
+            for turn, (low, high) in enumerate(pairwise(cuts.tolist())):
+                start = int(offsets[numbers[turn]])
+                key = f"lengths {_FORMAT} {(node.version, self.name, start)!r}"
+                known = np.frombuffer(shared(key, partial(write, turn)), "<u4")
+                lengths[low:high] = known[rows[low:high] - start]
         return lengths
 
-    def _scan(self, source: Node, start: int, stop: int) -> Iterator[Ints]:
-        source, pace, announced = source.on(), Pace(_ROWS), start  # a copy is a pass of its own
+    def _scan(self, source: Node) -> Iterator[Ints]:
+        if isinstance(source, Lender) and isinstance(self.name, str):
+            source = source.lending([self.name])
+        source, pace = source.on(), Pace(_ROWS)  # a copy is a pass of its own
+        start, announced, stop = 0, 0, source.size or 0
         try:
             while start < stop:
                 if announced < min(start + _ROWS, stop):
@@ -162,11 +198,14 @@ class Lengths:
                 pace.record(len(lengths), block.nbytes())
                 start += len(lengths)
         except Interrupted as failed:
-            place = source.where(start + len(failed.done))
-            add_context(failed.cause, f"in measuring {source!r} at {source.site}, on {place}")
-            raise failed.cause from None
+            raise _placed(failed.cause, source, start + len(failed.done)) from None
         finally:
             source.finish()
+
+
+def _placed(error: Exception, source: Node, row: int) -> Exception:
+    add_context(error, f"in measuring {source!r} at {source.site}, on {source.where(row)}")
+    return error
 
 
 def place_of(node: Node, position: int) -> str:

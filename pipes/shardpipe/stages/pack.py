@@ -24,13 +24,14 @@ from shardpipe.stages.documents import (
     Excerpts,
     Form,
     excerpts,
+    lent,
     token_counts,
     too_long,
 )
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.fitting import Plan, best_fit, end_to_end
 from shardpipe.stages.groups import Grouped, GroupShuffle, Order, Tables, arranged, windows
-from shardpipe.stages.lengths import Lengths
+from shardpipe.stages.lengths import Counted, Lengths
 
 _FULL_SHUFFLE = 2**18  # documents whose order is worked out anew in each epoch
 _SLICE = 2**17  # tokens that a stream lays out at a time
@@ -98,7 +99,7 @@ class Pack(Grouped):
         moving = [type(node) for node in others if not node.one_to_one]
         if self.rule.method != "concat" or moving not in ([], [GroupShuffle]) or not source.blocks:
             return None
-        tokens = getattr(source, "block_totals", lambda column: None)(self.rule.column)
+        tokens = source.block_totals(self.rule.column) if isinstance(source, Counted) else None
         if tokens is None or len(tokens) != len(self.groups.offsets) - 1:
             return None
         return np.outer(tokens, (1, 1, 1, 0))
@@ -106,17 +107,21 @@ class Pack(Grouped):
     def plan(self, lengths: Ints, before: int) -> Plan:
         return self.rule.plan(lengths, before)
 
+    def placed(self, plan: Plan, first: int) -> Plan:
+        assert isinstance(self.input, Excerpts)
+        return plan._replace(rows=self.input.address(plan.rows + first, plan.starts, plan.counts))
+
     def length(self, *sizes: Size) -> Size:
         return -(-self.sums[0] // self.unit)
 
     @cached_property
     def fan(self) -> int:
         # A pack is much work however few its documents, so few are located at a time.
-        return max((self.measured.size or 0) // (self.size or 1), self.rule.length // 64, 1)
+        return max((self.measured.size or 0) // (self.size or 1), self.rule.length // 256, 1)
 
     @property
     def slice_bytes(self) -> int:
-        return 2**23  # several wide columns
+        return 2**24  # several wide columns, and enough packs from each lane to be worth its cost
 
     def prepare(self) -> None:
         self.refuse_longer(self.rule.length, 3, partial(too_long, length=self.rule.length))
@@ -127,19 +132,23 @@ class Pack(Grouped):
         return [self.rule.summary(self.size or 0, *self.sums[1:3])]
 
     def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
-        assert isinstance(self.input, Excerpts)
         units, unit = order.units, self.unit
         firsts = units.searchsorted(outputs * unit, "right") - 1
         crossed = units[:-1].searchsorted((outputs + 1) * unit) - firsts
         slots = spans(firsts, offsets_of(crossed))
         filled = units[slots + 1] > units[slots]
         owners = np.repeat(np.arange(len(outputs)), crossed)[filled]
-        for slot, entries, plan in self.planned(order, slots[filled]):
-            packs = outputs[owners[entries]] - units[slot] // unit
-            sizes = plan.offsets[packs + 1] - plan.offsets[packs]
-            own = spans(plan.offsets[packs], offsets_of(sizes))
-            address = self.input.address(plan.rows[own], plan.starts[own], plan.counts[own])
-            yield np.repeat(owners[entries], sizes), address
+        slots = slots[filled]
+        plans = {slot: plan for slot, _, plan in self.planned(order, slots)}
+        packs = outputs[owners] - units[slots] // unit
+        # Under lanes each group has only a few of these packs, too few for array operations.
+        pieces = [
+            plan.rows[plan.offsets[pack] : plan.offsets[pack + 1]]
+            for plan, pack in zip(
+                map(plans.__getitem__, slots.tolist()), packs.tolist(), strict=True
+            )
+        ]
+        yield np.repeat(owners, list(map(len, pieces))), np.concatenate(pieces)
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         assert work.offsets[0] is not None
@@ -213,7 +222,7 @@ class StreamedPack(Expanding):
 
         def ready(packs: int) -> tuple[Chunk, Plan, Any, int]:
             chunk = joined(waiting)
-            lengths = token_counts(chunk.block)
+            lengths = token_counts(chunk.block).copy()
             offsets = offsets_of(lengths) - used
             lengths[0] -= used
             plan = self.rule.plan(lengths).cut(0, packs)
@@ -278,6 +287,7 @@ def packed(
     form = Form(length, _pads(names, pad), bool(shift))
     # Best fit leaves about half a pack empty in each group, so longer packs need more documents.
     rows, least = (2048, 1) if concat else (max(2 * length, 4096), max(length // 4, 512))
+    node = lent(node, names)
     found = arranged(node, names[0], rows, least, _FULL_SHUFFLE if concat else rows)
     if not found:
         longest = None if concat or overflow else length

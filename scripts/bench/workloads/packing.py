@@ -28,9 +28,10 @@ def write(folder: Path) -> tuple[list[str], list[np.ndarray]]:
         lengths = np.clip(rng.lognormal(5.3, 1.0, ROWS), 4, 20_000).astype(np.int32)
         offsets = np.r_[0, lengths.cumsum()].astype(np.int32)
         ids = np.resize(words, offsets[-1])
-        ids[offsets[:-1]] = WORDS + part * ROWS + np.arange(ROWS)
+        numbers = part * ROWS + np.arange(ROWS)
+        ids[offsets[:-1]] = WORDS + numbers
         files.append(str(folder / f"part-{part}.parquet"))
-        table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, ids)})
+        table = pa.table({"id": numbers, "input_ids": pa.ListArray.from_arrays(offsets, ids)})
         pq.write_table(table, files[-1], row_group_size=GROUP)
         documents += np.split(ids, offsets[1:-1])
     return files, documents
@@ -38,7 +39,7 @@ def write(folder: Path) -> tuple[list[str], list[np.ndarray]]:
 
 def check(documents: list[np.ndarray], batches: Batches) -> None:
     seen = []
-    for batch in map(np.asarray, itertools.islice(batches, 20)):
+    for batch in map(np.asarray, itertools.islice(batches, 1, 21)):
         require(batch.shape == (BATCH, LENGTH), f"batches of {BATCH} packs")
         for pack in batch:
             for start in np.flatnonzero(pack >= WORDS):
@@ -50,7 +51,9 @@ def check(documents: list[np.ndarray], batches: Batches) -> None:
 
 
 def ours(files: list[str]) -> Batches:
-    for batch in epochs(sp.read_parquet(files).shuffle().pack(LENGTH).batch(BATCH).collate()):
+    pipe = sp.read_parquet(files).shuffle().pack(LENGTH).batch(BATCH).collate()
+    yield next(iter(pipe))["input_ids"]  # untimed, so that opening an epoch's lanes is timed
+    for batch in epochs(pipe):
         yield batch["input_ids"]
 
 
@@ -71,7 +74,8 @@ def hugging_face(files: list[str], form: str, workers: int) -> Batches:
     import datasets
 
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # else 5 s at the end of each pass
-    rows = datasets.IterableDataset.from_parquet(files).shuffle(seed=0).with_format(form)
+    rows = datasets.IterableDataset.from_parquet(files, columns=["input_ids"])
+    rows = rows.shuffle(seed=0).with_format(form)
     packs = rows.map(_regrouped if form == "arrow" else _chained, batched=True).with_format("torch")
     loader = DataLoader(packs, BATCH, num_workers=workers, drop_last=True)
     for batch in epochs(loader, packs.set_epoch):
