@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import math
 import re
 import struct
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardpipe import buffers
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -24,6 +27,7 @@ IMAGE_EXTENSIONS = frozenset(
     | {"pbm", "pgm", "ppm", "pnm"}
 )
 IMAGE_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.S)
+_JPEG_HEAD = re.compile(rb".{,2048}?\xff\xda\0(?:\x08.{6}|\x0c.{10})", re.S)  # up to the first scan
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 # libjpeg-turbo's complaints that mean pixels are lost. Pillow would paint those grey.
 _DAMAGE = re.compile(r"remature end|Corrupt JPEG data: (?!\d+ extraneous)")
@@ -53,23 +57,44 @@ def jpeg_shape(data: bytes, mode: str | None) -> tuple[int, int, int] | None:
     return height, width, MODES[mode or ("L" if colours == "Gray" else "RGB")]
 
 
-def decode_image(data: bytes, mode: str | None, out: NDArray[Any] | None = None) -> NDArray[Any]:
-    """(height, width, channels). The content decides the format, so a wrong name does no harm.
+def decode_image(data: bytes, mode: str | None) -> NDArray[Any]:
+    """(height, width, channels). The content decides the format, so a wrong name does no harm."""
+    shape = jpeg_shape(data, mode)
+    return _jpeg(data, np.empty(shape, np.uint8), mode) if shape else _with_pillow(data, mode)
 
-    A JPEG of the shape of `out` is decoded into it.
-    """
+
+class Stack:
+    """One array for JPEGs that seem to be of one shape. Threads may fill it side by side."""
+
+    def __init__(self, files: list[bytes], shape: tuple[int, int, int], mode: str | None) -> None:
+        self._files, self._shape, self._mode = files, shape, mode
+        memory = buffers.empty((len(files) * math.prod(shape) + 32,), np.uint8)
+        # At a multiple of 32, libjpeg-turbo would write past the cache, which is slower.
+        start = (16 - memory.ctypes.data) % 32
+        self.pixels = memory[start : start - 32].reshape(len(files), *shape)
+        # One encoder gives all images of a size the same header, which need not be parsed again.
+        head = match[0] if (match := _JPEG_HEAD.match(files[0])) else b""
+        self._heads = (head,) if jpeg_shape(head, mode) == shape else ()
+
+    def fill(self, i: int) -> NDArray[Any] | None:
+        """Decode one file. It is returned only if it could not go into `pixels`."""
+        data, mode = self._files[i], self._mode
+        if not data.startswith(self._heads) and jpeg_shape(data, mode) != self._shape:
+            return decode_image(data, mode)
+        image = _jpeg(data, out := self.pixels[i], mode)
+        return None if image is out else image
+
+
+def _jpeg(data: bytes, out: NDArray[np.uint8], mode: str | None) -> NDArray[Any]:
     import simplejpeg
 
-    if shape := jpeg_shape(data, mode):
-        if out is None or out.shape != shape:
-            out = np.empty(shape, np.uint8)
-        try:
-            simplejpeg.decode_jpeg(data, _COLOUR_SPACES[shape[2]], buffer=out)
-            return out
-        except ValueError as error:
-            if _DAMAGE.search(str(error)):
-                raise ValueError(f"the image is truncated or damaged: {error}") from None
-    return _with_pillow(data, mode)
+    try:
+        simplejpeg.decode_jpeg(data, _COLOUR_SPACES[out.shape[2]], buffer=out)
+    except ValueError as error:
+        if _DAMAGE.search(str(error)):
+            raise ValueError(f"the image is truncated or damaged: {error}") from None
+        return _with_pillow(data, mode)
+    return out
 
 
 def _check_pixels(height: int, width: int) -> None:

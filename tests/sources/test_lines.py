@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import tempfile
+import tracemalloc
 from importlib import import_module
 from pathlib import Path
 
@@ -134,6 +135,35 @@ def test_columns_are_chosen_and_checked(tmp_path):
     for columns in "a", [], ["a", "a"], [0]:
         with pytest.raises(ValueError, match="a list of different names"):
             read(sp.read_jsonl, tmp_path, data, columns=columns)
+
+
+@pytest.mark.parametrize("name", ["a", 'a/"', "é"])
+def test_columns_of_odd_lines_are_as_written(tmp_path, name):
+    rows = [{name: 2**64, "b": 1}, {"b": math.nan}, {name: [math.inf]}, {name: "\ud800"}, [1]]
+    data, found = "\n".join(map(json.dumps, rows)).encode(), []
+    with pytest.raises(ValueError, match=r"(?s)needs an object.*line 5"):
+        found.extend(read(sp.read_jsonl, tmp_path, data, columns=[name]))
+    assert found == [{name: row.get(name)} for row in rows[:4]]
+
+
+def test_a_small_column_of_long_lines_takes_little_memory(tmp_path):
+    data = b"".join(b'{"id": %d, "text": "%s"}\n' % (i, b"x" * 2**19) for i in range(80))
+    pipe, rows = read(sp.read_jsonl, tmp_path, data + b"{", columns=["id"]), []
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="line 81"):
+            rows.extend(pipe)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert ids(rows) == list(range(80)) and peak < len(data) / 2
+
+
+def test_line_ends_may_differ_within_a_file(tmp_path):
+    data = b"0\n1\r\n2\n\n3\r\n4\n5\n6"
+    pipe = read(sp.read_jsonl, tmp_path, data)
+    for start in range(6):
+        assert pipe[start:].batch(3)[0] == list(range(7))[start : start + 3]
 
 
 @pytest.mark.parametrize("suffix", PACKERS)

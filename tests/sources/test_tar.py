@@ -90,10 +90,12 @@ def test_a_hard_link_has_its_targets_bytes_and_other_links_are_refused(tmp_path,
         sp.read_tar(path)
 
 
-def test_archives_joined_end_to_end_are_read_whole(tmp_path):
-    parts = [write(tmp_path / "a.tar", f"{key}.txt").read_bytes() for key in "01"]
+@pytest.mark.parametrize("size", [2048, 10240], ids=["bare", "padded"])
+def test_archives_joined_end_to_end_are_read_whole(tmp_path, size):
+    parts = [write(tmp_path / "a.tar", f"{key}.txt").read_bytes() for key in "012"]
+    parts[0] = parts[0][:size]
     (tmp_path / "a.tar").write_bytes(b"".join(parts))
-    assert list(sp.read_tar(tmp_path)) == [sample("0", "txt"), sample("1", "txt")]
+    assert list(sp.read_tar(tmp_path)) == [sample(key, "txt") for key in "012"]
 
 
 def test_a_repeated_member_is_an_error(tmp_path):
@@ -119,6 +121,34 @@ def test_a_damaged_header_is_named(tmp_path, at, damage):
         handle.write(damage)
     with pytest.raises(ValueError, match=r"a\.tar .*damaged at byte (1024|1536)"):
         sp.read_tar(path)
+
+
+@pytest.mark.parametrize("dialect", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_long_name_that_is_blanked_is_noticed(tmp_path, dialect):
+    path = write(tmp_path / "a.tar", "0" * 150 + ".txt", "1.txt", format=dialect)
+    whole = path.read_bytes()
+    end = whole.index(b".txt") + 5
+    for start, stop in (512, end), (600, 610), (end - 5, end), (1024, len(whole)):
+        path.write_bytes(whole[:start] + bytes(stop - start) + whole[stop:])
+        with pytest.raises(ValueError, match=r"a\.tar .*damaged .*at byte (512|1024)"):
+            sp.read_tar(path)
+
+
+def test_a_long_name_must_start_as_the_header_has_it(tmp_path):
+    path = write(tmp_path / "a.tar", "0" * 150 + ".txt", format=tarfile.GNU_FORMAT)
+    path.write_bytes(path.read_bytes().replace(b"0" * 50, b"1" + b"0" * 49, 1))
+    with pytest.raises(ValueError, match="damaged long name for the member at byte 1024"):
+        sp.read_tar(path)
+
+
+def test_zeros_in_place_of_whole_members_are_noticed(tmp_path):
+    path = write(tmp_path / "a.tar", *(f"{key}.txt" for key in range(12)))
+    whole = path.read_bytes()
+    # A lost sector, and a download that stopped in a file of its final size.
+    for rest in bytes(4096) + whole[8192:], bytes(2**23):
+        path.write_bytes(whole[:4096] + rest)
+        with pytest.raises(ValueError, match=r"zeros in place of a header.* at byte 4096"):
+            sp.read_tar(path)
 
 
 def test_a_huge_extended_header_is_refused(tmp_path):

@@ -64,7 +64,7 @@ JPEGS = [encoded(picture(i)) for i in range(12)]
 def test_images_decode_as_pillow_has_them_whatever_their_name(stored, kind, mode):
     data = encoded(picture().convert(stored), kind)
     # A JPEG's own grey is taken before its colours are clipped.
-    tolerance = 8 if (kind, mode) == ("JPEG", "L") else 1 if kind == "JPEG" else 0
+    tolerance = 8 if (kind, mode) == ("JPEG", "L") else 0
     for name in "jpg", "seg.PNG":
         assert_close(decode(data, name, mode), pillow(data, mode), atol=tolerance, rtol=0)
 
@@ -198,6 +198,23 @@ def test_batches_are_the_same_however_they_are_made():
     ):
         assert_close(list(batches), expected)
     begun.close()
+
+
+@pytest.mark.parametrize("size", [(40, 24), (120, 72)])
+def test_every_image_of_a_batch_has_pillows_pixels(size):
+    usual = [encoded(picture(i, size)) for i in range(9)]
+    for odd in (
+        encoded(picture(size=size), quality=30, subsampling=0),
+        encoded(picture(size=size), progressive=True),
+        encoded(picture(size=size[::-1])),
+        encoded(picture(size=size).convert("L")),
+        encoded(picture(size=size).convert("CMYK")),
+        encoded(picture(size=size), "PNG"),
+        usual[0][:-2] + bytes(40) + usual[0][-2:],
+    ):
+        files = [usual[0], odd, *usual]
+        rows = columns(jpg=files).decode(threads=2).batch(len(files))[0]
+        assert_close([row["jpg"] for row in rows], list(map(pillow, files)), atol=0, rtol=0)
 
 
 def test_a_view_that_is_kept_is_never_overwritten():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardpipe as sp
+from shardpipe.storage import mapped
 
 
 def test_more_files_than_descriptors(tmp_path):
@@ -30,6 +31,25 @@ def test_files_that_end_at_or_beside_a_page_border(tmp_path):
         parts[-1].tofile(tmp_path / f"{number}.bin")
     batch = sp.read_tokens(tmp_path, 1, "uint8").batch(5 * mmap.PAGESIZE).collate()[0]
     assert batch["input_ids"].flatten().tolist() == np.concatenate(parts).tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="cannot empty the page cache")
+def test_a_shuffle_of_large_cold_data_reads_little_else(tmp_path, monkeypatch):
+    def blocks_read(name):
+        with open(tmp_path / name, "wb") as file:
+            np.arange(2**21).tofile(file)
+            os.fsync(file.fileno())
+            pipe = sp.read_tokens(file.name, 1, "int64").shuffle().batch(32).collate()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        assert pipe[0]["input_ids"].flatten().tolist() == expected
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before
+
+    expected = sp.arange(2**21).shuffle().batch(32)[0]
+    if (around := blocks_read("small.bin")) < 2**12:
+        pytest.skip("this file system reads little around a page")
+    monkeypatch.setattr(mapped, "_MOST_READ_AROUND", 0)
+    assert blocks_read("large.bin") < around / 2
 
 
 def test_a_pickle_holds_no_data_and_needs_no_working_directory(tmp_path, monkeypatch):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
-from itertools import islice
-from typing import Any
+from functools import lru_cache, partial
+from itertools import islice, repeat
+from typing import Any, TypedDict, cast
 
 import msgspec
 import numpy as np
@@ -23,7 +23,7 @@ from shardpipe.storage.paths import File
 
 _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search
 _SEARCHED_LINES = 100_000
-_decode = msgspec.json.Decoder().decode
+_SHORT_LINE = 256  # bytes; longer ones are quicker to copy one by one
 
 
 def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
@@ -75,6 +75,19 @@ def _scan(file: File, *, skip_blanks: bool) -> Scanned:
     )
 
 
+def _data(records: Records) -> list[bytes]:
+    """Short lines that follow one another are copied together, and split."""
+    starts, stops = records.starts + records.shifts, records.stops + records.shifts
+    gaps, first, last = starts[1:] - stops[:-1], starts[0], stops[-1]
+    if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * len(gaps):
+        end = b"\n" if gaps[0] == 1 else b"\r\n"
+        if (gaps == len(end)).all():
+            lines = records.buffers[0][first:last].split(end)
+            if len(lines) == len(records):
+                return lines
+    return records.data()
+
+
 @stage
 class _Lines(ReadSpans):
     def where(self, position: int) -> str:
@@ -93,7 +106,7 @@ class ReadText(_Lines):
 
     def parse(self, records: Records) -> Block:
         try:
-            return Columns({"text": Objects(each(bytes.decode, records.data()))})
+            return Columns({"text": Objects(each(bytes.decode, _data(records)))})
         except Interrupted as stop:
             stop.cause.add_note("  the file must be UTF-8")
             raise Interrupted(Columns({"text": stop.done}), stop.cause) from None
@@ -129,17 +142,20 @@ class ReadJsonl(_Lines):
         return self
 
     def parse(self, records: Records) -> Block:
-        lines = records.data()
-        if not self.columns:
-            with suppress(ValueError, RecursionError):  # no Python runs for a row
-                return Objects(list(map(_decode, lines)))
-        return Objects(each(self._chosen if self.columns else _value, lines))
+        lines, names = _data(records), self.columns
+        try:
+            rows = list(map(_decoder(names), lines))  # no Python runs for a row
+        except (ValueError, RecursionError):
+            try:
+                rows = each(partial(_value, names=names), lines)
+            except Interrupted as stop:
+                raise Interrupted(self._block(stop.done.rows()), stop.cause) from None
+        return self._block(rows)
 
-    def _chosen(self, line: bytes) -> dict[str, Any]:
-        row, names = _value(line), self.columns or ()
-        if not isinstance(row, dict):
-            raise ValueError(f"columns= needs an object on each line, got {row!r:.60}")
-        return {name: row.get(name) for name in names}
+    def _block(self, rows: list[Any]) -> Block:
+        if not self.columns:
+            return Objects(rows)
+        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in self.columns})
 
 
 def _first_lines(files: Sequence[File]) -> Generator[bytes, None, None]:
@@ -148,16 +164,26 @@ def _first_lines(files: Sequence[File]) -> Generator[bytes, None, None]:
             yield from stream
 
 
-def _value(line: bytes) -> Any:
-    try:
-        return _decode(line)
-    except ValueError:
-        # Python writes more than JSON allows: NaN, Infinity and lone surrogates.
-        try:
-            return json.loads(line.decode("utf-8-sig"))
-        except json.JSONDecodeError as error:
-            near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
-            raise ValueError(
-                f"bad JSON at column {error.pos + 1}, in {near!r}: {error.msg}; "
-                "each line must hold one whole value"
-            ) from None
+@lru_cache(maxsize=64)
+def _decoder(names: tuple[str, ...] | None) -> Callable[[bytes], Any]:
+    """Given names, it passes over the other keys' values without building them."""
+    row: Any = dict if names else Any
+    if names and "".join(names).isascii():  # msgspec finds no other key of a TypedDict
+        row = cast(Any, TypedDict)("Row", dict.fromkeys(names, Any), total=False)
+    return msgspec.json.Decoder(row).decode
+
+
+def _value(line: bytes, names: tuple[str, ...] | None = None) -> Any:
+    with suppress(ValueError):
+        return _decoder(names)(line)
+    try:  # Python writes more than JSON allows: NaN, Infinity and lone surrogates
+        row = json.loads(line.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        raise ValueError(
+            f"bad JSON at column {error.pos + 1}, in {near!r}: {error.msg}; "
+            "each line must hold one whole value"
+        ) from None
+    if names and not isinstance(row, dict):
+        raise ValueError(f"columns= needs an object on each line, got {row!r:.60}")
+    return row

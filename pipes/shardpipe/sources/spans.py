@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from shardpipe.block import Block, Ints, offsets_of
+from shardpipe.block import Block, Ints, join, offsets_of
+from shardpipe.errors import Interrupted
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
@@ -18,6 +20,7 @@ from shardpipe.storage.paths import File, fingerprint
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
 MOST_RECORD_BYTES = 2**30
+_PARSED_BYTES = 2**23
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +34,14 @@ class Records:
     buffers: Sequence[Buffer]
     which: Ints  # (records,): its buffer
     shifts: Ints  # (records,): from an offset in its file to one in its buffer
+    mapped: MappedFiles | None  # if that is the one buffer
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def cut(self, start: int, stop: int) -> Records:
+        arrays = "numbers", "rows", "starts", "stops", "which", "shifts"
+        return replace(self, **{name: getattr(self, name)[start:stop] for name in arrays})
 
     def data(self) -> list[bytes]:
         """The bytes of each."""
@@ -44,10 +52,10 @@ class Records:
         shifts = self.shifts[owners]
         starts, stops = starts + shifts, stops + shifts
         lows, highs = starts.tolist(), stops.tolist()
+        if self.mapped:
+            self.mapped.approach(starts, stops)
         if len(self.buffers) == 1:
-            if buffer := self.buffers[0]:
-                # Touching all the ends first lets their cache misses overlap.
-                np.frombuffer(buffer, np.uint8).take(np.append(starts, stops - 1), mode="clip")
+            buffer = self.buffers[0]
             return [buffer[low:high] for low, high in zip(lows, highs, strict=True)]
         buffers, which = self.buffers, self.which[owners].tolist()
         return [buffers[i][low:high] for i, low, high in zip(which, lows, highs, strict=True)]
@@ -90,6 +98,7 @@ class Spans:
     def read(self, positions: Ints) -> Records:
         numbers, rows = self.place(positions)
         starts, stops = (self.index.gather(name, numbers, rows) for name in ("starts", "stops"))
+        mapped = None if self.shelf else self.mapped
         if not self.shelf:
             buffers: list[Buffer] = [self.mapped.memory()]
             which, shifts = np.zeros_like(rows), self.mapped.starts[numbers]
@@ -97,7 +106,7 @@ class Spans:
             blocks = self.blocks_of(positions)
             buffers, which = self.shelf.get(blocks)
             shifts = -self.shelf.starts[blocks]
-        return Records(numbers, rows, starts, stops, buffers, which, shifts)
+        return Records(numbers, rows, starts, stops, buffers, which, shifts, mapped)
 
 
 @stage
@@ -165,7 +174,22 @@ class ReadSpans(Node):
             self.spans.shelf.finish()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return fetching(lambda rows: self.parse(self.spans.read(rows)), work.at.positions.numpy())
+        return fetching(self._read, work.at.positions.numpy())
+
+    def _read(self, positions: Ints) -> Block:
+        records = self.spans.read(positions)
+        if not self.columns:
+            return self.parse(records)
+        # A slice is sized by its output, which may be a tiny part of the records.
+        pieces = offsets_of(records.stops - records.starts)[:-1] // _PARSED_BYTES
+        cuts = np.flatnonzero(np.diff(pieces, prepend=-1, append=-1))
+        done: list[Block] = []
+        try:
+            for start, stop in pairwise(cuts.tolist()):
+                done.append(self.parse(records.cut(start, stop)))
+        except Interrupted as error:
+            raise Interrupted(join([*done, error.done]), error.cause) from None
+        return join(done)
 
     def origin(self, position: int) -> tuple[str, int]:
         (number,), (row,) = self.spans.place(np.array([position]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from shardpipe import buffers, media
+from shardpipe import media
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.errors import Interrupted, add_context, integer
 from shardpipe.node import Node, RowStage, Work, shown, stage
@@ -27,6 +26,8 @@ from shardpipe.sources.memory import block_of
 
 _MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
 _MOST_SHARED = 2**30  # bytes in one buffer of images
+_SLICE_BYTES = 2**25 - 2**10  # with its padding, small enough for `buffers` to use again
+_LEAST_THREADED = 48 * 48  # pixels; a smaller JPEG takes less time than passing the GIL on
 _THREAD_NAME = "shardpipe-decode"
 _STRUCT = {"bytes", "path"}  # a Hugging Face image
 
@@ -41,30 +42,33 @@ class _Crew:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Crew, (self._threads,)
 
-    def map(self, fn: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-        results, error = self.attempt(fn, *columns)
+    @property
+    def threads(self) -> int:
+        return default_threads() if self._threads is None else self._threads
+
+    def map(self, fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        results, error = self.attempt(fn, items)
         if error:
             raise error
         return results
 
     def attempt(
-        self, fn: Callable[..., Any], *columns: Sequence[Any]
+        self, fn: Callable[[Any], Any], items: Sequence[Any]
     ) -> tuple[list[Any], Exception | None]:
         """The results before the first call that fails, and its error."""
-        results: list[Any] = [None] * len(columns[0])
+        results: list[Any] = [None] * len(items)
         errors: dict[int, Exception] = {}
-        jobs = iter(list(enumerate(zip(*columns, strict=True))))
+        jobs = iter(range(len(items)))
 
         def work() -> None:
-            for i, args in jobs:
+            for i in jobs:
                 try:
-                    results[i] = fn(*args)
+                    results[i] = fn(items[i])
                 except Exception as error:
                     errors[i] = error
                     list(jobs)  # the earlier ones are all taken
 
-        threads = default_threads() if self._threads is None else self._threads
-        helpers = []
+        threads, helpers = self.threads, []
         if (count := min(threads, len(results)) - 1) > 0:
             if (pool := self._executors.get(os.getpid())) is None:
                 pool = ThreadPoolExecutor(threads - 1, _THREAD_NAME)
@@ -110,7 +114,8 @@ class Decode(RowStage):
 
     @property
     def slice_bytes(self) -> int:
-        return 2**25  # the threads meet after each slice, and wait while the next is read
+        # The threads meet after each slice, and wait while the next is read.
+        return _SLICE_BYTES if self._crew.threads > 1 else 0
 
     def finish(self) -> None:
         self._crew.close()
@@ -169,19 +174,22 @@ class Decode(RowStage):
                 return self._images(values)
             if not any(images):  # threads would only take turns
                 return Objects(list(map(self._value, values, names)))
-        return Objects(self._crew.map(self._value, values, names))
+        return Objects(
+            self._crew.map(lambda i: self._value(values[i], names[i]), range(len(values)))
+        )
 
     def _images(self, values: list[bytes]) -> Block:
         """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
-        decode = partial(self._crew.map, media.decode_image, values, [self.mode] * len(values))
         shape, *others = {media.jpeg_shape(v, self.mode) for v in values[:: len(values) // 3 + 1]}
         if others or not shape or len(values) * math.prod(shape) > _MOST_SHARED:
-            return Objects(list(map(_tensors, decode())))
-        slots = list(pixels := buffers.empty((len(values), *shape), np.uint8))
-        images = decode(slots)
-        if all(map(operator.is_, images, slots)):
-            return Dense(torch.from_numpy(pixels))
-        return Objects(list(map(_tensors, images)))
+            images = self._crew.map(partial(media.decode_image, mode=self.mode), values)
+            return Objects(list(map(torch.from_numpy if self.mode else _tensors, images)))
+        stack = media.Stack(values, shape, self.mode)
+        each = self._crew.map if shape[0] * shape[1] >= _LEAST_THREADED else map
+        odd = list(each(stack.fill, range(len(values))))
+        if all(image is None for image in odd):
+            return Dense(torch.from_numpy(stack.pixels))
+        return Objects([_tensors(stack.pixels[i] if x is None else x) for i, x in enumerate(odd)])
 
     def _value(self, value: Any, name: Any) -> Any:
         if isinstance(value, bytes):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import resource
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import IO, Any
@@ -20,6 +21,7 @@ from shardpipe.storage.paths import File
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
+_MOST_READ_AROUND = 2**32  # bytes of files
 
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -36,6 +38,7 @@ class MappedFiles:
         self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
         self._memory: mmap.mmap | None = None
         self._versions: list[tuple[int, int]] = []
+        self._disk_reads = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedFiles, (self.files,)
@@ -64,7 +67,31 @@ class MappedFiles:
         """A copy of `width` bytes from each offset, as (offsets, width)."""
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
+        self._request(offsets, offsets + width)
         return gather(self.memory(), offsets, width)
+
+    def approach(self, starts: Ints, stops: Ints) -> None:
+        """Make these spans quick to copy one by one."""
+        self._request(starts, stops)
+        # Touching all their ends first lets the cache misses overlap.
+        np.frombuffer(self.memory(), np.uint8).take(np.append(starts, stops - 1), mode="clip")
+
+    def _request(self, starts: Ints, stops: Ints) -> None:
+        """Ask for these spans all at once, if the process has lately had to wait for a disk.
+
+        A page fault waits for one read, of far more than a record. That soon brings all of a
+        small dataset into memory, but of a large one most is dropped before its turn comes.
+        """
+        if self.starts[-1] <= _MOST_READ_AROUND or len(starts) < 2:
+            return
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._disk_reads = self._disk_reads, usage.ru_inblock + usage.ru_majflt
+        scan = np.ptp(starts) < 16 * (stops - starts).sum()  # which the system reads ahead of
+        if before != self._disk_reads and not scan:
+            starts, memory = starts & -mmap.PAGESIZE, self.memory()
+            for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
+                if size:
+                    memory.madvise(mmap.MADV_WILLNEED, start, size)
 
     def _map(self) -> mmap.mmap:
         memory = _reserve(int(self.starts[-1]))

@@ -16,7 +16,7 @@ import shardpipe as sp
 from bench.harness import Batches, Contender, epochs, race, require, with_workers
 from bench.report import Result
 
-SIDE, BATCH, FILES, ROWS, PICTURES = 256, 64, 8, 20_480, 256
+SIDE, BATCH, FILES, ROWS, PICTURES = 256, 64, 8, 40_000, 256
 
 
 def pictures() -> list[bytes]:
@@ -59,7 +59,7 @@ def ours(shards: list[str]) -> Batches:
 
 
 def turbo(joined: str, workers: int) -> Batches:
-    """Its only uint8 output is a list of images, so it is spared the stacking and the classes."""
+    """It is spared the stacking and the classes, and its fast inverse DCT is up to 3 levels off."""
     with turboloader.DataLoader(joined, BATCH, num_workers=workers, shuffle=True) as loader:
         for batch in epochs(loader, loader.set_epoch):
             yield [sample["image"] for sample in batch]
