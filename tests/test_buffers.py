@@ -17,3 +17,9 @@ def test_memory_comes_back_only_when_no_view_is_left():
         assert address(other) != first
         del kept
         assert address(empty((300, 777), np.int64)) == first
+
+
+def test_idle_memory_is_bounded():
+    held = [buffers.empty((2**25,), np.uint8) for _ in range(8)]
+    del held
+    assert 0 < sum(map(len, buffers._spare)) <= 2**27

@@ -41,6 +41,10 @@ class Block(ABC):
     def nbytes(self) -> int:
         """A quick estimate of the memory held."""
 
+    def containers(self) -> int:
+        """About how many tensors, lists and dicts `rows` would make."""
+        return 0
+
     def form(self) -> Hashable:
         """Equal for blocks that `joined` can put end to end."""
         return type(self)
@@ -118,6 +122,9 @@ class Dense(Block):
     def nbytes(self) -> int:
         return self.tensor.nbytes
 
+    def containers(self) -> int:
+        return len(self) if self.tensor.ndim > 1 else 0
+
     def form(self) -> Hashable:
         return self.tensor.dtype, self.tensor.shape[1:], self.tensor.device
 
@@ -159,6 +166,9 @@ class Columns(Block):
 
     def nbytes(self) -> int:
         return sum(column.nbytes() for column in self.columns.values())
+
+    def containers(self) -> int:
+        return len(self) + sum(column.containers() for column in self.columns.values())
 
     def form(self) -> Hashable:
         return self.kind, tuple(self.columns)
@@ -204,6 +214,9 @@ class Ragged(Block):
 
     def nbytes(self) -> int:
         return self.values.nbytes()
+
+    def containers(self) -> int:
+        return len(self) + (0 if self.stacked else self.values.containers())
 
     def form(self) -> Hashable:
         return Ragged, self.stacked and self.values.form()

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_LEAST, _MOST = 2**18, 2**25
-_spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
+_LEAST, _MOST, _KEPT = 2**18, 2**26, 2**27  # bytes
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=12)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -29,5 +29,12 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         memory = np.empty(size, np.uint8)
     # Through a memoryview, every view that NumPy makes of the array keeps `whole` alive.
     whole = np.frombuffer(memory.data[:size], dtype)
-    weakref.finalize(whole, _spare.append, memory).atexit = False
+    weakref.finalize(whole, _keep, memory).atexit = False
     return whole.reshape(shape)
+
+
+def _keep(memory: NDArray[np.uint8]) -> None:
+    _spare.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, _spare.copy())) > _KEPT:
+            _spare.popleft()

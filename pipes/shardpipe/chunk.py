@@ -15,6 +15,7 @@ from shardpipe.block import Block, Ints, join
 
 # A JSON-safe place in a stream, which only the stage that made it can read. None is the start.
 Mark: TypeAlias = Any
+_YOUNG, _LEAST_ROWS = 512, 16
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +81,14 @@ def joined(chunks: list[Chunk]) -> Chunk:
 
     block = join([chunk.block for chunk in chunks])
     return Chunk(block, mark, where, lambda: torch.cat([chunk.keys() for chunk in chunks]))
+
+
+def in_pieces(chunk: Chunk) -> Iterator[Chunk]:
+    """Pieces whose rows die young. Thousands of new objects at once set off full collections."""
+    count = len(chunk)
+    size = count if count <= _LEAST_ROWS else count * _YOUNG // max(chunk.block.containers(), 1)
+    size = max(size, _LEAST_ROWS)
+    return (chunk.cut(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def regroup(chunks: Iterable[Chunk], size: int, *, flush: bool = False) -> Iterator[Chunk]:

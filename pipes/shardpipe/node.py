@@ -80,8 +80,8 @@ class Work(Protocol):
     def keys(self) -> Tensor:
         """A hash of the node's `key` and each one's epoch and place in the global order."""
 
-    def where(self, row: int) -> str:
-        """An output's place in the data; only for a node that `reads_places`."""
+    def origins(self) -> list[dict[str, Any]]:
+        """Each one's source, file and row; only for a node that `reads_places`."""
 
 
 class Flow(Protocol):
@@ -116,7 +116,7 @@ class Node:
     streams: ClassVar[bool] = False  # outputs cannot be found by position
     arithmetic: ClassVar[bool] = False  # its `locate` works on any device, and reads no value
     weighed: ClassVar[bool] = True  # its outputs may be much larger than its inputs
-    reads_places: ClassVar[bool] = False  # its `apply` reads `work.where`
+    reads_places: ClassVar[bool] = False  # its `apply` reads `work.origins`
     allows_gaps: ClassVar[bool] = False  # its `apply` can do without some rows of an output
     reads_positions: ClassVar[bool] = False  # its `apply` reads `work.at`, as a source's does
     only_copies: ClassVar[bool] = False  # a source that copies arrays, which threads can do at once

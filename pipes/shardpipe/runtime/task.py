@@ -54,6 +54,9 @@ class Task(ABC):
     @abstractmethod
     def where(self, row: int) -> str: ...
 
+    def origins(self) -> list[dict[str, Any]]:
+        return [dict(getattr(self.where(row), "origin", {})) for row in range(self.count)]
+
     def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
         """The same task, with what lies upstream of each `prefetch` handed to `submit`."""
         return self
@@ -224,8 +227,8 @@ class Step(Task):
         if self.part_of:
             return self.part_of[0].where(int(self.part_of[1][row]))
         if not self.inputs:
-            position, name = int(self.at.positions[row]), repr(self.node).partition("(")[0]
-            return Where.of(self.node.where(position), name, *self.node.origin(position))
+            position = int(self.at.positions[row])
+            return Where.of(self.node.where(position), self._name, *self.node.origin(position))
         texts, places = [], []
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
             low, high = (row, row + 1) if bounds is None else map(int, bounds[row : row + 2])
@@ -235,6 +238,18 @@ class Step(Task):
         if not places and self.node.reads_positions:  # it had the row already
             return self.node.where(int(self.at.positions[row]))
         return Where.like(" and ".join(texts), places[0]) if any(places) else ""
+
+    def origins(self) -> list[dict[str, Any]]:
+        if not self.inputs:
+            name, places = self._name, map(self.node.origin, self.at.positions.tolist())
+            return [{"source": name, "file": file or "", "row": row} for file, row in places]
+        if self.node.one_to_one and not self.part_of and not self.node.reads_positions:
+            return self.inputs[0].origins()
+        return Task.origins(self)
+
+    @property
+    def _name(self) -> str:
+        return repr(self.node).partition("(")[0]
 
     def announce(self) -> None:
         if not self.inputs:

@@ -6,14 +6,14 @@ Each leaves its user's function to a one-to-one stage just upstream, which a poo
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
+from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Interrupted, add_context, each
 from shardpipe.index.hashing import extend
@@ -101,7 +101,7 @@ class Flatten(Expanding):
         used, inner = mark or (0, None)  # items used of the first row
         pace = Pace(flow.limit)
         for chunk in flow.open(self.input, inner):
-            block = chunk.block
+            block = _as_runs(chunk.block, self.name, flow.limit)
             if isinstance(block, Ragged) and not block.stacked:
                 if len(block.values) > used:
                     items = _items(chunk, block.values, 0, 0, block.offsets)
@@ -140,19 +140,32 @@ class Flatten(Expanding):
             yield ready()
 
 
+def _as_runs(block: Block, name: str, limit: int) -> Block:
+    """Short lists as one, so that no Python runs for each."""
+    kinds = {list} if name == "unbatch" else {list, tuple}
+    if not isinstance(block, Objects) or not kinds.issuperset(map(type, rows := block.rows())):
+        return block
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    if offsets[-1] > 16 * limit:
+        return block
+    return Ragged(Objects(list(chain.from_iterable(rows))), offsets)
+
+
 def _items(chunk: Chunk, block: Block, first: int, used: int, offsets: Ints) -> Chunk:
-    parents = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-    ordinals = np.arange(len(parents)) - offsets[parents] + used * (parents == 0)
-    parents += first
+    def address(items: Any) -> tuple[Any, Any]:
+        """Their rows in `chunk`, and their numbers in those rows."""
+        runs = offsets.searchsorted(items, "right") - 1
+        return runs + first, items - offsets[runs] + used * (runs == 0)
 
     def mark(count: int) -> Mark:
-        last = max(count - 1, 0)
-        return [int(ordinals[last]) + (count > 0), chunk.mark(int(parents[last]))]
+        parent, ordinal = map(int, address(max(count - 1, 0)))
+        return [ordinal + (count > 0), chunk.mark(parent)]
 
     def keys() -> Tensor:
+        parents, ordinals = address(np.arange(len(block)))
         return torch.as_tensor(extend(chunk.keys()[parents], torch.from_numpy(ordinals)))
 
-    return Chunk(block, mark, lambda i: chunk.where(int(parents[i])), keys)
+    return Chunk(block, mark, lambda i: chunk.where(int(address(i)[0])), keys)
 
 
 def _check_batch(row: Any) -> None:

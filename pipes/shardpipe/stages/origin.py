@@ -20,7 +20,7 @@ class WithOrigin(RowStage):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block = blocks[0]
-        origins = [dict(getattr(work.where(row), "origin", {})) for row in range(len(block))]
+        origins = work.origins()
         if isinstance(block, Columns) and block.kind is dict:
             return Selection((ORIGIN,)).write(block, Objects(origins))
         rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())

@@ -51,7 +51,7 @@ class Rows(IterDataPipe[Any]):
     def __init__(self, flow: Flow, node: Node) -> None:
         self.flow, self.node = flow, node
 
-    def __iter__(self) -> Iterator[Any]:
+    def rows(self) -> Iterator[Any]:
         for chunk in self.flow.open(self.node, None):
             yield from chunk.block.rows()
 
@@ -59,3 +59,7 @@ class Rows(IterDataPipe[Any]):
         if self.node.size is None or self.node.size == ENDLESS:
             raise TypeError("the length of this pipe is unknown")
         return self.node.size
+
+
+# Set afterwards, or torch's metaclass would add microseconds of checks to each row.
+Rows.__iter__ = Rows.rows  # type: ignore[method-assign]
