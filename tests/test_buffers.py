@@ -1,6 +1,7 @@
 import numpy as np
 import torch
 
+from shardpipe import buffers
 from shardpipe.buffers import empty
 
 
@@ -20,6 +21,6 @@ def test_memory_comes_back_only_when_no_view_is_left():
 
 
 def test_idle_memory_is_bounded():
-    held = [buffers.empty((2**25,), np.uint8) for _ in range(8)]
+    held = [empty((2**25,), np.uint8) for _ in range(8)]
     del held
     assert 0 < sum(map(len, buffers._spare)) <= 2**27

@@ -15,7 +15,7 @@ from shardpipe.block import Block
 from shardpipe.errors import add_context, function, name_of
 from shardpipe.index import Dim, broadcast_args, match_levels
 from shardpipe.node import Node, shown, stage
-from shardpipe.stages.chains import Chain, chain_of
+from shardpipe.stages.chains import Chain, chain_of, is_closed
 from shardpipe.stages.samples import ROW, ShapeStage, label, tensor_of, written
 from shardpipe.stages.transfer import Target, sent, with_tensors
 
@@ -67,6 +67,10 @@ class BroadcastMap(ShapeStage):
     def __repr__(self) -> str:
         names = ("..." if name is ROW else repr(name) for name in self._columns)
         return shown("broadcast_map", name_of(self.fn), *names, dims=self.dims)
+
+    @property
+    def slice_bytes(self) -> int:
+        return 2**23 if is_closed(self.fn) else 0  # a chain has no temporaries to keep in the cache
 
     @cached_property
     def _columns(self) -> list[Hashable]:

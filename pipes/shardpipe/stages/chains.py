@@ -58,14 +58,19 @@ class Chain:
         return result
 
 
+def is_closed(fn: Callable[..., Any]) -> bool:
+    """Whether it names nothing outside itself. Then it has no effect and no state."""
+    if not isinstance(fn, FunctionType) or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__:
+        return False
+    code = fn.__code__
+    return set(code.co_names) <= {"float"} and type(code) not in map(type, code.co_consts)
+
+
 def chain_of(fn: Callable[..., Any], values: Sequence[Any], number: int) -> Chain | None:
     """What `fn` does to `values[number]`, which is one sample, if a `Chain` can do it."""
-    if not isinstance(fn, FunctionType) or fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__:
+    if not is_closed(fn):  # or a trace might not be exact
         return None
-    # A function that names nothing outside itself has no effect and no state, so a trace is exact.
-    code, sample = fn.__code__, values[number]
-    if set(code.co_names) - {"float"} or any(type(each) is type(code) for each in code.co_consts):
-        return None
+    sample = values[number]
     try:
         recorded = fn(*values[:number], _Recorder(), *values[number + 1 :])
         forms, result = set(), sample
