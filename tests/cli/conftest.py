@@ -31,6 +31,10 @@ lockstep = sp.arange(20).sharding_filter(uneven="drop").filter(lambda x: x % 3 >
 def seeded(rank):
     return sp.arange(40).shuffle(seed=rank).sharding_filter().batch(4)
 
+def later():
+    (pipe := job()).set_epoch(3)
+    return pipe
+
 def meshed():
     import torch.distributed as dist
     dist.get_rank()

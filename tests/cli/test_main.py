@@ -56,6 +56,7 @@ def test_the_installed_command_ends_quietly_when_its_reader_leaves():
         ("dump data --rank 1", [], "--world-size"),
         ("dump data --world-size 2 --rank 2", [], "range(2)"),
         ("dump data --world-size 2 --step 5", [], "has 5 steps"),
+        ("dump plans.py:stream --step 5", [], "past the end"),
         ("dump data --state plans.py", [], "plans.py is not Pipe.state_dict()"),
         ("dump data --state plans.py --step 1", [], "leave out"),
         ("dump data --limit -1", [], "--limit"),

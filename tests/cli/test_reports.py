@@ -51,6 +51,12 @@ def test_locate(arguments, hits):
     assert [(hit["step"], hit["rank"]) for hit in report["hits"]] == hits
 
 
+def test_locate_and_dump_take_the_epoch_that_the_script_set():
+    ((row, *_),) = run("dump plans.py:later --step 2 --limit 1").values
+    (report,) = run(f"locate plans.py:later --row {row} --json").values
+    assert (report["epoch"], report["hits"]) == (3, [{"step": 2, "rank": 0}])
+
+
 def test_profile_as_json():
     (report,) = run("profile plans.py:job --world-size 2 --steps 3 --json").values
     assert report["steps"] == 3 and report["bottleneck"] in [s["stage"] for s in report["stages"]]

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import shardpipe as sp
 
@@ -33,6 +33,16 @@ def test_set_epoch_reaches_persistent_workers(method):
     for epoch in range(2):
         view.set_epoch(epoch)
         assert torch.cat(list(loader)).tolist() == list(pipe)
+
+
+def test_it_follows_its_samplers_epoch_until_it_is_told_one():
+    pipe, view = noisy(), noisy().as_dataset()
+    loader = DataLoader(view, 6, sampler=DistributedSampler(view, 1, 0, shuffle=False))
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        assert torch.cat(list(loader)).tolist() == list(pipe)
+    view.set_epoch(0)
+    assert torch.cat(list(loader)).tolist() == list(noisy())
 
 
 def test_it_has_all_rows_on_every_rank(monkeypatch):

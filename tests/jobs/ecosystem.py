@@ -190,11 +190,17 @@ def mixtures(folder, rank):
         "plain stream": save(after(2, "streamed", plain(2))),
         "own rows": save(after(2, "own rows").state_dict()),
     }
+    # Such a loader's state holds a seed that it need not use.
+    torch.manual_seed(rank)
+    inner = sp.from_iterable(StatefulDataLoader(range(40), None, num_workers=1)).sharding_filter()
+    next(outputs := iter(inner))
     fine = {
+        "stateful source": save(inner),
         "by rank": save({f"rank {rank}": state}),
         "in step": [save(after(steps).state_dict()) for steps in (4, 5)][-1],
         "one rank's": save(after(1).state_dict() if rank else {}),
     }
+    outputs.close()
     return mixed, fine
 
 
@@ -256,10 +262,10 @@ def hugging_face(folder, rank):
             self.seen += id.tolist()
             return {"loss": self.weight * id.sum()}
 
-    def trained(dataset, checkpoint=None, **options):
+    def trained(dataset, checkpoint=None, steps=4, **options):
         options |= {"use_cpu": True, "per_device_train_batch_size": 2, "disable_tqdm": True}
         arguments = TrainingArguments(
-            folder / "trainer", max_steps=4, save_steps=2, ddp_backend="gloo", **options
+            folder / "trainer", max_steps=steps, save_steps=2, ddp_backend="gloo", **options
         )
         Trainer(model := Model(), arguments, train_dataset=dataset).train(checkpoint)
         dist.barrier()
@@ -275,6 +281,10 @@ def hugging_face(folder, rank):
         "trainer view": trained(ids().sharding_filter().as_dataset()),
     }
     resumed = trained(ids().as_dataset(), str(folder / "trainer" / "checkpoint-2"))
+    noise = ids().random_map(lambda _, rng: {"id": int(rng.integers(2**40))})
+    drawn = [None, None]
+    dist.all_gather_object(drawn, trained(noise.as_dataset(), steps=8, save_strategy="no"))
+    assert len({*drawn[0], *drawn[1]}) == 32, "the second epoch repeats the first's draws"
     refused = [
         refusal(lambda: prepared(ids().sharding_filter(), False)),
         refusal(lambda: prepared(given, False)),

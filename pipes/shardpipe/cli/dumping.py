@@ -74,7 +74,7 @@ def dump(
         limit = _SHOWN_OUTPUTS
     with (
         progress(total, "outputs", shown=bool(output) or not console.terminal) as advance,
-        closing(_limited(run, limit, advance)) as chunks,
+        closing(_limited(run, limit, step, advance)) as chunks,
     ):
         if output:
             from shardpipe.writers.write import write_outputs
@@ -111,14 +111,16 @@ def _pass(pipe: Pipe[Any], step: int | None, state: str | None) -> Pass:
 
 
 def _limited(
-    run: Pass, limit: int | None, advance: Callable[[int], object]
+    run: Pass, limit: int | None, step: int | None, advance: Callable[[int], object]
 ) -> Generator[Chunk, None, None]:
-    left = ENDLESS if limit is None else limit
+    left, empty = ENDLESS if limit is None else limit, True
     with closing(first_chunks(run, limit)) as chunks:
         for chunk in chunks:
             yield (chunk := chunk.cut(0, min(len(chunk), left)))
-            left -= len(chunk)
+            left, empty = left - len(chunk), False
             advance(len(chunk))
+    if step and left and empty:
+        raise IndexError(f"--step {step} is past the end of this rank's stream")
 
 
 def _print_lines(console: Console, chunks: Iterable[Chunk]) -> None:

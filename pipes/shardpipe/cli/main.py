@@ -24,7 +24,7 @@ def option(
 
 WORLD_SIZE = option("--world-size", POSITIVE, "W", "Ranks, in place of what the pipe would find.")
 RANK = option("--rank", COUNT, "R", "The rank to be; 0 by default.")
-EPOCH = option("--epoch", COUNT, "E", "The epoch; the first is 0.")
+EPOCH = option("--epoch", COUNT, "E", "The epoch, from 0; by default the pipe's own.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _READING = [
     option("--columns", str, "A,B", "Keep only these columns.", multiple=True),

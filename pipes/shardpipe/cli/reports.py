@@ -64,7 +64,7 @@ def check(
     as_json: bool,
 ) -> None:
     shares = target.ranks(world_size)
-    job = Check(len(shares), workers, epoch or 0, steps)
+    job = Check(len(shares), workers, target.epoch(epoch, shares[0]), steps)
     with progress(None, "steps") as advance:
         for share in shares:
             if not job.add(target.unplaced(share)._node, advance):
@@ -115,7 +115,8 @@ def locate(
     steps: int | None,
     as_json: bool,
 ) -> None:
-    shares, epoch = target.ranks(world_size), epoch or 0
+    shares = target.ranks(world_size)
+    epoch = target.epoch(epoch, shares[0])
     plans = [alone(target.pipe(share)._node, posing_as(share))[0] for share in shares]
     bound = [Binding(p, posing_as(s), None).plan for p, s in zip(plans, shares, strict=True)]
     first = bound[0]

@@ -104,6 +104,10 @@ class Target:
         total = world_size or self.pipe(None)._session.bound().ranks
         return [Share(total, id) for id in range(total)]
 
+    def epoch(self, given: int | None, share: Share) -> int:
+        """By default the one that the script has set."""
+        return self.unplaced(share)._session._ledger.peek().epoch if given is None else given
+
     @cached_property
     def _is_code(self) -> bool:
         return bool(_CODE.fullmatch(self.text)) and not os.path.exists(self.text)

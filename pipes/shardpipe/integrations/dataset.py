@@ -13,6 +13,7 @@ from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, At, Node
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.callers import samplers_epoch
 from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.run import fetch
 from shardpipe.runtime.topology import Ranks
@@ -23,12 +24,13 @@ T = TypeVar("T", covariant=True)
 
 
 class View(Dataset[T]):
-    """All ranks' outputs in one epoch, which only `set_epoch` changes."""
+    """All ranks' outputs in one epoch, which `set_epoch` or else its sampler's changes."""
 
     def __init__(self, plan: Node, epoch: torch.Tensor) -> None:
         self._source, self._epoch = plan, epoch.share_memory_()  # persistent workers see it change
         self._plan = Binding(plan, lambda: Ranks(WHOLE, "as_dataset()", False), None).plan
         self._prepared_by: int | None = None
+        self._first: int | None = int(epoch)  # None once it has been told an epoch
         if not self._plan.indexed or self._plan.size in (None, ENDLESS):
             raise TypeError(
                 "as_dataset() needs an indexed pipe with an end; cache() makes a streamed one "
@@ -47,6 +49,9 @@ class View(Dataset[T]):
         return View(self._source, self._epoch.clone())
 
     def __len__(self) -> int:
+        # On several ranks, trainers tell the epoch to the sampler alone.
+        if self._first is not None and (epoch := samplers_epoch()) is not None:
+            self._epoch.fill_(max(epoch, self._first))
         return self._plan.size or 0
 
     def __getitem__(self, index: int) -> T:
@@ -54,7 +59,8 @@ class View(Dataset[T]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[T]:
         """A DataLoader asks for a whole batch through this, which takes one gather."""
-        size, numbers = len(self), [integer(index, "a dataset's index") for index in indices]
+        size = self._plan.size or 0
+        numbers = [integer(index, "a dataset's index") for index in indices]
         for index in numbers:
             if not -size <= index < size:
                 raise IndexError(f"index {index} is outside a dataset of {size}")
@@ -68,6 +74,7 @@ class View(Dataset[T]):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(integer(epoch, "set_epoch(epoch)", 0))
+        self._first = None
 
 
 def as_dataset(pipe: Pipe[T]) -> View[T]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 DCP, LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
@@ -57,6 +57,14 @@ def launching() -> tuple[Any, DataLoader[Any]] | None:
 
 def split_by_accelerate() -> bool:
     return locals_of("accelerate.data_loader", "__iter__", "_fetch_batches") is not None
+
+
+def samplers_epoch() -> int | None:
+    """The epoch of the sampler that is calling as it begins a pass, if it has one."""
+    _, frame = next(_frames())
+    sampler = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
+    epoch = getattr(sampler, "epoch", None) if isinstance(sampler, Sampler) else None
+    return epoch if isinstance(epoch, int) else None
 
 
 def read_ahead() -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import json
 from collections import Counter
 from typing import Any
 
@@ -25,6 +26,7 @@ class Guarded(str):
 
     since: float  # when this job began; a save may run in a younger process
     where: str
+    one_order: bool  # whether the ranks split one order
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -39,7 +41,8 @@ class Guarded(str):
         name = key, str(getattr(writer, "checkpoint_id", None))
         _saves[group and group.group_name, name] += 1
         number = _saves[group and group.group_name, name]
-        mine = [self.where, hashlib.sha256(self.encode()).hexdigest()]
+        place = json.loads(self, object_hook=_without_sources if self.one_order else None)
+        mine = [self.where, hashlib.sha256(repr(place).encode()).hexdigest()]
         rank, theirs = agreement.first_post((name, number), mine, group, self.since)
         if theirs != mine:
             raise ValueError(
@@ -61,8 +64,13 @@ class Guarded(str):
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
 
 
-def guarded(state: dict[str, Any]) -> dict[str, Any]:
+def _without_sources(part: dict[str, Any]) -> dict[str, Any] | None:
+    """An iterable that gives all ranks one order may still save seeds that differ."""
+    return None if list(part) in (["json"], ["torch"]) else part
+
+
+def guarded(state: dict[str, Any], one_order: bool) -> dict[str, Any]:
     place = Guarded(state["place"])
-    place.since = agreement.STARTED
+    place.since, place.one_order = agreement.STARTED, one_order
     place.where = f"epoch {state['epoch']}, position {state['position']}"
     return {**state, "place": place}

@@ -202,7 +202,7 @@ class Session:
             return state.dump(record, own)
         with suppress(ValueError):  # where no rank can be told, no ranks save together
             if not NESTED.get() and self._ranks().share.total > 1:
-                return guarded(state.dump(record))
+                return guarded(state.dump(record), shared(self.plan))
         return state.dump(record)
 
     def load_state_dict(self, saved: Any) -> None:
