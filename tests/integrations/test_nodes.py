@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 
 import pytest
 import torch
@@ -87,3 +88,19 @@ def test_a_loader_as_a_source_is_not_replayed():
     again.load_state_dict(saved(saver))
     assert list(again) == list(range(400, 500))
     assert len(calls) < 150
+
+
+@pytest.mark.parametrize("kind", ["nodes", "loader"])
+def test_a_source_with_epochs_of_its_own_resumes_between_two(kind):
+    def make():
+        rows = sp.arange(9).shuffle()
+        own = nodes.Loader(rows.to_node()) if kind == "nodes" else StatefulDataLoader(rows, None)
+        return sp.from_iterable(own).map(str)
+
+    pipe, later, last = make(), make(), make()
+    first = list(pipe)
+    later.load_state_dict(json.loads(json.dumps(pipe.state_dict())))
+    last.load_state_dict(later.state_dict())
+    epochs = [list(pipe), list(pipe)]
+    assert [list(later), list(later)] == [list(last), list(last)] == epochs
+    assert first not in epochs

@@ -8,12 +8,14 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, zip_longest
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.chunk import in_pieces
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import state
@@ -31,6 +33,7 @@ from shardpipe.runtime.resize import resized, with_legs
 from shardpipe.runtime.run import Pass, fetch
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker, nested
+from shardpipe.sources.iterable import FromIterable
 from shardpipe.stages.device import delivered
 from shardpipe.stages.legs import Legs
 from shardpipe.stages.sharding import WHOLE, Share
@@ -148,7 +151,7 @@ class Session:
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         _running.add(chunks)
-        pull = partial(nested(), next, chunks, None)
+        pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
@@ -192,6 +195,8 @@ class Session:
         elif (place := self._ledger.peek()).steps and place.layout is None:
             place = Pass(self.plan, place, self._ranks, None).place()
         record = state.record_of(place, self._order)
+        if not place.begun and any(states := [n.between_passes() for n in self._iterables]):
+            record["iterables"] = states
         if caller and caller.counts_steps and not self.plan.indexed:
             with suppress(TypeError):
                 record["length"] = self.length()
@@ -214,6 +219,9 @@ class Session:
             listed, records = False, [own_part(records[0], self._ranks().share)]
         self.saved_length = records[0].get("length")
         places = [state.parse(record, self._order) for record in records]
+        own = records[self._ranks().share.id % len(records) if listed else 0].get("iterables", ())
+        for node, kept in zip_longest(self._iterables, own):
+            node.restored[:] = [kept] if kept else []
         alike = all(place == places[0] for place in places)
         if alike and not places[0].memos and (not listed or self.plan.indexed):
             return self._ledger.put(places[0])
@@ -232,6 +240,10 @@ class Session:
                 raise
             place = resized(plan, places, evened=binding.lockstep is not None)
         self._ledger.put(place)
+
+    @cached_property
+    def _iterables(self) -> list[FromIterable]:
+        return [node for node in self.plan.walk() if isinstance(node, FromIterable)]
 
     @cached_property
     def _order(self) -> list[str]:

@@ -33,6 +33,8 @@ class FromIterable(Node):
     # its own state before the first.
     passes: list[int] = field(default_factory=list)
     first_state: list[Any] = field(default_factory=list)
+    # Its state from a checkpoint between two epochs, until a pass takes it.
+    restored: list[Any] = field(default_factory=list)
 
     streams = True
 
@@ -64,9 +66,18 @@ class FromIterable(Node):
                 "share; pass an object that opens the file in its __iter__"
             )
 
+    def between_passes(self) -> dict[str, Any] | None:
+        """A stateful iterable's state after a whole pass: it may count epochs of its own."""
+        if self.restored or not self.first_state or self.passes:
+            return next(iter(self.restored), None)
+        return _packed(self.items.state_dict())  # type: ignore[attr-defined]
+
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         items: Any = self.items
         stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
+        if self.restored:
+            restored = self.restored.pop()
+            mark = mark or [0, 0, restored]
         _, covered, state = mark or (0, 0, None)
         saved: Callable[[], Any] = partial(copy.copy, state)
         if stateful and not self.first_state:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from inspect import unwrap
 from typing import Any
 
 from torch.utils.data import IterDataPipe
@@ -51,7 +52,7 @@ class Rows(IterDataPipe[Any]):
     def __init__(self, flow: Flow, node: Node) -> None:
         self.flow, self.node = flow, node
 
-    def rows(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:
         for chunk in self.flow.open(self.node, None):
             yield from chunk.block.rows()
 
@@ -61,5 +62,5 @@ class Rows(IterDataPipe[Any]):
         return self.node.size
 
 
-# Set afterwards, or torch's metaclass would add microseconds of checks to each row.
-Rows.__iter__ = Rows.rows  # type: ignore[method-assign]
+# torch's metaclass has wrapped it in microseconds of checks for each row.
+Rows.__iter__ = unwrap(Rows.__iter__)  # type: ignore[method-assign]
