@@ -20,7 +20,7 @@ from torch import Tensor
 from shardpipe.index import Layout
 from shardpipe.node import Node
 from shardpipe.runtime.session import Session
-from shardpipe.stages.device import Move
+from shardpipe.stages.device import Move, Staging
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import Unsharded
 from shardpipe.typed import on_host
@@ -45,7 +45,7 @@ def digest(*values: Any) -> str:
 
 def described(node: Node) -> Any:
     """What shapes a plan's outputs, but for the code of its functions: data, order and options."""
-    if isinstance(node, Move | Prefetch | Progress | Unsharded):
+    if isinstance(node, Move | Staging | Prefetch | Progress | Unsharded):
         return described(node.input)
     if not node.inputs and (version := node.version) is not None:
         return node.identity, version

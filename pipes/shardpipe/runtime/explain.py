@@ -13,6 +13,7 @@ from shardpipe.runtime.preview import Preview
 from shardpipe.runtime.resize import with_legs
 from shardpipe.runtime.state import layout_of
 from shardpipe.runtime.tables import table
+from shardpipe.stages.device import Staging
 from shardpipe.stages.legs import Legs
 from shardpipe.stages.rows import Map
 from shardpipe.stages.running import Prefetch
@@ -31,6 +32,7 @@ def explain(plan: Node, problem: str | None = None) -> str:
 
 
 def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]:
+    node = node.input if isinstance(node, Staging) else node  # a part of `to`
     name, inputs = repr(node), node.inputs
     if node.streams and inputs and isinstance(inputs[0], Map) and name == f"{inputs[0].name}()":
         name, inputs = repr(inputs[0]), inputs[0].inputs  # one call made both

@@ -20,7 +20,7 @@ from shardpipe.stages.collate import Collate
 from shardpipe.stages.combine import Concat, Zip
 from shardpipe.stages.crops import Unread, source_of
 from shardpipe.stages.decode import Decode
-from shardpipe.stages.device import Move
+from shardpipe.stages.device import Move, Staging
 from shardpipe.stages.expand import Filter
 from shardpipe.stages.rows import Map
 from shardpipe.stages.samples import ShapeStage
@@ -75,6 +75,8 @@ class Preview:
         blocks = [block for block in inputs if block is not None]
         if len(blocks) < len(inputs):
             return None
+        if isinstance(node, Staging):
+            return Outcome(blocks[0])
         if isinstance(node, Filter):
             assert isinstance(blocks[0], Columns)
             row, verdict = blocks[0].columns.values()
