@@ -48,16 +48,16 @@ class Records:
         return self.parts(slice(None), self.starts, self.stops)
 
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
-        """The bytes of spans, each of which lies inside record `owners[i]`."""
+        """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
         shifts = self.shifts[owners]
-        starts, stops = starts + shifts, stops + shifts
+        shape, starts, stops = starts.shape, (starts + shifts).ravel(), (stops + shifts).ravel()
         lows, highs = starts.tolist(), stops.tolist()
         if self.mapped:
             self.mapped.approach(starts, stops)
         if len(self.buffers) == 1:
             buffer = self.buffers[0]
             return [buffer[low:high] for low, high in zip(lows, highs, strict=True)]
-        buffers, which = self.buffers, self.which[owners].tolist()
+        buffers, which = self.buffers, np.broadcast_to(self.which[owners], shape).ravel().tolist()
         return [buffers[i][low:high] for i, low, high in zip(which, lows, highs, strict=True)]
 
 

@@ -17,13 +17,13 @@ from shardpipe.sources.spans import ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import File
 
-_NEXT = np.array([[0], [1]])
+_PAIR = np.arange(2)
 # Not in a top-level __folder__, not hidden, and with a dot after the last slash.
 _MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
 _MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % _MEMBER.pattern)
 
 
-def _numbered(items: list[bytes]) -> tuple[list[bytes], Ints]:
+def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
     """The different items in order of appearance, and each item's number among them."""
     numbers = dict(zip(dict.fromkeys(items), count()))
     return list(numbers), np.fromiter(map(numbers.__getitem__, items), np.int64, len(items))
@@ -31,7 +31,7 @@ def _numbered(items: list[bytes]) -> tuple[list[bytes], Ints]:
 
 @stage
 class ReadTar(ReadSpans):
-    reader, kind = "read_tar", "tar 2"
+    reader, kind = "read_tar", "tar 3"
 
     @staticmethod
     def scan(file: File) -> Scanned:
@@ -50,19 +50,24 @@ class ReadTar(ReadSpans):
             name = os.fsdecode(keys[sample] + b"." + fields[field])
             raise ValueError(f"{file.path} has two members for {name}")
         order = samples.argsort(kind="stable")
-        lows, highs = np.array([starts, stops], np.int64)[:, kept][:, order]
-        members = offsets_of(np.bincount(samples))
+        bounds = np.array([starts, stops], np.int64).T[kept][order]  # (members, 2)
+        members, codes = offsets_of(np.bincount(samples)), codes[order]
+        sizes = np.fromiter(map(len, keys), np.int64, len(keys)) + 1
         arrays = {
-            "starts": np.minimum.reduceat(lows, members[:-1]),
-            "stops": np.maximum.reduceat(highs, members[:-1]),
+            "starts": np.minimum.reduceat(bounds[:, 0], members[:-1]),
+            "stops": np.maximum.reduceat(bounds[:, 1], members[:-1]),
             "members": members,
-            "fields": codes[order],
-            "lows": lows,
-            "highs": highs,
-            "key_offsets": offsets_of(np.fromiter(map(len, keys), np.int64, len(keys)) + 1),
+            "fields": codes,
+            "bounds": bounds.ravel(),
+            "key_offsets": offsets_of(sizes),
         }
-        text = b"\0".join([*keys, b""])
-        return Scanned({**arrays, "keys": text}, [_text(field) for field in fields])
+        whole = len(codes) == len(keys) * len(fields)
+        info = {
+            "fields": list(map(_text, fields)),
+            "alike": whole and np.array_equal(codes, np.tile(range(len(fields)), len(keys))),
+            "key_size": int(sizes[0]) if len(sizes) and (sizes == sizes[0]).all() else 0,
+        }
+        return Scanned({**arrays, "keys": b"\0".join([*keys, b""])}, info)
 
     @property
     def slice_bytes(self) -> int:
@@ -75,34 +80,39 @@ class ReadTar(ReadSpans):
     @cached_property
     def _fields(self) -> tuple[list[str], Ints, Ints]:
         """All the names; each file's own, end to end, as numbers; and where each file's start."""
-        info, numbers = self.spans.index.info, dict[str, int]()
-        codes = [numbers.setdefault(name, len(numbers)) for names in info for name in names]
-        return list(numbers), np.array(codes, np.int64), offsets_of(np.array([*map(len, info)]))
+        own, numbers = [info["fields"] for info in self.spans.index.info], dict[str, int]()
+        codes = [numbers.setdefault(name, len(numbers)) for names in own for name in names]
+        return list(numbers), np.array(codes, np.int64), offsets_of(np.array([*map(len, own)]))
+
+    @cached_property
+    def _forms(self) -> Ints:
+        """Files with one number above 0 have the same fields, in order, in all their samples."""
+        forms = [info["alike"] and tuple(info["fields"]) for info in self.spans.index.info]
+        return _numbered([False, *forms])[1][1:]
+
+    @cached_property
+    def _key_sizes(self) -> Ints:
+        return np.array([info["key_size"] for info in self.spans.index.info])
 
     def parse(self, records: Records) -> Block:
-        firsts, counts = self._runs("members", records.numbers, records.rows)
-        if (counts == counts[0]).all():
-            members = firsts + np.arange(counts[0])[:, None]  # (fields, records)
-            codes = self._codes(records.numbers, members)
-            if (codes == codes[:, :1]).all():
-                names = [self._fields[0][code] for code in codes[:, 0].tolist()]
-                return self._columns(records, dict(zip(names, members, strict=True)))
-        return self._rows(records, counts, spans(firsts, offsets_of(counts)))
+        return self._columns(records) if _shared(self._forms, records) else self._rows(records)
 
-    def _columns(self, records: Records, members: dict[str, Ints]) -> Block:
-        """Samples that all have these fields."""
+    def _columns(self, records: Records) -> Block:
+        fields, size = self.spans.index.info[records.numbers[0]]["fields"], len(records)
+        names = self.columns or ("__key__", *fields)
+        kept = [i for i, name in enumerate(fields) if name in names]
+        members = records.rows * len(fields) + np.array(kept, np.int64)[:, None]  # (kept, records)
+        data = self._data(records, slice(None), members)
+        columns: dict[str, list[Any]] = (
+            {"__key__": self._keys(records)} if "__key__" in names else {}
+        )
+        columns |= {fields[i]: data[k * size : (k + 1) * size] for k, i in enumerate(kept)}
+        return Columns({name: Objects(columns.get(name) or [None] * size) for name in names})
 
-        def column(name: str) -> list[Any]:
-            if name in members:
-                return self._data(records, slice(None), members[name])
-            return self._keys(records) if name == "__key__" else [None] * len(records)
-
-        names = self.columns or ("__key__", *members)
-        return Columns({name: Objects(column(name)) for name in names})
-
-    def _rows(self, records: Records, counts: Ints, members: Ints) -> Block:
-        names, owners = self._fields[0], np.repeat(np.arange(len(records)), counts)
-        codes = self._codes(records.numbers[owners], members)
+    def _rows(self, records: Records) -> Block:
+        (names, table, firsts), (counts, members) = self._fields, self._runs("members", records)
+        owners, numbers = np.arange(len(records)).repeat(counts), records.numbers.repeat(counts)
+        codes = table[firsts[numbers] + self.spans.index.gather("fields", numbers, members)]
         if self.columns:
             kept = np.isin(codes, [i for i, name in enumerate(names) if name in self.columns])
             owners, members, codes = owners[kept], members[kept], codes[kept]
@@ -117,24 +127,31 @@ class ReadTar(ReadSpans):
             [{k: row.get(k) for k in self.columns} for row in rows] if self.columns else rows
         )
 
-    def _codes(self, numbers: Ints, members: Ints) -> Ints:
-        _, table, firsts = self._fields
-        places: Ints = firsts[numbers] + self.spans.index.gather("fields", numbers, members)
-        return table[places]
-
     def _data(self, records: Records, owners: Ints | slice, members: Ints) -> list[bytes]:
-        gather, numbers = self.spans.index.gather, records.numbers[owners]
-        return records.parts(owners, *(gather(end, numbers, members) for end in ("lows", "highs")))
+        items = np.add.outer(_PAIR, 2 * members)
+        return records.parts(
+            owners, *self.spans.index.gather("bounds", records.numbers[owners], items)
+        )
 
     def _keys(self, records: Records) -> list[str]:
-        starts, sizes = self._runs("key_offsets", records.numbers, records.rows)
-        numbers, letters = records.numbers.repeat(sizes), spans(starts, offsets_of(sizes))
-        return _text(self.spans.index.gather("keys", numbers, letters).tobytes()).split("\0")[:-1]
+        numbers, gather = records.numbers, self.spans.index.gather
+        if size := _shared(self._key_sizes, records):
+            text = gather("keys", numbers, records.rows * size + np.arange(size)[:, None]).T
+        else:
+            sizes, letters = self._runs("key_offsets", records)
+            text = gather("keys", numbers.repeat(sizes), letters)
+        return _text(text.tobytes()).split("\0")[:-1]
 
-    def _runs(self, name: str, numbers: Ints, rows: Ints) -> tuple[Ints, Ints]:
-        """The start and the length of each row's run in an array of offsets."""
-        low, high = self.spans.index.gather(name, numbers, rows + _NEXT)
-        return low, high - low
+    def _runs(self, name: str, records: Records) -> tuple[Ints, Ints]:
+        """How many items an array of offsets gives each record, and the items."""
+        low, high = self.spans.index.gather(name, records.numbers, records.rows + _PAIR[:, None])
+        return high - low, spans(low, offsets_of(high - low))
+
+
+def _shared(by_file: Ints, records: Records) -> int:
+    """The value that the files of all these records have, or else 0."""
+    values = by_file[records.numbers].tolist()
+    return values[0] if values.count(values[0]) == len(values) else 0  # type: ignore[no-any-return]
 
 
 def _text(name: bytes) -> str:

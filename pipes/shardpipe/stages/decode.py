@@ -26,7 +26,7 @@ from shardpipe.sources.memory import block_of
 
 _MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
 _MOST_SHARED = 2**30  # bytes in one buffer of images
-_SLICE_BYTES = 2**25 - 2**10  # with its padding, small enough for `buffers` to use again
+_SLICE_BYTES = 2**25
 _LEAST_THREADED = 48 * 48  # pixels; a smaller JPEG takes less time than passing the GIL on
 _THREAD_NAME = "shardpipe-decode"
 _STRUCT = {"bytes", "path"}  # a Hugging Face image

@@ -40,7 +40,7 @@ def check(jpegs: list[bytes], batches: Batches) -> None:
 
 def with_classes(batches: Batches) -> Batches:
     for batch in batches:
-        classes = torch.from_numpy(np.array(list(map(int, batch["cls"]))))
+        classes = torch.from_numpy(np.fromiter(map(int, batch["cls"]), np.int64))
         yield Rows({"jpg": batch["jpg"], "cls": classes})
 
 
