@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe import buffers
 from shardpipe.block import Block, Objects
 from shardpipe.errors import add_context
 from shardpipe.node import Node
@@ -21,6 +22,8 @@ from shardpipe.runtime.task import Failure, Outcome, Task
 from shardpipe.runtime.topology import NESTED
 from shardpipe.seeding import seed_generators
 from shardpipe.stages.running import Prefetch
+
+_BUFFER_BYTES = 2**22  # or each slice would take dozens of turns between the two processes
 
 
 class Process:
@@ -31,6 +34,7 @@ class Process:
         self._numbers = {id(node): number for number, node in enumerate(nodes)}
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._socket, theirs = socket.socketpair()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         context: Any = multiprocessing.get_context(owner.start_method)
         args = theirs, self._socket, pickling.Portable(nodes, without_streams=True)
         self._process = context.Process(target=_serve, args=args, daemon=True)
@@ -119,7 +123,7 @@ def _receive(peer: socket.socket) -> list[Any]:
 
 
 def _read(peer: socket.socket, size: int) -> Any:
-    data, filled = np.empty(size, np.uint8), 0
+    data, filled = buffers.empty((size,), np.uint8), 0
     while filled < size:
         if not (count := peer.recv_into(data.data[filled:], 0, socket.MSG_WAITALL)):
             raise EOFError

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from numbers import Number
 from typing import Any
 
@@ -191,6 +191,9 @@ class _Column:
             return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
         if types <= {int, float, bool} and float in types:
             return torch.from_numpy(np.array(values, np.float64))
+        if types == {Tensor} and not self.ragged:
+            with suppress(RuntimeError):  # of shapes that differ, which are named below
+                return default_collate(values)
         if ListWithNulls in types:
             return self.of_rows(
                 [self._filled(v) if type(v) is ListWithNulls else v for v in values]
@@ -269,8 +272,9 @@ class _Column:
         tensors = list(map(_tensor, values))
         if len({shape[1:] for shape in shapes}) == 1:
             # An empty list has no type of its own to bring.
-            flat = torch.cat([tensor for tensor in tensors if len(tensor)] or tensors)
-            return self._sequences(flat, np.array(list(map(len, tensors))))
+            lengths = [tensor.shape[0] for tensor in tensors]
+            flat = torch.cat(list(compress(tensors, lengths)) or tensors)
+            return self._sequences(flat, np.array(lengths))
         if self.ragged != "pad":
             raise self.uneven(shapes)
         return padded_axes(tensors, self.checked("pad", common_dtype(tensors)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from shardpipe.block import Block, Columns, Objects
 from shardpipe.node import RowStage, Work, stage
@@ -23,5 +24,8 @@ class WithOrigin(RowStage):
         origins = work.origins()
         if isinstance(block, Columns) and block.kind is dict:
             return Selection((ORIGIN,)).write(block, Objects(origins))
-        rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())
-        return Objects([{**row, ORIGIN: origin} for row, origin in zip(rows, origins, strict=True)])
+        return Objects(list(map(_with, block.rows(), origins)))
+
+
+def _with(row: Any, origin: dict[str, Any]) -> dict[str, Any]:
+    return {**row, ORIGIN: origin} if isinstance(row, dict) else {"value": row, ORIGIN: origin}
