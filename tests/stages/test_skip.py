@@ -46,6 +46,32 @@ def test_the_row_past_the_limit_raises_in_its_turn(source, pool, inside):
     assert rows == [row for row in range(90) if row not in bad]
 
 
+@pytest.mark.parametrize("pool", [{"threads": 0}, {"processes": 1}])
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda rows: rows.batch(6),
+        lambda rows: rows.pack(12),
+        lambda rows: rows.pack(12, method="best_fit"),
+        lambda rows: rows.batch_by_length(12, "input_ids"),
+    ],
+    ids=["batch", "concat", "best_fit", "by_length"],
+)
+def test_a_bad_row_costs_no_other_of_its_batch_or_pack(group, streamed, pool):
+    def make(*bad):
+        rows = sp.from_arrays(id=np.arange(18), input_ids=np.arange(36).reshape(18, 2))
+        return rows.map(rejecting(*bad), "id")
+
+    def after(*bad):
+        groups = group(make(*bad)).prefetch(**pool)
+        return (groups.filter(bool) if streamed else groups).skip_errors(2)
+
+    assert repr(list(after(1, 8))) == repr(list(group(make(1, 8).skip_errors(2))))
+    with pytest.raises(OSError, match=r"(?s)corrupt [789].*already skipped its 2"):
+        list(after(7, 8, 9))
+
+
 def test_holes_pass_through_later_stages():
     def make(*bad):
         left = (

@@ -23,7 +23,7 @@ _EXHAUSTED = *NO_ROOM, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
 def fail(failure: Failure, place: str) -> NoReturn:
-    add_context(failure.error, f"in {failure.stage}, on {place}")
+    add_context(failure.error, f"in {failure.stage}, on {place}{failure.spent}")
     raise failure.error
 
 
@@ -49,12 +49,12 @@ class Skips:
             start = stop
 
     def _count(self, skip: Skip, place: str, delivered: bool) -> None:
-        site, limit, failure = skip
+        allowance, failure = skip
         if isinstance(failure.error, OSError) and failure.error.errno in _EXHAUSTED:
             fail(failure, f"{place}; the row is not at fault, so it is not skipped")
-        self._counts[site] += 1
-        if self._counts[site] > limit:
-            fail(failure, f"{place}; skip_errors at {site} has already skipped its {limit}")
+        self._counts[allowance.site] += 1
+        if self._counts[allowance.site] > allowance.limit:
+            fail(failure._replace(spent=allowance.spent), place)
         if self._keep_step and not delivered:
             fail(failure, f"{place}; skipping it would leave this rank a whole step short")
         error = f"{type(failure.error).__name__}: {failure.error}"

@@ -80,7 +80,7 @@ class Flow:
             if start >= size:
                 break
             at = positions(start, min(stop, size), self.epoch)
-            task = locate(node, at)
+            task = locate(node, at, self.forgiving)
             task.announce()
             waiting.append(
                 _Job(task, start.__add__, task.where, cache(partial(row_keys, node, at)))
@@ -120,7 +120,7 @@ class Flow:
                     if outer:
                         task = Step(outer, task.count, [task], [None])
                     if self.forgiving:
-                        task = Forgiving(self.forgiving, task.count, task)
+                        task = Forgiving(self.forgiving.allowance, task.count, task)
                     yield job, start, task.launched(submit) if pooled else task
                     start += task.count
 

@@ -16,7 +16,7 @@ from shardpipe.index.hashing import combine, extend
 from shardpipe.node import At, Choice, Node
 from shardpipe.runtime.task import NOTHING, Outcome, Skip, Step, Task
 from shardpipe.stages.running import Prefetch
-from shardpipe.stages.skip import Holed, SkipErrors, join_holed
+from shardpipe.stages.skip import Allowance, Holed, SkipErrors, join_holed
 
 
 @final
@@ -73,7 +73,7 @@ class Routed(Task):
 class Forgiving(Task):
     """A task that goes on past its failures, and leaves a hole for each."""
 
-    node: SkipErrors
+    allowance: Allowance
     count: int
     task: Task
     begun: Task | None = None  # `task` as a pool is running it; what it leaves is done here
@@ -88,23 +88,26 @@ class Forgiving(Task):
             done, weight = done + len(block), max(weight, heaviest)
             if not failure:
                 continue
+            if failure.spent:
+                return Outcome(join_holed(parts), weight, failure)
             # A stage that works on whole blocks blames their first row, so try that alone.
             if task.count > 1:
                 block, _, failure = self.task.cut(done, done + 1).run()
             if failure:
-                skip = Skip(self.node.site, self.node.limit, failure)
+                skip = Skip(self.allowance, failure)
                 block, failures = Holed(Objects([]), np.zeros(1, bool), [(skip,)]), failures + 1
             else:
                 span = max(span // 2, 1)
             parts.append(block)
             done += 1
-            if failure and failures > self.node.limit and done < self.count:
+            if failure and failures > self.allowance.limit and done < self.count:
+                failure = failure._replace(spent=self.allowance.spent)
                 return Outcome(join_holed(parts), weight, failure)
         return Outcome(join_holed(parts), weight)
 
     def cut(self, start: int, stop: int) -> Task:
         begun = self.begun and self.begun.cut(start, stop)
-        return Forgiving(self.node, stop - start, self.task.cut(start, stop), begun)
+        return Forgiving(self.allowance, stop - start, self.task.cut(start, stop), begun)
 
     def where(self, row: int) -> str:
         return self.task.where(row)
@@ -113,11 +116,11 @@ class Forgiving(Task):
         self.task.announce()
 
     def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        return Forgiving(self.node, self.count, self.task, self.task.launched(submit))
+        return Forgiving(self.allowance, self.count, self.task, self.task.launched(submit))
 
 
-def locate(node: Node, at: At) -> Task:
-    """The task that makes these outputs of an indexed node."""
+def locate(node: Node, at: At, forgiving: SkipErrors | None = None) -> Task:
+    """The task that makes these outputs of an indexed node, which `forgiving` follows."""
     count, given = len(at.positions), at
     if not count:
         return NOTHING
@@ -128,15 +131,21 @@ def locate(node: Node, at: At) -> Task:
             numbers, torch.from_numpy(which.argsort(kind="stable")).split(counts), strict=True
         )
         routes = {
-            number: locate(node.inputs[number], chosen.select(rows)) for number, rows in groups
+            number: locate(node.inputs[number], chosen.select(rows), forgiving)
+            for number, rows in groups
         }
         return Routed(node, count, which, routes)
     if node.device:
         at = at.to(node.device)
     pulls = node.locate(at)
-    inputs = [locate(source, pull.at) for source, pull in zip(node.inputs, pulls, strict=True)]
+    forgiving = node if isinstance(node, SkipErrors) else forgiving
+    inputs = [
+        locate(each, pull.at, forgiving) for each, pull in zip(node.inputs, pulls, strict=True)
+    ]
+    if forgiving and node.allows_gaps:  # a bad row must not cost the good ones of its batch or pack
+        inputs = [Forgiving(forgiving.allowance, task.count, task) for task in inputs]
     if isinstance(node, SkipErrors):
-        return Forgiving(node, count, inputs[0])
+        return Forgiving(node.allowance, count, inputs[0])
     if type(node).apply is Node.apply and not isinstance(node, Prefetch):
         return inputs[0]
     keys = None if node.key is None else extend(node.key, row_keys(node, given))
@@ -147,7 +156,7 @@ def locate(node: Node, at: At) -> Task:
 def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Task:
     """The task of a one-to-one node whose input has no positions."""
     if isinstance(node, SkipErrors):
-        return Forgiving(node, task.count, task)
+        return Forgiving(node.allowance, task.count, task)
     own = None if node.key is None else extend(node.key, keys())
     return Step(node, task.count, [task], [None], None, own)
 

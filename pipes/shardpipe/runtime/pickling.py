@@ -103,7 +103,7 @@ class _MessagePickler(_Pickler):
         elif isinstance(value, Future):  # of a pool further upstream
             return _finished, (value.result(),)
         elif isinstance(value, Failure):
-            return Failure, (_sendable(value.error), value.stage, value.place)
+            return Failure, (_sendable(value.error), *value[1:])
         elif isinstance(value, Iterator) and hasattr(value, "close"):  # a generator or a file
             items: list[Any] = []
             try:

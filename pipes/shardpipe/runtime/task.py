@@ -16,20 +16,20 @@ from shardpipe.block import Block, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, Where
 from shardpipe.node import Node
 from shardpipe.stages.running import Prefetch
-from shardpipe.stages.skip import Holed, join_holed
+from shardpipe.stages.skip import Allowance, Holed, join_holed
 
 
 class Failure(NamedTuple):
     error: Exception
     stage: str
     place: str  # empty if only the stream that the rows came from knows
+    spent: str = ""  # says so if a `skip_errors` is past its limit; no other may then skip it
 
 
 class Skip(NamedTuple):
     """A failure, and the `skip_errors` that passed over it."""
 
-    site: str
-    limit: int
+    allowance: Allowance
     failure: Failure
 
 
