@@ -55,6 +55,19 @@ def test_lengths_come_from_the_offsets(tmp_path):
     assert source.lengths("x").tolist() == [0, 1, 2] * 20 and source.lengths("id") is None
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_null_inner_list_of_fixed_size_is_filled(tmp_path, cached):
+    lists = pa.array(
+        [[[1, 2], None], [[3, None]], [None], [[5, 6]]], pa.list_(pa.list_(pa.int8(), 2))
+    )
+    rows = sp.read_arrow(write(tmp_path / "a.arrow", pa.table({"x": lists})))
+    rows = rows.cache(tmp_path / "c", "v1") if cached else rows
+    assert [row["x"] for row in rows[:3]] == lists.to_pylist()[:3]
+    padded = rows.batch(4).collate(ragged="pad", fill_null=9)[0]["x"]
+    assert padded.flatten(1).tolist() == [[1, 2, 9, 9], [3, 9, 0, 0], [9, 9, 0, 0], [5, 6, 0, 0]]
+    assert rows.batch(1).collate(fill_null=9)[2]["x"].tolist() == [[[9, 9]]]
+
+
 def test_save_to_disk(tmp_path):
     rows = datasets.Dataset(TABLE)
     datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path, num_shards={"train": 3})

@@ -98,8 +98,13 @@ def may_be_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.BaseExtensionType) or (nested and not types.is_struct(kind))
 
 
-def _leaf(kind: pa.DataType) -> pa.DataType:
-    return _leaf(kind.value_type) if types.is_fixed_size_list(kind) else kind
+def _leaf(kind: pa.DataType) -> tuple[pa.DataType, list[int]]:
+    """What nested lists of fixed sizes hold, and those sizes."""
+    sizes = []
+    while types.is_fixed_size_list(kind):
+        sizes.append(kind.list_size)
+        kind = kind.value_type
+    return kind, sizes
 
 
 def _numbers(array: pa.Array) -> NDArray[Any]:
@@ -171,7 +176,7 @@ def to_block(array: pa.Array) -> Block:
 
 
 def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
-    values, leaf = to_block(array.flatten()), _leaf(array.type.value_type)
+    values, (leaf, sizes) = to_block(array.flatten()), _leaf(array.type.value_type)
     stacked = is_number(leaf)
     if stacked and not isinstance(values, Dense):
         # No tensor holds a null, so a row with one inside is a list.
@@ -180,7 +185,7 @@ def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
         rows = [rows[i] for i in np.flatnonzero(holed)]
         if shape and len(shape) > 1:
             rows = np.array(rows, object).reshape(-1, *shape).tolist()
-        lists = Objects([ListWithNulls(row, leaf.to_pandas_dtype()) for row in rows])
+        lists = Objects([ListWithNulls(row, leaf.to_pandas_dtype(), sizes) for row in rows])
         if holed.all():
             return lists
         return Mixed([_list_block(array.filter(~holed), shape), lists], holed.astype(np.int64))

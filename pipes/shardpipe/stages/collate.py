@@ -227,7 +227,7 @@ class _Column:
 
     def _filled(self, row: ListWithNulls) -> Tensor:
         self.need_fill()
-        cells = np.array(row, object)
+        cells = row.cells()
         valid = np.not_equal(cells, np.array(None))
         present = torch.from_numpy(cells[valid].astype(row.dtype))
         return spread(present, valid, self.checked("fill_null", present.dtype))
