@@ -102,6 +102,12 @@ def test_last_lines_of_delimiters_are_told_and_a_quoted_field_makes_them_rows(re
     assert "2 lines of delimiters alone" in caplog.text and "a.csv" in caplog.text
 
 
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_last_rows_of_nulls_that_were_written_read_back(tmp_path, suffix):
+    rows = [{"a": 1, "b": 0.5}, *[{"a": None, "b": None}] * 2]
+    assert list(sp.read(sp.from_sequence(rows).write(tmp_path / f"a.{suffix}"))) == rows
+
+
 def test_a_long_integer_is_never_rounded(read):
     assert [row["a"] for row in read("a\n9007199254740993\n0.5\n")] == ["9007199254740993", "0.5"]
 

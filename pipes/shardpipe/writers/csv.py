@@ -64,7 +64,9 @@ class Csv(Sink):
         self.handle.write(encoded)
 
     def _line(self, values: Any) -> str:
-        return (self.delimiter.join(map(self._cell, values)) or '""') + "\n"  # none is blank
+        cells = list(map(self._cell, values))
+        # Readers pass over blank lines, and over a file's last lines of delimiters alone.
+        return '""' * (not any(cells)) + self.delimiter.join(cells) + "\n"
 
     def _cell(self, value: Any) -> str:
         if type(value) is int:
