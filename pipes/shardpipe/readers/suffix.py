@@ -12,8 +12,7 @@ from typing import Any
 from shardpipe.media import IMAGE_EXTENSIONS
 from shardpipe.pipe import Pipe
 from shardpipe.sources.megatron import partner
-from shardpipe.storage.layouts import entries, suffixed
-from shardpipe.storage.paths import File, Options, Paths, find_files
+from shardpipe.storage.paths import File, Options, Paths, entries, find_files, suffixed
 
 _SUFFIXES = {
     "read_parquet": "parquet pq parq",

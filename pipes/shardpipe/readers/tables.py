@@ -7,8 +7,7 @@ from typing import Any
 
 from shardpipe.pipe import Pipe
 from shardpipe.sources.spans import chosen
-from shardpipe.storage.layouts import entries
-from shardpipe.storage.paths import Options, Paths, find_files
+from shardpipe.storage.paths import Options, Paths, entries, find_files
 
 
 def read_parquet(
