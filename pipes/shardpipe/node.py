@@ -21,6 +21,7 @@ from typing import (
     dataclass_transform,
 )
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -392,12 +393,21 @@ class Choice(Node):
 
     @cached_property
     def labels(self) -> list[str]:
-        """The inputs' names."""
-        raise NotImplementedError
+        """The inputs' names, by which errors and origins know them; or empty ones."""
+        return [""] * len(self.inputs)
 
     def choose(self, at: At) -> tuple[Ints, At]:
         """Each output's input, and its position there."""
         raise NotImplementedError
+
+    def routes(self, at: At) -> tuple[Ints, dict[int, tuple[Ints, At]]]:
+        """Each output's input; and for the inputs in use, their outputs and their own positions."""
+        which, chosen = self.choose(at)
+        counts = np.bincount(which)
+        used = np.flatnonzero(counts)
+        order = which.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+        groups = zip(used.tolist(), np.split(order, counts[used].cumsum()), strict=False)
+        return which, {n: (rows, chosen.select(torch.from_numpy(rows))) for n, rows in groups}
 
 
 def positions(start: int, stop: int, epoch: int) -> At:

@@ -158,7 +158,7 @@ class Counts:
                 self._open[route].add(at.positions.numpy(), self._rank)
             return
         for number, own, _, _ in branches(node, self._firsts(node, at)):
-            if isinstance(node, Choice):
+            if isinstance(node, Choice) and node.labels[number]:
                 shares = self.mixes.setdefault((route, repr(node)), defaultdict(Counter))
                 shares[node.labels[number]][self._rank] += len(own.positions)
             self.add(node.inputs[number], own, onward(node, route, number))

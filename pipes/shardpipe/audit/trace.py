@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 
 from shardpipe.block import Ints
 from shardpipe.node import At, Choice, Node, positions
@@ -34,11 +33,8 @@ def branches(node: Node, at: At) -> Iterator[Branch]:
         yield Branch(0, At(at.positions, 0), np.asarray, False)
         return
     if isinstance(node, Choice):
-        which, chosen = node.choose(at)
-        order = which.astype(np.min_scalar_type(len(node.inputs))).argsort(kind="stable")
-        for number, rows in enumerate(np.split(order, np.bincount(which).cumsum()[:-1])):
-            if len(rows):
-                yield Branch(number, chosen.select(torch.from_numpy(rows)), rows.take, False)
+        for number, (rows, own) in node.routes(at)[1].items():
+            yield Branch(number, own, rows.take, False)
         return
     for number, (own, offsets) in enumerate(node.locate(at)):
         if offsets is None:

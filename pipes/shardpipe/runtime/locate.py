@@ -57,7 +57,7 @@ class Routed(Task):
     def where(self, row: int) -> str:
         number = int(self.which[row])
         place = self.inputs[number].where(int(np.count_nonzero(self.which[:row] == number)))
-        return Where.within(place, self.node.labels[number])
+        return Where.within(place, label) if (label := self.node.labels[number]) else place
 
     def announce(self) -> None:
         for task in self.inputs.values():
@@ -125,16 +125,9 @@ def locate(node: Node, at: At, forgiving: SkipErrors | None = None) -> Task:
     if not count:
         return NOTHING
     if isinstance(node, Choice):
-        which, chosen = node.choose(at)
-        numbers, counts = (part.tolist() for part in np.unique(which, return_counts=True))
-        groups = zip(
-            numbers, torch.from_numpy(which.argsort(kind="stable")).split(counts), strict=True
-        )
-        routes = {
-            number: locate(node.inputs[number], chosen.select(rows), forgiving)
-            for number, rows in groups
-        }
-        return Routed(node, count, which, routes)
+        which, routes = node.routes(at)
+        tasks = {n: locate(node.inputs[n], own, forgiving) for n, (_, own) in routes.items()}
+        return Routed(node, count, which, tasks)
     if node.device:
         at = at.to(node.device)
     pulls = node.locate(at)
@@ -166,6 +159,10 @@ def row_keys(node: Node, at: At) -> Tensor:
     if not node.keeps_order:
         return torch.as_tensor(combine(at.epoch, node.salt, at.positions))
     keys = torch.empty_like(at.positions)
+    if isinstance(node, Choice):
+        for number, (rows, own) in node.routes(at)[1].items():
+            keys[rows] = row_keys(node.inputs[number], own)
+        return keys
     for source, (own, offsets) in zip(node.inputs, node.locate(at), strict=True):
         if offsets is None:
             return row_keys(source, own)

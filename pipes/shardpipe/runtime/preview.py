@@ -17,7 +17,7 @@ from shardpipe.runtime.task import Given, Outcome, Step
 from shardpipe.seeding import kept_generators
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.collate import Collate
-from shardpipe.stages.combine import Concat, Zip
+from shardpipe.stages.combine import Zip
 from shardpipe.stages.crops import Unread, source_of
 from shardpipe.stages.decode import Decode
 from shardpipe.stages.device import Move, Staging
@@ -91,7 +91,7 @@ class Preview:
             keys = torch.zeros(1, dtype=torch.int64)
             tasks = [Given(block, 1) for block in blocks]
             return Step(node, 1, tasks, [None] * len(tasks), None, keys).run()
-        if isinstance(node, Concat) or (blocks and type(node).apply is Node.apply):
+        if blocks and type(node).apply is Node.apply:
             return None if node.streams else Outcome(blocks[0])
         if not node.indexed or (blocks and any(map(_runs_user_code, node.walk()))):
             return None

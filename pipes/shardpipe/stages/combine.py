@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Ints, join, offsets_of
+from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.index.hashing import Key, extend, wrap
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, Work, shown, stage
+from shardpipe.node import ENDLESS, At, Blocks, Choice, Flow, Node, Pull, Size, Work, shown, stage
 from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.lanes import Lanes, blocks_of
 from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
 
 @stage
-class Concat(Node):
+class Concat(Choice):
     def __post_init__(self) -> None:
         if any(node.size == ENDLESS for node in self.inputs[:-1]):
             raise ValueError("concat never gets past an endless pipe; limit it with header()")
@@ -54,22 +54,10 @@ class Concat(Node):
         ]
         return Blocks(_end_to_end(offsets), max(part.nbytes for part in stored))
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def choose(self, at: At) -> tuple[Ints, At]:
         starts = offsets_of(np.array([node.size for node in self.inputs[:-1]], np.int64))
-        which = starts.searchsorted(at.positions.numpy(), "right") - 1
-        pulls = []
-        for number, start in enumerate(starts.tolist()):
-            mask = which == number
-            own = at.select(torch.from_numpy(mask))
-            pulls.append(Pull(own.moved(own.positions - start), offsets_of(mask)))
-        return pulls
-
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        block = join(blocks)
-        if len(block) in map(len, blocks):
-            return block
-        outputs = [np.flatnonzero(np.diff(o)) for o in work.offsets if o is not None]
-        return block.take(np.concatenate(outputs).argsort())
+        which = starts.searchsorted(positions := at.positions.numpy(), "right") - 1
+        return which, at.moved(torch.from_numpy(positions - starts[which]))
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         first, inner = mark or (0, None)
@@ -262,13 +250,12 @@ class _ResumedCycle(Concat):
         rounds = self._cycle.count
         return first + (whole and whole - (self.turn + 1) * whole // (rounds or ENDLESS))
 
-    def locate(self, at: At) -> Sequence[Pull]:
-        first, later = super().locate(at)
-        epoch = self._cycle.inner_epoch(first.at.epoch, self.turn)
-        return [
-            Pull(At(first.at.positions, epoch), first.offsets),
-            Pull(later.at.moved(later.at.positions + self._later), later.offsets),
-        ]
+    def routes(self, at: At) -> tuple[Ints, dict[int, tuple[Ints, At]]]:
+        which, routes = super().routes(at)
+        for later, (rows, own) in routes.items():
+            rest = At(own.positions, self._cycle.inner_epoch(own.epoch, self.turn))
+            routes[later] = rows, own.moved(own.positions + self._later) if later else rest
+        return which, routes
 
     @cached_property
     def behind(self) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardpipe.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.errors import Interrupted, add_context, each
-from shardpipe.node import At, Blocks, Node, Work, positions
+from shardpipe.node import At, Blocks, Choice, Node, Work, positions
 from shardpipe.pace import Pace
 from shardpipe.stages.columns import column
 from shardpipe.stages.combine import Concat, Cycle
@@ -125,13 +125,11 @@ class Lengths:
                 self._sources[key] = self._all(node)
             lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
             return lengths
-        pulls = node.locate(at)
-        if len(pulls) == 1:
-            return self.of(node.input, pulls[0].at, path)
+        if not isinstance(node, Choice):
+            return self.of(node.input, node.locate(at)[0].at, path)
         lengths = np.empty(len(at.positions), np.int64)
-        for number, (source, (own, offsets)) in enumerate(zip(node.inputs, pulls, strict=True)):
-            if len(own.positions):
-                lengths[np.diff(cast(Ints, offsets)) > 0] = self.of(source, own, (*path, number))
+        for number, (rows, own) in node.routes(at)[1].items():
+            lengths[rows] = self.of(node.inputs[number], own, (*path, number))
         return lengths
 
     def _all(self, source: Node) -> NDArray[Any]:
@@ -210,7 +208,11 @@ def _placed(error: Exception, source: Node, row: int) -> Exception:
 
 def place_of(node: Node, position: int) -> str:
     """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
+    at = At(torch.tensor([position]), 0)
     while node.inputs:
-        pulls = zip(node.inputs, node.locate(At(torch.tensor([position]), 0)), strict=True)
-        node, position = next((n, int(at.positions)) for n, (at, _) in pulls if len(at.positions))
-    return node.where(position)
+        if isinstance(node, Choice):
+            which, at = node.choose(at)
+            node = node.inputs[which[0]]
+        else:
+            node, at = node.input, node.locate(at)[0].at
+    return node.where(int(at.positions))
