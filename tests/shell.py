@@ -14,6 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+import torch
+
 import shardpipe.cli.dumping
 import shardpipe.cli.reports
 import shardpipe.readers.suffix  # noqa: F401 (these three once, and not in every fork)
@@ -40,6 +42,7 @@ def run(arguments, terminal=None):
     with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
 
         def child():
+            torch.set_num_threads(1)  # OpenMP crashes after a fork, if an earlier test has used it
             for number, file in (1, out), (2, err):
                 os.dup2(device if number == terminal else file.fileno(), number)
             sys.stdout, sys.stderr = os.fdopen(1, "w"), os.fdopen(2, "w")
