@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from itertools import islice, repeat
@@ -75,7 +75,7 @@ def _scan(file: File, *, skip_blanks: bool) -> Scanned:
     )
 
 
-def _data(records: Records) -> list[bytes]:
+def _data(records: Records) -> Iterable[bytes]:
     """Short lines that follow one another are copied together, and split."""
     starts, stops = records.starts + records.shifts, records.stops + records.shifts
     gaps, first, last = starts[1:] - stops[:-1], starts[0], stops[-1]
@@ -85,7 +85,7 @@ def _data(records: Records) -> list[bytes]:
             lines = records.buffers[0][first:last].split(end)
             if len(lines) == len(records):
                 return lines
-    return records.data()
+    return records.lazily()
 
 
 @stage
@@ -106,7 +106,7 @@ class ReadText(_Lines):
 
     def parse(self, records: Records) -> Block:
         try:
-            return Columns({"text": Objects(each(bytes.decode, _data(records)))})
+            return Columns({"text": Objects(each(bytes.decode, list(_data(records))))})
         except Interrupted as stop:
             stop.cause.add_note("  the file must be UTF-8")
             raise Interrupted(Columns({"text": stop.done}), stop.cause) from None
@@ -128,6 +128,10 @@ class ReadJsonl(_Lines):
                     )
         return found
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**19  # parsed rows are visited again, and should still be in the core's cache
+
     def checked(self) -> ReadJsonl:
         """A row may lack a column, but a name that no early row has is taken for a slip."""
         if self.columns and self.size:
@@ -142,12 +146,12 @@ class ReadJsonl(_Lines):
         return self
 
     def parse(self, records: Records) -> Block:
-        lines, names = _data(records), self.columns
+        names = self.columns
         try:
-            rows = list(map(_decoder(names), lines))  # no Python runs for a row
+            rows = list(map(_decoder(names), _data(records)))
         except (ValueError, RecursionError):
             try:
-                rows = each(partial(_value, names=names), lines)
+                rows = each(partial(_value, names=names), records.data())
             except Interrupted as stop:
                 raise Interrupted(self._block(stop.done.rows()), stop.cause) from None
         return self._block(rows)

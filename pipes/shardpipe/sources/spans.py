@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -47,18 +47,26 @@ class Records:
         """The bytes of each."""
         return self.parts(slice(None), self.starts, self.stops)
 
+    def lazily(self) -> Iterator[bytes]:
+        """The same one at a time, so that each is still in the cache when it is parsed."""
+        buffers, lows, highs = self._located(slice(None), self.starts, self.stops)
+        return (buffer[low:high] for buffer, low, high in zip(buffers, lows, highs, strict=True))
+
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
         """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
+        buffers, lows, highs = self._located(owners, starts, stops)
+        return [buffer[low:high] for buffer, low, high in zip(buffers, lows, highs, strict=True)]
+
+    def _located(
+        self, owners: Ints | slice, starts: Ints, stops: Ints
+    ) -> tuple[Iterator[Buffer], list[int], list[int]]:
         shifts = self.shifts[owners]
-        shape, starts, stops = starts.shape, (starts + shifts).ravel(), (stops + shifts).ravel()
-        lows, highs = starts.tolist(), stops.tolist()
+        lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
         if self.mapped:
-            self.mapped.approach(starts, stops)
-        if len(self.buffers) == 1:
-            buffer = self.buffers[0]
-            return [buffer[low:high] for low, high in zip(lows, highs, strict=True)]
-        buffers, which = self.buffers, np.broadcast_to(self.which[owners], shape).ravel().tolist()
-        return [buffers[i][low:high] for i, low, high in zip(which, lows, highs, strict=True)]
+            self.mapped.approach(lows, highs)
+            return repeat(self.buffers[0], len(lows)), lows.tolist(), highs.tolist()
+        which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
+        return map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist()
 
 
 class Spans:
