@@ -258,7 +258,7 @@ class Node:
 
     @property
     def slice_bytes(self) -> int:
-        """The slice size that it wants, if that is more than suits a CPU's cache."""
+        """The slice size that it wants, or 0 for the usual. The largest wish in a plan wins."""
         return 0
 
     def prepare(self) -> None:

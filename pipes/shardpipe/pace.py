@@ -14,7 +14,7 @@ class Pace:
     """
 
     def __init__(self, most: int, burst: int | None = BURST_ROWS, nbytes: int = 0) -> None:
-        self._bytes = max(nbytes, _BYTES)
+        self._bytes = nbytes or _BYTES
         self.size, self._most, self._burst, self._made = 1, most, burst, 0
         self.measured = False
 

@@ -24,6 +24,7 @@ from shardpipe.stages.decode import Decode
 from shardpipe.stages.device import Move
 from shardpipe.stages.order import Slice
 from shardpipe.stages.rows import Map
+from shardpipe.stages.legs import Legs, Tap
 from shardpipe.stages.running import Prefetch
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ def profile(session: Session, steps: int | None) -> Profile:
     times = {node: timers.attach(node) for node in dict.fromkeys(whole.walk())}
     made, seconds = _timed(run, steps)
     rest = max(seconds - sum(own.seconds for own in times.values()), 0)
-    times = {node: own for node, own in times.items() if not isinstance(node, Prefetch)}
+    times = {n: own for n, own in times.items() if not isinstance(n, Prefetch | Legs | Tap)}
     stages = [*times.values(), StageTime(DELIVERY, "", rest, made)]
 
     pooled = {
