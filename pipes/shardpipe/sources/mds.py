@@ -6,8 +6,8 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipe.block import Block, Columns, Objects
+from shardpipe.block import Block, Columns, Ints, Objects
 from shardpipe.errors import Interrupted, add_context, each
 from shardpipe.media import ImageFile, RawPixels
 from shardpipe.node import stage
@@ -42,17 +42,30 @@ class Shard:
     encodings: Mapping[str, str]  # by column, in the order stored
     sizes: tuple[int | None, ...]  # None where each sample states it
 
-    def fields(self, sample: bytes) -> dict[str, bytes]:
-        count = self.sizes.count(None)
-        stated = iter(struct.unpack_from(f"<{count}I", sample.ljust(4 * count, b"\xff")))
-        sizes = [next(stated) if size is None else size for size in self.sizes]
-        return dict(zip(self.encodings, _pieces(sample, 4 * count, sizes), strict=True))
+
+class _Tables(NamedTuple):
+    """The same for all shards at once. They may order their columns differently."""
+
+    sizes: Ints  # (shards, columns): -1 where stated, and 0 past a shard's last column
+    places: dict[str, Ints]  # (shards,)
+
+    @staticmethod
+    def of(shards: Sequence[Shard], names: Iterable[str]) -> _Tables:
+        sizes = np.zeros((len(shards), max(len(shard.sizes) for shard in shards)), np.int64)
+        for row, shard in zip(sizes, shards, strict=True):
+            row[: len(shard.sizes)] = [-1 if size is None else size for size in shard.sizes]
+        orders = [list(shard.encodings) for shard in shards]
+        return _Tables(sizes, {n: np.array([order.index(n) for order in orders]) for n in names})
+
+
+def _damaged(size: int, claim: int) -> ValueError:
+    return ValueError(f"the sample is damaged: {size} bytes claim to be {claim}")
 
 
 def _pieces(data: bytes, start: int, sizes: Iterable[int]) -> list[bytes]:
     bounds = list(accumulate(sizes, initial=start))
     if bounds[-1] != len(data):
-        raise ValueError(f"the sample is damaged: {len(data)} bytes claim to be {bounds[-1]}")
+        raise _damaged(len(data), bounds[-1])
     return [data[low:high] for low, high in pairwise(bounds)]
 
 
@@ -62,11 +75,16 @@ class _Encoding(NamedTuple):
     decode: Callable[[bytes], Any]
     fixed: np.dtype[Any] | None = None
 
-    def block(self, values: list[Any]) -> Block:
+    def block(self, fields: list[bytes]) -> Block:
         if self.fixed is None:
-            return Objects(values)
-        data = bytearray().join(values)
-        return block_of(np.ndarray((len(values), *self.fixed.shape), self.fixed.base, data))
+            return Objects(each(self.decode, fields))
+        if set(map(len, fields)) - {self.fixed.itemsize}:
+            try:
+                each(self.decode, fields)
+            except Interrupted as stop:
+                raise Interrupted(self.block(stop.done.rows()), stop.cause) from None
+        data = bytearray().join(fields)
+        return block_of(np.ndarray((len(fields), *self.fixed.shape), self.fixed.base, data))
 
 
 def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
@@ -118,32 +136,39 @@ def _encoding(name: str) -> _Encoding | None:
 @stage
 class ReadMds(ReadSpans):
     shards: tuple[Shard, ...] = ()
+    tables: _Tables = field(kw_only=True)
 
     reader, kind = "read_mds", "mds 1"
 
     def parse(self, records: Records) -> Block:
-        names = self.columns or ()
-        encodings: dict[str, Any] = {n: _encoding(self.shards[0].encodings[n]) for n in names}
+        bounds, count, cause = self._bounds(records), len(records), None
+        if (unfit := bounds[:, -1] != records.stops).any():
+            count = int(unfit.argmax())
+            start = records.starts[count]
+            cause = _damaged(records.stops[count] - start, bounds[count, -1] - start)
+        columns = {}
+        for name in self.columns or ():
+            rows, own = np.arange(count), self.tables.places[name][records.numbers[:count]]
+            fields = records.parts(rows, bounds[rows, own], bounds[rows, own + 1])
+            encoding = _encoding(self.shards[0].encodings[name])
+            assert encoding
+            try:
+                columns[name] = encoding.block(fields)
+            except Interrupted as stop:
+                columns[name], count = stop.done, len(stop.done)
+                cause = ValueError(f"column {name!r} is damaged: {stop.cause!r}")
+        if cause:
+            raise Interrupted(Columns(columns).cut(0, count), cause)
+        return Columns(columns)
 
-        def values(sample: bytes, number: int) -> list[Any]:
-            fields, row = self.shards[number].fields(sample), []
-            for name, encoding in encodings.items():
-                try:
-                    row.append(encoding.decode(fields[name]))
-                except (ValueError, LookupError, ArithmeticError, struct.error) as error:
-                    raise ValueError(f"column {name!r} is damaged: {error!r}") from None
-            return row
-
-        def block(rows: list[list[Any]]) -> Block:
-            return Columns(
-                {n: encodings[n].block([row[i] for row in rows]) for i, n in enumerate(names)}
-            )
-
-        try:
-            return block(each(values, records.data(), records.numbers.tolist()))
-        except Interrupted as stop:
-            stop.done = block(stop.done.rows())
-            raise
+    def _bounds(self, records: Records) -> Ints:
+        """(samples, columns + 1): where each field starts, and where the last claims to end."""
+        sizes = self.tables.sizes[records.numbers]
+        widths = 4 * (stated := sizes < 0).sum(1)
+        firsts = records.starts + widths
+        heads = records.parts(slice(None), records.starts, np.minimum(firsts, records.stops))
+        sizes[stated] = np.frombuffer(b"".join(map(bytes.ljust, heads, widths.tolist())), "<u4")
+        return np.column_stack([firsts, sizes]).cumsum(1)
 
 
 def _scan(shards: Mapping[str, Shard], file: File) -> Scanned:
@@ -184,6 +209,8 @@ def _shard(index: File, facts: Mapping[str, Any]) -> Shard:
         raise ValueError(f"{file.path} has {facts['compression']} compression; decompress it")
     encodings = dict(zip(facts["column_names"], facts["column_encodings"], strict=True))
     hashes, sizes = raw.get("hashes") or {}, tuple(facts["column_sizes"])
+    if len(sizes) != len(encodings) or not all(n is None or 0 <= n < 2**32 for n in sizes):
+        raise ValueError(f"the column sizes {list(sizes)} do not fit {list(encodings)}")
     return Shard(file, facts["samples"], raw["bytes"], hashes, encodings, sizes)
 
 
@@ -241,4 +268,4 @@ def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) ->
             )
     scan = partial(_scan, {shard.file.path: shard for shard in shards})
     spans = Spans(indexed([shard.file for shard in shards], ReadMds.kind, scan))
-    return ReadMds((), spans, names, tuple(shards))
+    return ReadMds((), spans, names, tuple(shards), tables=_Tables.of(shards, names))

@@ -30,6 +30,7 @@ _AS_THEY_ARE: frozenset[type] = frozenset({str, int, bool, NoneType})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SIMPLE_NAME = re.compile(r"[ !#-\[\]-~]+")  # msgspec refuses a field name that needs escapes
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
+_LISTED_BYTES = 2**15  # of a column at a time; more nested lists would set off the collector
 
 
 def plain(value: Any, ready: frozenset[type] = _AS_THEY_ARE) -> Any:
@@ -50,6 +51,8 @@ def plain(value: Any, ready: frozenset[type] = _AS_THEY_ARE) -> Any:
         return plain(value.unbind(), ready)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "mMg":
         return value.astype(str).tolist()
+    if isinstance(value, Tensor) and _is_finite(value):
+        return value.tolist()
     if isinstance(value, Tensor | np.ndarray | np.generic):
         return plain(value.tolist(), ready)
     if isinstance(value, bytes | bytearray | memoryview):
@@ -63,6 +66,10 @@ def plain(value: Any, ready: frozenset[type] = _AS_THEY_ARE) -> Any:
     if isinstance(value, os.PathLike):
         return plain(os.fspath(value), ready)
     raise TypeError(f"JSON cannot hold a {type(value).__name__}; convert it with map()")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and bool(np.isfinite(numbers(tensor)).all())
 
 
 def _raw(value: float | str) -> msgspec.Raw:
@@ -93,6 +100,13 @@ def to_json(value: Any) -> bytes:
 
 def to_lines(block: Block) -> bytes:
     """`to_json` of each row and a line end, made a column at a time."""
+    columns = len(block.columns) if isinstance(block, Columns) else 1
+    size = max(len(block) * columns * _LISTED_BYTES // max(block.nbytes(), 1), 1)
+    starts = range(0, len(block), size)
+    return b"".join(_lines(block.cut(start, min(start + size, len(block)))) for start in starts)
+
+
+def _lines(block: Block) -> bytes:
     with suppress(UnicodeEncodeError):
         return _ENCODER.encode_lines(_values(block))
     return b"".join(to_json(row) + b"\n" for row in block.rows())
@@ -100,9 +114,8 @@ def to_lines(block: Block) -> bytes:
 
 def _values(block: Block) -> list[Any]:
     match block:
-        case Dense() if not block.tensor.is_complex():
-            if np.isfinite(array := numbers(block.tensor)).all():
-                return array.tolist()  # type: ignore[no-any-return]
+        case Dense() if _is_finite(block.tensor):
+            return numbers(block.tensor).tolist()  # type: ignore[no-any-return]
         case Columns() if block.kind is dict and (record := _record(tuple(block.columns))):
             return list(map(record, *map(_values, block.columns.values())))
         case Ragged() if not block.stacked or isinstance(block.values, Dense):

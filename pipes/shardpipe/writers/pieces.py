@@ -32,7 +32,7 @@ from shardpipe.writers.arrow_columns import TEXTS, lists, to_arrow
 
 _MOST_PARTS = 16
 _PANDAS = "Timestamp", "Timedelta"
-_KINDS = {"dict": dict, "tuple": tuple, "list": list}
+KINDS = {"dict": dict, "tuple": tuple, "list": list}
 
 
 class Piece(NamedTuple):
@@ -45,20 +45,15 @@ def encoded(block: Block) -> Piece:
     return Piece(array, json.dumps(form))
 
 
-def decoded(piece: Piece) -> Block:
-    """It shares no memory with the piece."""
-    return _decoded(piece.array, json.loads(piece.form))
-
-
 def write_piece(handle: BinaryIO, piece: Piece) -> None:
     schema = pa.schema({"rows": piece.array.type}, {"form": piece.form})
     with pa.ipc.new_stream(handle, schema) as writer:
         writer.write_batch(pa.record_batch([piece.array], schema=schema))
 
 
-def read_pieces(path: pathlib.Path) -> Iterator[Piece]:
-    """Views of the mapped file, which hold no descriptor."""
-    with pa.memory_map(str(path)) as source:
+def read_pieces(data: pa.Buffer) -> Iterator[Piece]:
+    """Views of `data`."""
+    with pa.BufferReader(data) as source:
         while source.tell() < source.size():
             reader = pa.ipc.open_stream(source)
             (batch,) = reader
@@ -102,24 +97,25 @@ def _struct(arrays: Sequence[pa.Array]) -> pa.Array:
     return pa.StructArray.from_arrays(arrays, list(map(str, range(len(arrays)))))
 
 
-def _decoded(array: pa.Array, form: Any) -> Block:
+def decoded(array: pa.Array, form: Any) -> Block:
+    """It shares no memory with the array. `form` is a piece's, parsed."""
     match form:
         case ["dense", dtype, shape]:
             width = array.type.byte_width
             data = memoryview(array.buffers()[1] or b"")[array.offset * width :]
             return Dense(_tensor(dtype, [len(array), *shape], data[: len(array) * width]))
         case ["columns", kind, names, forms]:
-            columns = map(_decoded, array.flatten(), forms)
-            return Columns(dict(zip(names, columns, strict=True)), _KINDS[kind])
+            columns = map(decoded, array.flatten(), forms)
+            return Columns(dict(zip(names, columns, strict=True)), KINDS[kind])
         case ["ragged", stacked, inner]:
-            values = _decoded(array.flatten(), inner)
+            values = decoded(array.flatten(), inner)
             return Ragged(values, offsets_of(list_lengths(array)), stacked)
         case ["nullable", inner]:
             values, valid = array.flatten()
-            return nullable(_decoded(values, inner), valid.to_numpy(zero_copy_only=False))
+            return nullable(decoded(values, inner), valid.to_numpy(zero_copy_only=False))
         case ["mixed", forms]:
             *own, which = array.flatten()
-            parts = list(map(_decoded, (part.flatten() for part in own), forms))
+            parts = list(map(decoded, (part.flatten() for part in own), forms))
             return interleaved(parts, which.to_numpy())
         case ["plain", _]:
             return to_block(array)
