@@ -151,7 +151,7 @@ class ReadTar(ReadSpans):
 def _shared(by_file: Ints, records: Records) -> int:
     """The value that the files of all these records have, or else 0."""
     values = by_file[records.numbers].tolist()
-    return values[0] if values.count(values[0]) == len(values) else 0  # type: ignore[no-any-return]
+    return values[0] if values.count(values[0]) == len(values) else 0
 
 
 def _text(name: bytes) -> str:

@@ -127,8 +127,9 @@ class Decode(RowStage):
         except Exception:
             if len(block) == 1:
                 raise
-        rows = [block.cut(i, i + 1) for i in range(len(block))]  # to find the first bad one
-        done, error = self._crew.attempt(partial(self._block, name=""), rows)
+        done, error = self._crew.attempt(  # again, row by row, to find the first bad one
+            lambda i: self._block(block.cut(i, i + 1), ""), range(len(block))
+        )
         if error:
             raise Interrupted(join(done), error)
         return join(done)
@@ -174,9 +175,8 @@ class Decode(RowStage):
                 return self._images(values)
             if not any(images):  # threads would only take turns
                 return Objects(list(map(self._value, values, names)))
-        return Objects(
-            self._crew.map(lambda i: self._value(values[i], names[i]), range(len(values)))
-        )
+        rows = range(len(values))
+        return Objects(self._crew.map(lambda i: self._value(values[i], names[i]), rows))
 
     def _images(self, values: list[bytes]) -> Block:
         """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
