@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import compress, islice
 from typing import Any, NamedTuple, Protocol, Self, final, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe import buffers
-from shardpipe.block import Block, Ints, offsets_of
+from shardpipe.block import Block, Ints, offsets_of, part_order
 from shardpipe.node import Node
 
 # Runs at a time. They stay in the cache, and too few views are alive to start the collector.
@@ -41,21 +41,19 @@ class Views(Block):
 
     @staticmethod
     def over(values: NDArray[Any], offsets: Ints) -> Views:
-        counts = np.diff(offsets)
-        return Views([Store.of(values)], np.zeros_like(counts), offsets[:-1], counts)
+        counts = offsets[1:] - offsets[:-1]
+        return Views([Store.of(values)], np.zeros(len(counts), np.int64), offsets[:-1], counts)
 
     @staticmethod
     def of(arrays: Sequence[NDArray[Any]]) -> Views:
         """A copy of these, with a store for each dtype."""
-        kinds: dict[np.dtype[Any], int] = {}
-        which = np.array([kinds.setdefault(array.dtype, len(kinds)) for array in arrays], np.int64)
         counts = np.fromiter(map(len, arrays), np.int64, len(arrays))
-        stores, starts = [], np.empty_like(counts)
-        for number in kinds.values():
-            rows = np.flatnonzero(which == number)
-            stores.append(Store.of(np.concatenate([arrays[row] for row in rows.tolist()])))
-            starts[rows] = offsets_of(counts[rows])[:-1]
-        return Views(stores, which, starts, counts)
+        if len(kinds := list({array.dtype for array in arrays})) == 1:
+            return Views.over(np.concatenate(arrays), offsets_of(counts))
+        which = np.array([kinds.index(array.dtype) for array in arrays], np.int64)
+        groups = (np.flatnonzero(which == kind).tolist() for kind in range(len(kinds)))
+        parts = [Views.of([arrays[row] for row in rows]) for rows in groups]
+        return Views.joined(parts).take(part_order(which)) if parts else Views([], *[counts] * 3)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Views.of, (self.rows(),)
@@ -69,22 +67,22 @@ class Views(Block):
         return [arrays[i][start : start + count] for i, start, count in runs]
 
     def cut(self, start: int, stop: int) -> Views:
-        return self.take(np.arange(start, stop))
+        return self.take(slice(start, stop))
 
-    def take(self, index: Ints) -> Views:
+    def take(self, index: Ints | slice) -> Views:
         return Views(self.stores, self.which[index], self.starts[index], self.counts[index])
 
     def nbytes(self) -> int:
         return 3 * self.which.nbytes
 
     @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Block:
+    def joined(cls, blocks: Sequence[Self]) -> Views:
         stores: list[Store] = []
         which = []
         for block in blocks:  # a stream joins what is left again and again, so unused ones must go
-            used, own = np.unique(block.which, return_inverse=True)
-            which.append(own + len(stores))
-            stores += map(block.stores.__getitem__, used.tolist())
+            used = np.bincount(block.which) > 0
+            which.append(used.cumsum()[block.which] + (len(stores) - 1))
+            stores += compress(block.stores, used.tolist())
         starts, counts = [block.starts for block in blocks], [block.counts for block in blocks]
         return Views(stores, *map(np.concatenate, (which, starts, counts)))
 
@@ -92,7 +90,7 @@ class Views(Block):
         """As `row[start : start + count]` of each."""
         starts = np.minimum(starts, self.counts)
         counts = np.minimum(counts, self.counts - starts)
-        return replace(self, starts=self.starts + starts, counts=counts)
+        return Views(self.stores, self.which, self.starts + starts, counts)
 
     def dtypes(self) -> set[np.dtype[Any]]:
         if len(found := {store.dtype for store in self.stores}) == 1:

@@ -46,7 +46,7 @@ def decoded(monkeypatch, cache_folder):
     monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
     monkeypatch.setattr(decoding, "_AHEAD_PIECES", 2)
     monkeypatch.setattr(gathering, "_RUN_BYTES", 2**13)
-    monkeypatch.setattr(flow, "_LOCATED_ROWS", 256)
+    monkeypatch.setattr(flow, "_located_rows", lambda nodes: 256)
     return count
 
 
@@ -92,7 +92,7 @@ def test_one_pass_decodes_each_block_once(path, decoded, monkeypatch, run, piece
 
 
 def test_a_random_order_is_served_from_the_disk(path, decoded, monkeypatch, cache_folder):
-    monkeypatch.setattr(flow, "_LOCATED_ROWS", 20)
+    monkeypatch.setattr(flow, "_located_rows", lambda nodes: 20)
     order = torch.randperm(TOTAL)[:1000]
     assert ids(sp.read_parquet(path).reindex(order)) == order.tolist()
     assert decoded.value <= 3 * TOTAL and any((cache_folder / "blocks").iterdir())
@@ -113,11 +113,19 @@ def test_few_blocks_are_held(path, decoded, monkeypatch, lanes, budget):
     assert 4 <= max(held) <= 16
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_plain_and_shuffled_passes_take_turns(path, workers):
+    pipe = sp.read_parquet(path)
+    for _ in range(2):  # their decoded blocks differ in form, in memory and in the cache folder
+        assert ids(pipe, workers) == list(range(TOTAL))
+        assert sorted(ids(pipe.shuffle(), workers)) == list(range(TOTAL))
+
+
 def test_leaving_a_pass_leaves_no_thread(path):
     before = set(threading.enumerate())
     pipe = sp.read_parquet(path).shuffle()
     first = next(rows := iter(pipe))
-    assert set(threading.enumerate()) > before
+    assert set(threading.enumerate()) - before
     pipe.set_epoch(0)
     assert next(iter(pickle.loads(pickle.dumps(pipe)))) == first
     del rows

@@ -10,6 +10,7 @@ import pytest
 
 import shardpipe as sp
 from reference import assert_resumes
+from shardpipe.sources import decoding
 from shardpipe.sources.parquet import Parquet
 
 
@@ -73,6 +74,71 @@ def test_a_rank_decodes_little_more_than_its_own_blocks(tmp_path, decoded):
     assert not decoded  # the footers are enough
     list(pipe.sharding_filter(rank=3, world_size=8, uneven="allow"))
     assert 256 / 8 <= len(decoded) <= 1.25 * 256 / 8
+
+
+def test_eight_ranks_of_a_mix_decode_little_more_than_they_use(tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
+    packs = parquet(tmp_path, lists(5120), 20).shuffle().pack(64)
+    other = sp.from_sequence([[0] * 64]).pack(64)
+    assert list(packs)  # measures the documents
+    decoded.clear()
+    mixed = sp.mix([packs, other], [3, 1]).header(len(packs) * 4 // 3 // 64 * 64 - 256)
+    ranks = [mixed.sharding_filter(rank=rank, world_size=8) for rank in range(8)]
+    used = sum(len(tokens(rank)) for rank in ranks) / (64 * len(packs))
+    assert 256 * used <= len(decoded) <= 1.25 * 256 * used
+
+
+def test_a_first_pass_measures_the_blocks_that_it_decodes_anyway(tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
+    assert list(parquet(tmp_path, lists(5120), 20).shuffle(lanes=4).pack(64))
+    assert 256 <= len(decoded) <= 1.2 * 256  # only those that it starts with are decoded twice
+
+
+def listed(packs):
+    return [{name: (own.dtype, own.tolist()) for name, own in pack.items()} for pack in packs]
+
+
+COLUMNS = {
+    "narrow": lambda rows: pa.array(rows, pa.list_(pa.uint16())),
+    "nulls": lambda rows: pa.array([row if len(row) % 3 else None for row in rows]),
+    "fixed": lambda rows: pa.array([np.resize(row, 5) for row in rows], pa.list_(pa.int32(), 5)),
+    "bools": lambda rows: pa.array([row % 3 == 0 for row in rows]),
+    "floats": lambda rows: pa.array([row / np.float32(4) for row in rows]),
+}
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_tokens_from_their_stored_place_make_the_same_packs(tmp_path, suffix, kind):
+    column = COLUMNS[kind](lists(90))
+    table = pa.table({"text": ["left out"] * 90, "labels": column, "input_ids": column})
+    if suffix == "parquet":
+        pq.write_table(table, tmp_path / "a.parquet", 16)
+    else:
+        with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+            writer.write_table(table, 16)
+    source = sp.read(tmp_path / f"a.{suffix}")
+    both = source[3:].concat(sp.from_sequence([{"input_ids": [1], "labels": [1]}]))
+    shard = source.shuffle().sharding_filter(rank=1, world_size=2, uneven="allow")
+    pooled = source[::2].prefetch(processes=1, start_method="fork")
+    options = {"columns": ("input_ids", "labels"), "pad": {"labels": 0}, "shift": kind != "bools"}
+    for rows in source, both, shard, pooled:
+        copied = sp.from_iterable(list(rows))
+        assert listed(rows.pack(64, **options)) == listed(copied.pack(64, **options))
+
+
+def test_a_null_among_stored_tokens_fails_in_its_turn(tmp_path):
+    packs = iter(parquet(tmp_path, [[1, 2], [3, 4], [5, None], [7, 8]], 4).pack(2))
+    assert tokens([next(packs), next(packs)]).tolist() == [1, 2, 3, 4]
+    with pytest.raises(TypeError, match=r"(?s)flat list of numbers.*a\.parquet, row 2"):
+        next(packs)
+
+
+def test_packing_leaves_the_rows_of_its_source_as_they_were(tmp_path):
+    source = parquet(tmp_path, documents := lists(40), 8)
+    assert list(source.pack(64)) and list(source.shuffle().pack(64))
+    found = [(row["id"], row["input_ids"].tolist()) for row in source]
+    assert found == [(i, document.tolist()) for i, document in enumerate(documents)]
 
 
 @pytest.mark.parametrize("hole", [None, [1, None]])

@@ -79,7 +79,9 @@ def common_schema(
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    batch = batch.select(schema.names)
+    # Most calls into Arrow let go of the GIL, and then have to wait for it.
+    if batch.schema.names != schema.names:
+        batch = batch.select(schema.names)
     return batch if batch.schema.equals(schema) else batch.cast(schema)
 
 
@@ -271,6 +273,8 @@ class Packing:
 
     def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The other columns, then a spare one for each list, then the numbers."""
+        if not (self._lists or self._packed):
+            return batch
         columns, spares = batch.select(self._others).columns, []
         for i, name in enumerate(self._others):
             if name in self._lists:

@@ -137,7 +137,7 @@ class Tables(ABC):
                 whole = pa.concat_batches(waiting) if len(waiting) > 1 else waiting[0]
                 count, left = count - size, left - size
                 waiting = [whole.slice(size)] if count else []
-                yield self.packing.pack(whole.slice(0, size))
+                yield self.packing.pack(whole.slice(0, size) if len(whole) > size else whole)
         if left:
             raise OSError(f"{self.file_of(block).path} lacks {left} rows; is it being written?")
 

@@ -96,7 +96,7 @@ class Decoder:
         tables.decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
-            data = cache.shared(f"table 2 {tables.form} {block}", partial(self._write, block))
+            data = cache.shared(f"table 3 {tables.form} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
@@ -106,6 +106,8 @@ class Decoder:
             if piece + 1 < stop:
                 cursors[block] = piece + 1, cursor
         recent.put(key, found := Piece(batch), mapped)
+        if tables.lends:
+            _ = found.lists  # here, on a thread, and not when the rows are due
         return found
 
     def _write(self, block: int, target: BinaryIO) -> None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardpipe.block import Ints, offsets_of, spans
 from shardpipe.sources.decoding import Decoder, Schedule, shut_down
 
-_RUN_BYTES = 2**22
+_RUN_BYTES = 2**23
 _RUNS_AHEAD = 3
 
 

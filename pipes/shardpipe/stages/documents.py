@@ -71,7 +71,7 @@ class Documents(Node):
         return Columns({k: Views.of([row[i] for row in rows]) for i, k in enumerate(self.columns)})
 
     def _arrays(self, row: Any) -> list[Tokens]:
-        if not isinstance(row, Mapping):
+        if type(row) is not dict and not isinstance(row, Mapping):
             if len(self.columns) > 1:
                 raise TypeError(f"pack needs dicts with {self.columns}, got {row!r:.80}")
             row = {self.columns[0]: row}
@@ -131,11 +131,11 @@ def too_long(tokens: int, length: int) -> str:
 
 
 def _tokens(name: str, value: Any) -> Tokens:
-    if isinstance(value, Tensor):
-        value = value.numpy(force=True)
     if type(value) is list and value and type(value[0]) is int:
         with suppress(TypeError, struct.error):  # a tokenizer's ids, several times as fast
-            return np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
+            return np.frombuffer(struct.Struct(f"{len(value)}q").pack(*value), np.int64)
+    if isinstance(value, Tensor):
+        value = value.numpy(force=True)
     array = np.asarray(() if value is None else value)
     if array.ndim != 1 or array.dtype.kind not in "biuf":
         raise TypeError(f"pack needs a flat list of numbers in {name!r}, got {value!r:.80}")
@@ -208,28 +208,29 @@ class Form:
             return join([self.fill(pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
 
         counts, shape = token_counts(pieces), (len(offsets) - 1, self.length)
-        numbers = np.arange(1, len(counts) + 1) - np.repeat(offsets[:-1], np.diff(offsets))
-        gaps = self.length - np.diff(offsets_of(counts)[offsets])
-        short = np.flatnonzero(gaps)
-        places, gaps = offsets[1:][short], gaps[short]
-        padding = spans((short + 1) * self.length - gaps, offsets_of(gaps))
-        if len(short):  # a gap is a segment too
+        numbers = np.arange(1, len(counts) + 1) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
+        borders, padding = offsets_of(counts), counts[:0]
+        if borders[-1] < shape[0] * self.length:  # a gap is a segment too
+            gaps = self.length - np.diff(borders[offsets])
+            short = np.flatnonzero(gaps)
+            places, gaps = offsets[1:][short], gaps[short]
+            padding = spans((short + 1) * self.length - gaps, offsets_of(gaps))
             numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
-        borders = offsets_of(counts)
+            borders = offsets_of(counts)
 
         flat = {}
         for name, pad in self.pads.items():
             own, dtype = columns[name], _dtype(name, dtypes[name], pad)
             if len(dtypes[name]) > 1:
                 own = Views.of([row.astype(dtype) for row in own.rows()])
-            flat[name] = (own.with_gaps(places, gaps) if len(short) else own).laid(dtype)
+            flat[name] = (own.with_gaps(places, gaps) if len(padding) else own).laid(dtype)
             flat[name][padding] = np.array(pad).astype(dtype)
         narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
-        firsts = np.repeat((borders[:-1] % self.length).astype(narrow), counts).reshape(shape)
+        firsts = (borders[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
         np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
         flat["position_ids"] = _widened(firsts.ravel())
         flat["position_ids"][padding] = 0
-        flat["segment_ids"] = _widened(np.repeat(numbers.astype(narrow), counts))
+        flat["segment_ids"] = _widened(numbers.astype(narrow).repeat(counts))
         if self.shift:
             tokens = flat["labels" if "labels" in flat else next(iter(flat))]
             labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
