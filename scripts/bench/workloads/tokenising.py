@@ -1,41 +1,54 @@
-"""Shuffled JSON Lines text, tokenised online and packed, beside the tokenizer alone."""
+"""Shuffled JSON Lines text, tokenised online and packed, beside the tokenizer alone.
 
-import itertools
+Both are timed over whole passes of the same documents. Packs come in bursts, and a clock that
+stopped between two batches would count a burst's work without its outputs.
+"""
+
+from collections.abc import Iterable, Sized
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require
+from bench.harness import Batches, Contender, race, require
 from bench.report import Result
 from bench.workloads import jsonl
 
-LENGTH, BATCH, ROWS = 2048, 4, 20_000
+LENGTH, BATCH, ROWS = 2048, 4, 2000
 
 
-def ours(tokenizer: Tokenizer, files: list[str]) -> Batches:
+def packs(tokenizer: Tokenizer, files: list[str]) -> Iterable[Sized]:
     rows = sp.read_jsonl(files).shuffle().map(lambda text: tokenizer.encode(text).ids, "text")
-    for batch in epochs(rows.pack(LENGTH, ["text"]).batch(BATCH).collate()):
+    for batch in rows.pack(LENGTH, ["text"]).batch(BATCH).collate():
         yield batch["text"].flatten()
 
 
-def alone(tokenizer: Tokenizer, texts: list[str]) -> Batches:
-    for text in itertools.cycle(texts):
-        yield tokenizer.encode(text).ids
+def alone(tokenizer: Tokenizer, texts: list[str]) -> Iterable[Sized]:
+    return (tokenizer.encode(text).ids for text in texts)
 
 
-def check(tokenizer: Tokenizer, texts: list[str], batches: Batches) -> None:
-    start = tokenizer.decode(list(map(int, next(batches)[:8]))).rstrip("\ufffd")
-    require(start and any(text.startswith(start[: len(text)]) for text in texts), "the text")
+def passes(one: partial[Iterable[Sized]]) -> Batches:
+    yield one()  # untimed, and run only by the check
+    while True:
+        yield range(sum(map(len, one())))
+
+
+def check(expected: np.ndarray, batches: Batches) -> None:
+    counts = np.bincount(np.concatenate(list(next(batches))))
+    require(np.array_equal(counts[1:], expected[1:]), "every token once")
+    require(0 <= counts[0] - expected[0] < LENGTH, "padding in the last pack alone")
 
 
 def run(folder: Path) -> list[Result]:
     tokenizer, texts = Tokenizer.from_pretrained("openai-community/gpt2"), jsonl.documents()
+    ours = partial(packs, tokenizer, jsonl.write(folder, texts, ROWS))
+    peer = partial(alone, tokenizer, texts[:ROWS])
     return race(
-        [Contender("shardpipe", partial(ours, tokenizer, jsonl.write(folder, texts, ROWS)))],
-        [Contender("the gpt2 tokenizer alone", partial(alone, tokenizer, texts))],
-        check=partial(check, tokenizer, texts),
+        [Contender("shardpipe", partial(passes, ours))],
+        [Contender("the gpt2 tokenizer alone", partial(passes, peer))],
+        check=partial(check, np.bincount(np.concatenate(list(peer())))),
         target=0.9,
         unit="tokens",
     )

@@ -3,7 +3,8 @@
 import itertools
 import json
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from bench.report import Result
 from bench.workloads.jsonl import documents
 
 DOCUMENTS, RECORDS, GROUPS = 16_000, 160_000, 4
+COPIED_BYTES = 2**27  # twice what shardpipe keeps of decoded blocks
 
 
 def tables() -> dict[str, pa.Table]:
@@ -67,8 +69,10 @@ def check(table: pa.Table, out: Path, batches: Batches) -> None:
         require(value == stored or abs(value - stored) < 1e-9, f"the last row's {name}")
 
 
-def runs(convert: Callable[[Path, Path], None], source: Path, out: Path, rows: int) -> Batches:
-    for _ in itertools.count():
+def runs(
+    convert: Callable[[Path, Path], None], sources: Iterator[Path], out: Path, rows: int
+) -> Batches:
+    for source in sources:
         convert(source, out)
         yield range(rows)
 
@@ -81,13 +85,19 @@ def run(folder: Path) -> list[Result]:
     results = []
     for name, table in tables().items():
         pq.write_table(table, source := folder / f"{name}.parquet", len(table) // GROUPS)
-        for suffix, target, peers in (
-            ("parquet", 0.67, [("pyarrow", whole, "whole"), ("pyarrow", streamed, "by batch")]),
-            ("jsonl", 2, [("Hugging Face to_json", hugging_face, "")]),
+        # pyarrow decodes the file in every run, so shardpipe must too. Hugging Face does not.
+        count = COPIED_BYTES // table.nbytes + 1
+        copies = [shutil.copy(source, folder / f"{name}-{i}.parquet") for i in range(count)]
+        arrow = [("pyarrow", whole, "whole"), ("pyarrow", streamed, "by batch")]
+        for suffix, target, sources, peers in (
+            ("parquet", 0.67, copies, arrow),
+            ("jsonl", 2, [source], [("Hugging Face to_json", hugging_face, "")]),
         ):
             out = folder / f"out.{suffix}"
             first, *others = (
-                Contender(label, partial(runs, convert, source, out, len(table)), setup)
+                Contender(
+                    label, partial(runs, convert, itertools.cycle(sources), out, len(table)), setup
+                )
                 for label, convert, setup in [("shardpipe", ours, ""), *peers]
             )
             found = race([first], others, check=partial(check, table, out), target=target)
