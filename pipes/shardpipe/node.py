@@ -111,6 +111,7 @@ class Node:
 
     inputs: tuple[Node, ...]
     site: str = field(default_factory=call_site, kw_only=True)
+    forked: bool = field(default=False, kw_only=True)  # several pipes run it, and must agree
 
     one_to_one: ClassVar[bool] = False  # output i is made from input i alone
     keeps_order: ClassVar[bool] = False  # outputs come in the order of the inputs that make them

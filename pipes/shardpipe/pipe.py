@@ -627,7 +627,9 @@ class Pipe(IterableDataset[T]):
         self, num_instances: int, buffer_size: int = 1000, copy: str | None = None
     ) -> list[Pipe[T]]:
         """Pipes with the same outputs. Each runs the stages so far itself, and needs no buffer."""
-        return [Pipe(self._node) for _ in range(integer(num_instances, "fork(num_instances)", 1))]
+        count = integer(num_instances, "fork(num_instances)", 1)
+        node = datapipes.forked(self._node) if count > 1 else self._node
+        return [Pipe(node) for _ in range(count)]
 
     def demux(
         self,
@@ -639,9 +641,9 @@ class Pipe(IterableDataset[T]):
         """One pipe for each class, like `fork` with a filter on each."""
         classify = function(classifier_fn, "demux(classifier_fn)")
         belongs = partial(datapipes.belongs, classify=classify, count=num_instances, drop=drop_none)
-        return [
-            p.filter(partial(belongs, number=i)) for i, p in enumerate(self.fork(num_instances))
-        ]
+        numbers = range(integer(num_instances, "demux(num_instances)", 1))
+        classes = (self.filter(partial(belongs, number=number)) for number in numbers)
+        return [Pipe(datapipes.forked(pipe._node)) for pipe in classes]
 
     def unzip(
         self: Pipe[Any],
@@ -651,7 +653,9 @@ class Pipe(IterableDataset[T]):
     ) -> list[Pipe[Any]]:
         """One pipe for each item of the rows, like `fork` with a map on each."""
         columns = range(integer(sequence_length, "unzip(sequence_length)", 1))
-        return [self.map(itemgetter(i)) for i in columns if i not in (columns_to_skip or ())]
+        kept = [i for i in columns if i not in (columns_to_skip or ())]
+        forks = self.fork(max(len(kept), 1))
+        return [pipe.map(itemgetter(i)) for pipe, i in zip(forks, kept, strict=False)]
 
     def mux(self, *others: Pipe[U]) -> Pipe[T | U]:
         """One output from each pipe in turn, until the shortest ends."""

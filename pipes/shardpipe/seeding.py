@@ -1,8 +1,10 @@
 """The global generators of torch (on the CPU), NumPy and `random`."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,3 +28,22 @@ def kept_generators() -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+
+
+@contextmanager
+def drawing_nothing() -> Iterator[None]:
+    """Raise if code that several pipes repeat draws from the generators."""
+
+    def states() -> tuple[Any, ...]:
+        own: Any = np.random.get_state()
+        return torch.get_rng_state().numpy().tobytes(), own[1].tobytes(), own[2:], random.getstate()
+
+    before = states()
+    yield
+    # Beside a pool's thread, it may be the training loop that drew.
+    if threading.current_thread() is threading.main_thread() and states() != before:
+        raise RuntimeError(
+            "this draws random numbers, and each pipe of the fork, demux or unzip after it would "
+            "draw its own, so their rows would not match. Use map(fn, seed=0) or random_map, "
+            "split with random_split, or move it after the split"
+        )

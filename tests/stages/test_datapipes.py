@@ -2,11 +2,13 @@ import gzip
 import io
 import json
 import os
+import random
 import sys
 import tarfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
@@ -133,3 +135,35 @@ def test_functional_takes_functions_and_datapipe_classes(monkeypatch):
     assert list(sp.arange(2).repeated(times=3).shifted(5)) == [5, 5, 5, 6, 6, 6]
     with pytest.raises(ValueError, match="already has"):
         sp.functional("map")
+
+
+class Noisy:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, row):
+        return range(9)[row], float(self.draw())
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda draw: sp.from_sequence(Noisy(draw)).unzip(2),
+        lambda draw: sp.from_iterable(Noisy(draw)).fork(2),
+        lambda draw: sp.arange(9).filter(lambda _: draw() < 0.5).fork(2),
+        lambda draw: sp.arange(9).demux(2, lambda _: int(draw() < 0.5)),
+    ],
+)
+def test_branches_that_would_draw_apart_are_refused(split, draw):
+    for pipe in split(draw):
+        with pytest.raises(RuntimeError, match=r"draws random numbers.*seed=0"):
+            list(pipe)
+
+
+def test_branches_agree_on_seeded_draws_and_may_draw_afterwards():
+    first, second = sp.arange(50).map(lambda _: (x := random.random(), x), seed=0).unzip(2)
+    assert list(first) == list(second.map(lambda x: x + 0 * random.random()))

@@ -28,9 +28,9 @@ from shardpipe.typed import on_host
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
 # Fields of nodes that shape no output. One that is missing here costs a rebuild, never old rows.
 _UNSEEN = (
-    *("inputs", "site", "target", "threads", "limit"),  # where and how it runs
+    *("inputs", "site", "target", "threads", "limit", "forked"),  # where and how it runs
     *("given", "peers", "by_hand"),  # which rank runs it
-    *("learned", "tables", "schedule", "stores", "passes", "first_state"),  # what it remembers
+    *("learned", "tables", "schedule", "stores", "passes", "first_state", "restored"),  # memory
 )
 _STEP_BYTES = 2**24
 

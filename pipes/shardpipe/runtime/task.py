@@ -15,6 +15,7 @@ import torch
 from shardpipe.block import Block, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, Where
 from shardpipe.node import Node
+from shardpipe.seeding import drawing_nothing
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.skip import Allowance, Holed, join_holed
 
@@ -184,6 +185,9 @@ class Step(Task):
 
     def _apply(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:
         try:
+            if self.node.forked:
+                with drawing_nothing():
+                    return self.node.apply(blocks, self), None
             return self.node.apply(blocks, self), None
         except Interrupted as stop:
             return stop.done, self._failure(stop.cause, len(stop.done))

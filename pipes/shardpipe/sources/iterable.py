@@ -7,7 +7,7 @@ import copy
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import field
 from functools import cache, partial
 from itertools import chain, islice
@@ -24,6 +24,7 @@ from shardpipe.errors import Where, add_context
 from shardpipe.index.hashing import combine
 from shardpipe.node import Flow, Node, Size, stage
 from shardpipe.pace import Pace
+from shardpipe.seeding import drawing_nothing
 
 
 @stage
@@ -126,13 +127,15 @@ def chunked(
     """
     seen, covered, _ = mark or (0, 0, None)
     pace = Pace(flow.limit if node.calls_user else 2**13)
+    watched = drawing_nothing if node.forked else nullcontext
     try:
         iterator = islice(start(), seen - covered, None)
         while True:
             items: list[Any] = []
             failure = None
             try:
-                items.extend(islice(iterator, pace.size))
+                with watched():
+                    items.extend(islice(iterator, pace.size))
             except Exception as error:
                 failure = error
             if items:

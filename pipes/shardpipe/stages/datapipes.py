@@ -22,6 +22,11 @@ from shardpipe.stages.rows import Map
 from shardpipe.stages.sharding import ShardingFilter, Unsharded
 
 
+def forked(node: Node) -> Node:
+    """The same plan, for one of several pipes that each run it."""
+    return replace(node, inputs=tuple(map(forked, node.inputs)), forked=node.calls_user)
+
+
 def enumerated(node: Node, start: int) -> Node:
     numbers: Node = Unsharded((Cycle((Arange((), 2**62),), None),))
     if start:
