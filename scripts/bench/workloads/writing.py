@@ -88,6 +88,8 @@ def run(folder: Path) -> list[Result]:
         # pyarrow decodes the file in every run, so shardpipe must too. Hugging Face does not.
         count = COPIED_BYTES // table.nbytes + 1
         copies = [shutil.copy(source, folder / f"{name}-{i}.parquet") for i in range(count)]
+        for copy in copies:
+            sp.read_parquet(copy)  # indexes its footer, as the untimed run does for `source`
         arrow = [("pyarrow", whole, "whole"), ("pyarrow", streamed, "by batch")]
         for suffix, target, sources, peers in (
             ("parquet", 0.67, copies, arrow),
