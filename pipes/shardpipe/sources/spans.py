@@ -186,10 +186,10 @@ class ReadSpans(Node):
 
     def _read(self, positions: Ints) -> Block:
         records = self.spans.read(positions)
-        if not self.columns:
-            return self.parse(records)
         # A slice is sized by its output, which may be a tiny part of the records.
-        pieces = offsets_of(records.stops - records.starts)[:-1] // _PARSED_BYTES
+        if not self.columns or (sizes := records.stops - records.starts).sum() <= _PARSED_BYTES:
+            return self.parse(records)
+        pieces = offsets_of(sizes)[:-1] // _PARSED_BYTES
         cuts = np.flatnonzero(np.diff(pieces, prepend=-1, append=-1))
         done: list[Block] = []
         try:
