@@ -77,9 +77,9 @@ def _scan(file: File, *, skip_blanks: bool) -> Scanned:
 
 def _data(records: Records) -> Iterable[bytes]:
     """Short lines that follow one another are copied together, and split."""
-    starts, stops = records.starts + records.shifts, records.stops + records.shifts
-    gaps, first, last = starts[1:] - stops[:-1], starts[0], stops[-1]
-    if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * len(gaps):
+    first, last = records.starts[0] + records.shifts[0], records.stops[-1] + records.shifts[-1]
+    if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * (len(records) - 1):
+        gaps = (records.starts + records.shifts)[1:] - (records.stops + records.shifts)[:-1]
         end = b"\n" if gaps[0] == 1 else b"\r\n"
         if (gaps == len(end)).all():
             lines = records.buffers[0][first:last].split(end)
