@@ -121,7 +121,8 @@ class Pack(Grouped):
 
     @property
     def slice_bytes(self) -> int:
-        return 2**24  # several wide columns, and enough packs from each lane to be worth its cost
+        # It has several wide columns, and pays in each slice for every block that is open.
+        return 2**25 if self.groups.nbytes else 2**24
 
     def prepare(self) -> None:
         self.refuse_longer(self.rule.length, 3, partial(too_long, length=self.rule.length))

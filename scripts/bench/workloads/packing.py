@@ -4,6 +4,7 @@ import itertools
 import os
 import statistics
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def write(folder: Path) -> tuple[list[str], list[np.ndarray]]:
 
 def check(documents: list[np.ndarray], batches: Batches) -> None:
     seen = []
-    for batch in map(np.asarray, itertools.islice(batches, 1, 21)):
+    for batch in map(np.asarray, next(batches)):
         require(batch.shape == (BATCH, LENGTH), f"batches of {BATCH} packs")
         for pack in batch:
             for start in np.flatnonzero(pack >= WORDS):
@@ -50,11 +51,16 @@ def check(documents: list[np.ndarray], batches: Batches) -> None:
     require(np.mean(np.diff(seen) == 1) < 0.1, "a shuffle")
 
 
+def _first(batches: Iterable[dict[str, Any]]) -> list[Any]:
+    """For the check. They are not timed."""
+    return [batch["input_ids"] for batch in itertools.islice(batches, 20)]
+
+
 def ours(files: list[str]) -> Batches:
     pipe = sp.read_parquet(files).shuffle().pack(LENGTH).batch(BATCH).collate()
-    yield next(iter(pipe))["input_ids"]  # untimed, so that opening an epoch's lanes is timed
-    for batch in epochs(pipe):
-        yield batch["input_ids"]
+    yield _first(pipe)
+    while True:  # whole epochs, since a third of their blocks is decoded for the first batches
+        yield range(sum(len(batch["input_ids"]) for batch in pipe))
 
 
 def _regrouped(table: pa.Table) -> pa.Table:
@@ -78,7 +84,8 @@ def hugging_face(files: list[str], form: str, workers: int) -> Batches:
     rows = rows.shuffle(seed=0).with_format(form)
     packs = rows.map(_regrouped if form == "arrow" else _chained, batched=True).with_format("torch")
     loader = DataLoader(packs, BATCH, num_workers=workers, drop_last=True)
-    for batch in epochs(loader, packs.set_epoch):
+    yield _first(batches := epochs(loader, packs.set_epoch))
+    for batch in batches:
         yield batch["input_ids"]
 
 
