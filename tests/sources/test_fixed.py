@@ -2,6 +2,8 @@
 
 import shutil
 import struct
+import subprocess
+import sys
 from itertools import islice
 
 import numpy as np
@@ -193,3 +195,20 @@ def test_a_state_from_other_windows_is_refused(change):
     state = sp.read_tokens("a.bin", 2).state_dict()
     with pytest.raises(ValueError, match="uint16, length=2, stride=2"):
         sp.read_tokens("a.bin", **{"length": 2, **change}).load_state_dict(state)
+
+
+AFTER_FORK = """
+import os, signal, torch, shardpipe as sp
+torch.set_num_threads(2)
+pipe = sp.read_tokens("t.bin", 1024).batch(512).collate()
+first = pipe[0]["input_ids"].numpy()  # starts OpenMP's threads
+if not os.fork():
+    signal.alarm(60)
+    os._exit(bool((pipe[0]["input_ids"].numpy() != first).any()))
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_tokens_are_read_after_a_fork():
+    write("t.bin", np.arange(2**19).astype("u2"))
+    assert subprocess.run([sys.executable, "-c", AFTER_FORK]).returncode == 0

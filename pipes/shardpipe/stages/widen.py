@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +15,8 @@ from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ragged
 from shardpipe.node import RowStage, Work, stage
 from shardpipe.stages.transfer import Target, sent
+
+_PID = os.getpid()
 
 
 @stage
@@ -36,8 +41,16 @@ class Widen(RowStage):
             return replace(block, values=self._wide(block.values))
         assert isinstance(block, Dense)
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
-        if ids.is_cpu:  # torch would start OpenMP, which hangs after a fork
-            wide = buffers.empty(ids.shape, np.int64)
-            wide[...] = ids.numpy()
-            return Dense(torch.from_numpy(wide))
-        return Dense(ids.long())
+        if not ids.is_cpu:
+            return Dense(ids.long())
+        wide = buffers.empty(ids.shape, np.int64)
+        if _may_use_openmp():  # torch's kernel is the faster
+            return Dense(torch.from_numpy(wide).copy_(ids))
+        wide[...] = ids.numpy()
+        return Dense(torch.from_numpy(wide))
+
+
+def _may_use_openmp() -> bool:
+    """It hangs after a fork, and would start a team for each of a pool's threads."""
+    forked = os.getpid() != _PID or multiprocessing.parent_process()
+    return not forked and threading.current_thread() is threading.main_thread()

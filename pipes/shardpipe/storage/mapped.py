@@ -22,6 +22,7 @@ from shardpipe.storage.paths import File
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
+_WIDE = 256  # bytes; the misses of narrower rows overlap by themselves
 
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -67,14 +68,15 @@ class MappedFiles:
         """A copy of `width` bytes from each offset, as (offsets, width)."""
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
-        self._request(offsets, offsets + width)
+        (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
         return gather(self.memory(), offsets, width)
 
     def approach(self, starts: Ints, stops: Ints) -> None:
         """Make these spans quick to copy one by one."""
         self._request(starts, stops)
         # Touching all their ends first lets the cache misses overlap.
-        np.frombuffer(self.memory(), np.uint8).take(np.append(starts, stops - 1), mode="clip")
+        ends = np.concatenate((starts, stops - 1))
+        np.frombuffer(self.memory(), np.uint8).take(ends, mode="clip")
 
     def _request(self, starts: Ints, stops: Ints) -> None:
         """Ask for these spans all at once, if the process has lately had to wait for a disk.
