@@ -81,6 +81,17 @@ def test_the_benchmark_holds_us_to_the_fastest_setup_of_any_peer(script, rate, m
     assert [(result.name, result.met) for result in results] == expected
 
 
+def test_the_benchmark_holds_our_workers_to_the_peers_workers(script):
+    harness = script("bench.harness")
+    ours, peers = harness.our_ways(print, print), harness.with_workers("a", print)
+    rates = dict(zip([*ours, *peers], [50, 6, 20, 5], strict=True))
+    results = harness.judge(ours, peers, rates, 3, "rows")
+    assert [(result.ratio, result.met) for result in results[:2]] == [
+        ("2.50x", False),
+        ("1.20x", True),
+    ]
+
+
 def test_killed_jobs_that_tokenise_pack_and_mix_lose_and_repeat_nothing():
     from tokenizers import Tokenizer
 

@@ -12,11 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from bench.report import Result, rate
 
 REPEATS = 5
 SECONDS = 0.8
+_WORKERS = "2 workers"
 
 Batches = Generator[Any, None, None]
 
@@ -31,6 +33,7 @@ class Contender:
     name: str
     start: Callable[[], Batches]
     setup: str = ""
+    target: float | None = None  # of its own, if it is ours but not the first
 
     @property
     def label(self) -> str:
@@ -48,6 +51,20 @@ def require(condition: object, expected: str) -> None:
 
 def with_workers(name: str, start: Callable[[int], Batches]) -> list[Contender]:
     return [Contender(name, partial(start, count), f"{count} workers") for count in (0, 2)]
+
+
+def our_ways(
+    plan: Callable[[], Iterable[Any]], start: Callable[[Any], Batches], **options: Any
+) -> list[Contender]:
+    """The pipe by itself, and under a DataLoader's workers, where it must beat the peers'."""
+    return [
+        Contender("shardpipe", lambda: start(plan())),
+        Contender("shardpipe", lambda: start(loaded(plan(), 2, **options)), _WORKERS, 1),
+    ]
+
+
+def loaded(pipe: Any, workers: int, **options: Any) -> DataLoader:
+    return DataLoader(pipe, None, num_workers=workers, persistent_workers=workers > 0, **options)
 
 
 def epochs(loader: Iterable[Any], set_epoch: Callable[[int], None] | None = None) -> Batches:
@@ -124,11 +141,13 @@ def judge(
     best: dict[str, Contender] = {}
     for peer in sorted(peers, key=rates.__getitem__, reverse=True):
         best.setdefault(peer.name, peer)
-    fastest = max(rates[peer] for peer in peers)
     results = []
     for contender in (*ours, *best.values()):
-        ratio = rates[contender] / fastest
-        verdict = (f"{target:g}x", ratio >= target) if contender is ours[0] else ("", None)
+        alike = contender in ours and contender.setup == _WORKERS
+        rivals = [peer for peer in peers if peer.setup.endswith(_WORKERS) or not alike]
+        ratio = rates[contender] / max(rates[peer] for peer in rivals)
+        wanted = target if contender is ours[0] else contender.target
+        verdict = (f"{wanted:g}x", ratio >= wanted) if wanted else ("", None)
         measured = rate(rates[contender], unit)
         results.append(Result(contender.label, measured, f"{ratio:.2f}x", *verdict))
     return results

@@ -1,11 +1,11 @@
 """Ten million shuffled ints for rank 0 of 2, through a Python map and filter, in lists of 64."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import grain
+import numpy as np
 import webdataset as wds
 from absl import flags
 from torch.utils.data import DataLoader, get_worker_info
@@ -13,7 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.graph_settings import apply_sharding
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 ROWS, RANKS, BATCH = 10**7, 2, 64
@@ -38,9 +38,16 @@ def check(batches: Batches) -> None:
     require(all(batch != sorted(batch) for batch in some), "a shuffle")
 
 
-def ours(source: Callable[[], "sp.Pipe[int]"]) -> Batches:
-    pipe = source().shuffle().sharding_filter(rank=0, world_size=RANKS, uneven="allow")
-    return epochs(pipe.map(scale).filter(keep).batch(BATCH))
+def plan(source: "sp.Pipe[int]") -> "sp.Pipe[list[int]]":
+    pipe = source.shuffle().sharding_filter(rank=0, world_size=RANKS, uneven="allow")
+    return pipe.map(scale).filter(keep).batch(BATCH)
+
+
+def bare(order: np.ndarray) -> Batches:
+    """The least that Python can do: the two functions, on rows that are shuffled already."""
+    for rows in itertools.cycle(np.array_split(order, len(order) // 2560)):
+        values = list(filter(keep, map(scale, rows.tolist())))
+        yield from (values[i : i + BATCH] for i in range(0, len(values) - BATCH + 1, BATCH))
 
 
 def webdataset(workers: int) -> Batches:
@@ -83,13 +90,13 @@ def datapipes(workers: int) -> Batches:
 
 
 def run(folder: Path) -> list[Result]:
-    sources = {
-        "arange": partial(sp.arange, ROWS),
-        "from_sequence": partial(sp.from_sequence, range(ROWS)),
-        "from_iterable": partial(sp.from_iterable, range(ROWS)),
-    }
+    order = np.random.default_rng(0).permutation(ROWS)[::RANKS].copy()
     return race(
-        [Contender("shardpipe", partial(ours, source), name) for name, source in sources.items()],
+        [
+            *our_ways(lambda: plan(sp.arange(ROWS)), epochs, collate_fn=list),
+            Contender("shardpipe", lambda: epochs(plan(sp.from_iterable(range(ROWS)))), "iterable"),
+            Contender("a bare loop", partial(bare, order), "no shuffle, outside the target"),
+        ],
         [
             *with_workers("WebDataset", webdataset),
             *with_workers("Grain", grain_dataset),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require
+from bench.harness import Batches, Contender, epochs, one_thread, race, require
 from bench.report import Result, rate
 from bench.workloads import images, permutation
 
@@ -56,8 +56,13 @@ def tuned_loaders(arrays: list[np.ndarray], size: int, finish) -> list[Contender
         for batch in epochs(images.loader(images.Rows(arrays), size, workers, pin_memory=True)):
             yield finish(*(part.to(DEVICE, non_blocking=True) for part in batch))
 
+    def alone() -> Batches:
+        with one_thread():  # pinning a small batch is quicker so
+            yield from start(0)
+
     counts = [count for count in (0, 2, 4, 8) if count <= (os.cpu_count() or 1)]
-    return [contender("DataLoader", partial(start, n), f"pinned, {n} workers") for n in counts]
+    loaders = [contender("DataLoader", partial(start, n), f"pinned, {n} workers") for n in counts]
+    return [*loaders, contender("DataLoader", alone, "pinned, 0 workers, one thread")]
 
 
 def finisher() -> Callable[[Tensor, Tensor], images.Batch]:

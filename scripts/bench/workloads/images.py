@@ -1,6 +1,7 @@
 """Shuffled 32x32 images from .npy, normalised per channel, as contiguous NCHW float32 batches."""
 
 import itertools
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 COUNT, BATCH = 200_000, 256
@@ -73,8 +74,8 @@ def from_files(folder: Path) -> sp.Pipe:
     return plan(sp.read_npy(image=folder / "image.npy", label=folder / "label.npy"))
 
 
-def ours(pipe: sp.Pipe) -> Batches:
-    for batch in epochs(pipe):
+def ours(loader: Iterable[dict[str, Tensor]]) -> Batches:
+    for batch in epochs(loader):
         yield Batch((batch["image"], batch["label"]))
 
 
@@ -127,7 +128,7 @@ def run(folder: Path) -> list[Result]:
     by_hand = partial(turboloader, folder, normalised_in_place)
     return race(
         [
-            Contender("shardpipe", partial(ours, from_files(folder))),
+            *our_ways(partial(from_files, folder), ours),
             Contender("TurboLoader", by_hand, "in-place arithmetic, outside the target"),
         ],
         peers,

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 SIDE, BATCH, FILES, ROWS, PICTURES = 256, 64, 8, 40_000, 256
@@ -53,9 +53,8 @@ def check(jpegs: list[bytes], batches: Batches) -> None:
     require((np.diff(order) == 1).mean() < 0.5, "a shuffle")
 
 
-def ours(shards: list[str]) -> Batches:
-    for batch in epochs(sp.read_tar(shards).shuffle().decode().batch(BATCH).collate()):
-        yield batch["jpg"]
+def plan(shards: list[str]) -> sp.Pipe:
+    return sp.read_tar(shards).shuffle().decode().batch(BATCH).collate()
 
 
 def turbo(joined: str, workers: int) -> Batches:
@@ -80,11 +79,11 @@ def run(folder: Path) -> list[Result]:
     ]
     joined = write(folder / "joined.tar", range(ROWS), jpegs)  # TurboLoader reads one file only
     peers = [
-        *(Contender("TurboLoader", partial(turbo, joined, n), f"{n} threads") for n in (2, 4)),
+        *(Contender("TurboLoader", partial(turbo, joined, n), f"{n} workers") for n in (2, 4)),
         *with_workers("WebDataset", partial(web_dataset, shards)),
     ]
     return race(
-        [Contender("shardpipe", partial(ours, shards))],
+        our_ways(partial(plan, shards), lambda loader: (batch["jpg"] for batch in epochs(loader))),
         peers,
         check=partial(check, jpegs),
         target=1.3,

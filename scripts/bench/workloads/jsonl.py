@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 BATCH, RANKS, FILES, ROWS, TEXTS = 64, 8, 8, 200_000, 5000
@@ -60,9 +60,9 @@ def counted(batches: Batches) -> Batches:
     yield from map(Rows, batches)
 
 
-def ours(files: list[str]) -> Batches:
+def plan(files: list[str]) -> sp.Pipe:
     pipe = sp.read_jsonl(files).shuffle().sharding_filter(rank=0, world_size=RANKS)
-    return counted(epochs(pipe.batch(BATCH).collate()))
+    return pipe.batch(BATCH).collate()
 
 
 def converted(rows: Any, workers: int) -> Batches:
@@ -99,7 +99,7 @@ def run(folder: Path) -> list[Result]:
         Contender("Hugging Face streaming", partial(streaming, files)),
     ]
     return race(
-        [Contender("shardpipe", partial(ours, files))],
+        our_ways(partial(plan, files), lambda loader: counted(epochs(loader))),
         peers,
         check=partial(check, texts),
         target=1.5,

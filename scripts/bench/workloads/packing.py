@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import REPEATS, Batches, Contender, epochs, race, require, with_workers
+from bench.harness import REPEATS, Batches, Contender, epochs, our_ways, race, require, with_workers
 from bench.report import Result, rate
 
 LENGTH, BATCH, FILES, ROWS, GROUP, WORDS = 2048, 16, 8, 25_000, 1000, 30_000
@@ -56,8 +56,11 @@ def _first(batches: Iterable[dict[str, Any]]) -> list[Any]:
     return [batch["input_ids"] for batch in itertools.islice(batches, 20)]
 
 
-def ours(files: list[str]) -> Batches:
-    pipe = sp.read_parquet(files).shuffle().pack(LENGTH).batch(BATCH).collate()
+def plan(files: list[str]) -> sp.Pipe:
+    return sp.read_parquet(files).shuffle().pack(LENGTH).batch(BATCH).collate()
+
+
+def ours(pipe: Any) -> Batches:
     yield _first(pipe)
     while True:  # whole epochs, since a third of their blocks is decoded for the first batches
         yield range(sum(len(batch["input_ids"]) for batch in pipe))
@@ -114,7 +117,7 @@ def run(folder: Path) -> list[Result]:
         for peer in with_workers("Hugging Face streaming", partial(hugging_face, files, form))
     ]
     results = race(
-        [Contender("shardpipe", partial(ours, files))],
+        our_ways(partial(plan, files), ours),
         peers,
         check=partial(check, documents),
         target=6,

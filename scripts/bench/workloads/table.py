@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 BATCH, FILES, FILE_ROWS, GROUP_ROWS, COLUMNS = 4096, 8, 500_000, 65_536, 41
@@ -61,9 +61,12 @@ def check(floats: Tensor, batches: Batches) -> None:
     require((seen.diff() != 1).float().mean() > 0.9, "a shuffle")
 
 
-def ours(folder: Path) -> Batches:
+def plan(files: Path | list[Path]) -> sp.Pipe:
+    return sp.read_parquet(files).shuffle().batch(BATCH).collate()
+
+
+def ours(pipe: Iterable[dict[str, Tensor]]) -> Batches:
     # Whole epochs are timed, since the first batch of each pays for opening all the lanes.
-    pipe = sp.read_parquet(folder).shuffle().batch(BATCH).collate()
     yield Taken(next(iter(pipe)), [])
     yield from map(Taken.of, itertools.repeat(pipe))
 
@@ -83,7 +86,7 @@ def run(folder: Path) -> list[Result]:
     write(folder)
     floats = pq.read_table(folder / "part-0.parquet", columns=["f0"])["f0"].to_numpy()
     return race(
-        [Contender("shardpipe", partial(ours, folder))],
+        our_ways(partial(plan, folder), ours),
         with_workers("Hugging Face streaming", partial(hugging_face, folder)),
         check=partial(check, torch.tensor(floats)),
         target=5,

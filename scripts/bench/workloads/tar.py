@@ -14,7 +14,7 @@ import webdataset
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 from bench.workloads import jpeg
 from bench.workloads.jsonl import Rows, counted
@@ -44,8 +44,8 @@ def with_classes(batches: Batches) -> Batches:
         yield Rows({"jpg": batch["jpg"], "cls": classes})
 
 
-def ours(shards: list[str]) -> Batches:
-    return with_classes(epochs(sp.read_tar(shards).shuffle().batch(BATCH).collate()))
+def plan(shards: list[str]) -> sp.Pipe:
+    return sp.read_tar(shards).shuffle().batch(BATCH).collate()
 
 
 def web(shards: list[str], workers: int) -> Batches:
@@ -88,7 +88,7 @@ def run(folder: Path) -> list[Result]:
         *with_workers("WebDataset", partial(web, shards)),
     ]
     return race(
-        [Contender("shardpipe", partial(ours, shards))],
+        our_ways(partial(plan, shards), lambda loader: with_classes(epochs(loader))),
         peers,
         check=partial(check, jpegs),
         target=2.5,

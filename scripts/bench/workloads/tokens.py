@@ -1,6 +1,7 @@
 """Shuffled windows of 2,048 tokens for rank 0 of 8, as int64 batches of 32."""
 
 import itertools
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torchdata import nodes
 from turboloader import TokenDataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require, with_workers
+from bench.harness import Batches, Contender, epochs, loaded, our_ways, race, require, with_workers
 from bench.report import Result
 
 LENGTH, BATCH, RANKS, FILES, WINDOWS = 2048, 32, 8, 4, 2**17
@@ -65,9 +66,13 @@ def check(joined: Path, batches: Batches) -> None:
     require(len(early) == FILES, "a shuffle across all the files")
 
 
-def ours(parts: Path) -> Batches:
+def plan(parts: Path | list[Path]) -> sp.Pipe:
     pipe = sp.read_tokens(parts, LENGTH).shuffle().sharding_filter(rank=0, world_size=RANKS)
-    for batch in epochs(pipe.batch(BATCH).collate()):
+    return pipe.batch(BATCH).collate()
+
+
+def ours(loader: Iterable[dict[str, Tensor]]) -> Batches:
+    for batch in epochs(loader):
         yield batch["input_ids"]
 
 
@@ -102,8 +107,9 @@ def run(folder: Path) -> list[Result]:
         *with_workers("DataLoader", partial(data_loader, joined)),
         Contender("TurboLoader", partial(turboloader, joined)),  # has no workers
     ]
+    plain = Contender("shardpipe", lambda: ours(loaded(plan(parts), 0)), "DataLoader", target=2)
     return race(
-        [Contender("shardpipe", partial(ours, parts))],
+        [*our_ways(partial(plan, parts), ours), plain],
         peers,
         check=partial(check, joined),
         target=3,
