@@ -262,7 +262,8 @@ def test_a_pass_leaves_nothing_behind(pool, source, ending):
 @pytest.mark.parametrize("how", ["exit", "SIGINT", "SIGKILL"])
 def test_processes_end_with_their_parent(how):
     code = """
-import sys, shardpipe as sp
+import signal, sys, shardpipe as sp
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in the background
 stream = sp.from_iterable(range(9)).cycle().map(str).prefetch(processes=2, start_method="fork")
 rows = iter(stream)
 print(next(rows), flush=True)

@@ -22,9 +22,9 @@ from shardpipe.seeding import kept_generators
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.decode import Decode
 from shardpipe.stages.device import Move
+from shardpipe.stages.legs import Legs, Tap
 from shardpipe.stages.order import Slice
 from shardpipe.stages.rows import Map
-from shardpipe.stages.legs import Legs, Tap
 from shardpipe.stages.running import Prefetch
 
 if TYPE_CHECKING:

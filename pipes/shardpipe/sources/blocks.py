@@ -31,7 +31,7 @@ from shardpipe.sources.arrow_columns import (
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, Groups, picked
 from shardpipe.storage.indexes import Indexes
-from shardpipe.storage.paths import File, fingerprint
+from shardpipe.storage.paths import File, check_local, fingerprint
 from shardpipe.views import Views
 
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
@@ -263,9 +263,7 @@ class ReadTables(Node):
         return _ByProcess()
 
     def prepare(self) -> None:
-        for file in self.tables.files:
-            if not file.remote:  # those are checked as they are fetched
-                file.check()
+        check_local(self.tables.files)
 
     def expect(self, at: At) -> None:
         if self.blocks:

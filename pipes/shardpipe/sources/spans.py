@@ -16,7 +16,7 @@ from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
 from shardpipe.storage.mapped import MappedFiles
-from shardpipe.storage.paths import File, fingerprint
+from shardpipe.storage.paths import File, check_local, fingerprint
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
 MOST_RECORD_BYTES = 2**30
@@ -169,9 +169,7 @@ class ReadSpans(Node):
         return self.spans.blocks
 
     def prepare(self) -> None:
-        for file in self.spans.files:
-            if not file.remote:  # those are checked as they are fetched
-                file.check()
+        check_local(self.spans.files)
 
     def expect(self, at: At) -> None:
         if self.spans.shelf:

@@ -282,6 +282,13 @@ def _natural(path: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
+def check_local(files: Sequence[File]) -> None:
+    """Raise if one has changed. Remote files are checked as they are fetched."""
+    for file in files:
+        if not file.remote:
+            file.check()
+
+
 def fingerprint(files: Sequence[File]) -> str:
     """Relative names and sizes, so that data is the same wherever it is moved."""
     root = os.path.commonprefix([file.path for file in files]).rfind("/") + 1  # noqa: RUF071
