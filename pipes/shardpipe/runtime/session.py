@@ -27,7 +27,7 @@ from shardpipe.runtime.gather import gathered, may_differ, own_part, shared
 from shardpipe.runtime.guard import guarded
 from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.lightning import catch_up
-from shardpipe.runtime.pickling import Portable
+from shardpipe.runtime.pickling import Portable, send_small_tensors_whole
 from shardpipe.runtime.progress import counted, progress_bar
 from shardpipe.runtime.resize import resized, with_legs
 from shardpipe.runtime.run import Pass, fetch
@@ -148,6 +148,8 @@ class Session:
             if not worker:
                 ledger.put(start)  # a pass that is refused costs no epoch
             raise
+        if worker:
+            send_small_tensors_whole()
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         _running.add(chunks)
