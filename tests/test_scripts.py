@@ -75,7 +75,7 @@ def test_the_benchmark_holds_us_to_the_fastest_setup_of_any_peer(script, rate, m
     harness = script("bench.harness")
     ours = harness.Contender("ours", None)
     peers = [*harness.with_workers("a", print), *harness.with_workers("b", print)]
-    rates = dict(zip([ours, *peers], [rate, 10, 5, 1, 20], strict=True))
+    rates = dict(zip([ours, *peers], [[rate], [10], [5], [1], [20]], strict=True))
     results = harness.judge([ours], peers, rates, 3, "rows")
     expected = [("ours", met), ("b (2 workers)", None), ("a (0 workers)", None)]
     assert [(result.name, result.met) for result in results] == expected
@@ -84,7 +84,9 @@ def test_the_benchmark_holds_us_to_the_fastest_setup_of_any_peer(script, rate, m
 def test_the_benchmark_holds_our_workers_to_the_peers_workers(script):
     harness = script("bench.harness")
     ours, peers = harness.our_ways(print, print), harness.with_workers("a", print)
-    rates = dict(zip([*ours, *peers], [50, 6, 20, 5], strict=True))
+    rates = dict(
+        zip([*ours, *peers], [[50, 25, 90], [6, 3, 1], [20, 10, 20], [5, 2.5, 5]], strict=True)
+    )
     results = harness.judge(ours, peers, rates, 3, "rows")
     assert [(result.ratio, result.met) for result in results[:2]] == [
         ("2.50x", False),

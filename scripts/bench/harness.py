@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import truediv
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from bench.report import Result, rate
 
-REPEATS = 5
+REPEATS = 7
 SECONDS = 0.8
 _WORKERS = "2 workers"
 
@@ -116,28 +117,31 @@ def race(
     check: Callable[[Batches], None],
     target: float,
     unit: str = "rows",
+    rounds: int | None = None,
 ) -> list[Result]:
     """Median rates. The first of `ours` has to reach `target` times the fastest peer."""
     samples: dict[Contender, list[float]] = {contender: [] for contender in (*ours, *peers)}
     for contender in samples:
         with _running(contender) as batches:
             check(batches)
-    for repeat in range(REPEATS):  # in turn, so that a slow spell of the machine hits them all
-        print(f"  round {repeat + 1} of {REPEATS}", file=sys.stderr, flush=True)
+    rounds = rounds or REPEATS
+    for repeat in range(rounds):  # in turn, so that a slow spell of the machine hits them all
+        print(f"  round {repeat + 1} of {rounds}", file=sys.stderr, flush=True)
         for contender, rates in samples.items():
             with _running(contender) as batches:
                 rates.append(_rate(batches))
-    medians = {contender: statistics.median(rates) for contender, rates in samples.items()}
-    return judge(ours, peers, medians, target, unit)
+    return judge(ours, peers, samples, target, unit)
 
 
 def judge(
     ours: Sequence[Contender],
     peers: Sequence[Contender],
-    rates: dict[Contender, float],
+    samples: dict[Contender, list[float]],
     target: float,
     unit: str,
 ) -> list[Result]:
+    """A ratio is the median of the rounds' own ratios, against the peer that makes it least."""
+    rates = {contender: statistics.median(own) for contender, own in samples.items()}
     best: dict[str, Contender] = {}
     for peer in sorted(peers, key=rates.__getitem__, reverse=True):
         best.setdefault(peer.name, peer)
@@ -145,7 +149,8 @@ def judge(
     for contender in (*ours, *best.values()):
         alike = contender in ours and contender.setup == _WORKERS
         rivals = [peer for peer in peers if peer.setup.endswith(_WORKERS) or not alike]
-        ratio = rates[contender] / max(rates[peer] for peer in rivals)
+        rounds = (map(truediv, samples[contender], samples[peer]) for peer in rivals)
+        ratio = min(map(statistics.median, rounds))
         wanted = target if contender is ours[0] else contender.target
         verdict = (f"{wanted:g}x", ratio >= wanted) if wanted else ("", None)
         measured = rate(rates[contender], unit)

@@ -40,6 +40,9 @@ class Selection:
             return each(fn, block.rows(), *extra)
         if isinstance(block, Columns) and all(col in block.columns for col in self.inputs):
             return each(fn, *(block.columns[col].rows() for col in self.inputs), *extra)
+        if len(self.inputs) == 1 and not extra:
+            (name,) = self.inputs
+            return each(lambda row: fn(column(row, name)), block.rows())
         return each(
             lambda row, *rest: fn(*[column(row, col) for col in self.inputs], *rest),
             block.rows(),
@@ -87,6 +90,6 @@ class Selection:
 
 
 def column(row: Any, name: Hashable) -> Any:
-    if isinstance(row, Mapping) and name not in row:
+    if (type(row) is dict or isinstance(row, Mapping)) and name not in row:
         raise KeyError(f"no column {name!r}; the row has {list(row)}")
     return row[name]

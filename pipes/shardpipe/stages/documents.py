@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeAlias, cast
@@ -21,6 +21,7 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import At, Node, Pull, Work, stage
 from shardpipe.stages.columns import column
 from shardpipe.stages.combine import Concat
+from shardpipe.stages.rows import Map
 from shardpipe.stages.widen import Widen
 from shardpipe.views import Lender, Views
 
@@ -112,6 +113,21 @@ class _WidenedLater(Widen):
     apply = Node.apply
 
 
+@stage
+class _Tokenise(Map):
+    """Stores each list of ids at once: a slice of int objects would evict the tokenizer's cache."""
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return self.selection.mapped(lambda *values: _compact(self.fn(*values)), blocks[0])
+
+
+def compacting(node: Node) -> Node:
+    """The same rows, for a streamed pack alone to see."""
+    if type(node) is not Map:
+        return node
+    return _Tokenise(**{field.name: getattr(node, field.name) for field in fields(node)})
+
+
 def lent(node: Node, columns: Sequence[str]) -> Node:
     """The plan with sources that lend these columns, where only the pack will see their rows."""
     if isinstance(node, Lender):
@@ -130,10 +146,16 @@ def too_long(tokens: int, length: int) -> str:
     )
 
 
-def _tokens(name: str, value: Any) -> Tokens:
+def _compact(value: Any) -> Any:
     if type(value) is list and value and type(value[0]) is int:
         with suppress(TypeError, struct.error):  # a tokenizer's ids, several times as fast
             return np.frombuffer(struct.Struct(f"{len(value)}q").pack(*value), np.int64)
+    return value
+
+
+def _tokens(name: str, value: Any) -> Tokens:
+    if type(value := _compact(value)) is np.ndarray and value.ndim == 1 and value.dtype.kind == "i":
+        return value
     if isinstance(value, Tensor):
         value = value.numpy(force=True)
     array = np.asarray(() if value is None else value)

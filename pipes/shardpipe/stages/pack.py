@@ -23,6 +23,7 @@ from shardpipe.stages.documents import (
     Documents,
     Excerpts,
     Form,
+    compacting,
     excerpts,
     lent,
     token_counts,
@@ -292,7 +293,7 @@ def packed(
     found = arranged(node, names[0], rows, least, _FULL_SHUFFLE if concat else rows)
     if not found:
         longest = None if concat or overflow else length
-        return StreamedPack((Documents((node,), names, longest),), rule, form)
+        return StreamedPack((Documents((compacting(node),), names, longest),), rule, form)
     pieces = Excerpts((found[0],), names, None, length)
     pack = Pack((pieces,), Tables(Lengths(names[0])), rows, least, rule, form)
     return found[1].on(pack) if found[1] else pack

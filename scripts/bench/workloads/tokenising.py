@@ -51,4 +51,5 @@ def run(folder: Path) -> list[Result]:
         check=partial(check, np.bincount(np.concatenate(list(peer())))),
         target=0.9,
         unit="tokens",
+        rounds=31,  # the margin is smaller than a shared machine's noise
     )
