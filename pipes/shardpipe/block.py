@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise, repeat
+from operator import countOf
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -40,6 +42,14 @@ class Block(ABC):
     @abstractmethod
     def nbytes(self) -> int:
         """A quick estimate of the memory held."""
+
+    def is_text(self) -> bool:
+        """Whether all rows are str, or all are bytes."""
+        return False
+
+    def weight(self) -> int:
+        """What it counts for in sizing slices, as bytes."""
+        return self.nbytes()
 
     def containers(self) -> int:
         """About how many tensors, lists and dicts `rows` would make."""
@@ -89,6 +99,14 @@ class Objects(Block):
 
     def nbytes(self) -> int:
         return _weigh(self._items, depth=5) * len(self) // max(len(self._items), 1)
+
+    def is_text(self) -> bool:
+        kind = type(self._items[0]) if self._items else None
+        return kind in (str, bytes) and countOf(map(type, self.rows()), kind) == len(self)
+
+    def weight(self) -> int:
+        # Thousands of live containers would set off full collections, of a tenth of a second each.
+        return max(self.nbytes(), 1024 * len(self) * any(map(gc.is_tracked, self._items[:1])))
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Block:
@@ -166,6 +184,9 @@ class Columns(Block):
 
     def nbytes(self) -> int:
         return sum(column.nbytes() for column in self.columns.values())
+
+    def weight(self) -> int:
+        return sum(column.weight() for column in self.columns.values())
 
     def containers(self) -> int:
         return len(self) + sum(column.containers() for column in self.columns.values())

@@ -180,7 +180,7 @@ class Step(Task):
         holed = Holed in map(type, blocks)
         block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
         if self.node.weighed:
-            weight = max(weight, block.nbytes())
+            weight = max(weight, block.weight())
         return Outcome(block, weight, failed or failure)
 
     def _apply(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:

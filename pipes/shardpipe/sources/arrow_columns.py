@@ -140,6 +140,9 @@ class Texts(Block):
     def rows(self) -> list[Any]:
         return self.array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
 
+    def is_text(self) -> bool:
+        return not self.array.null_count
+
     def cut(self, start: int, stop: int) -> Block:
         return Texts(self.array.slice(start, stop - start))
 

@@ -224,6 +224,10 @@ class ReadTables(Node):
     def blocks(self) -> Blocks | None:
         return None if self.tables.mapped else self.tables.blocks
 
+    @property
+    def slice_bytes(self) -> int:
+        return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
+
     def lengths(self, column: str) -> Ints | None:
         return self.tables.lengths(column)
 

@@ -149,7 +149,7 @@ def chunked(
                 break
             if stateful is not None:
                 covered, saved = seen, _snapshot(stateful)
-            pace.record(len(items), Objects(items).nbytes())
+            pace.record(len(items), Objects(items).weight())
         if node.size not in (None, seen):
             raise ValueError(f"the iterable's len() is {node.size}, but it gave {seen} items")
     except Exception as error:

@@ -109,6 +109,8 @@ class _Column:
         block = unmixed(block)
         if isinstance(block, Dense):
             return Ragged(block, offsets, stacked=True)
+        if block.is_text():
+            return Objects(Ragged(block, offsets).rows())
         if isinstance(block, Objects):
             return Objects(each(self.of_rows, Ragged(block, offsets).rows()))
         if not isinstance(block, Columns):

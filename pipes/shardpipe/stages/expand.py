@@ -127,7 +127,7 @@ class Flatten(Expanding):
                     if len(items) < pace.size:
                         break
                     yield (full := ready())
-                    pace.record(len(items), full.block.nbytes())
+                    pace.record(len(items), full.block.weight())
                     used = (0 if number > first else used) + len(items) - ends[-1]
                     items, first, ends = [], number, [0]
             except Exception as error:

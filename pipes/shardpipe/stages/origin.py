@@ -19,6 +19,10 @@ class WithOrigin(RowStage):
     def __repr__(self) -> str:
         return "with_origin()"
 
+    @property
+    def slice_bytes(self) -> int:
+        return 2**18  # it makes two dicts for each row
+
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block = blocks[0]
         origins = work.origins()

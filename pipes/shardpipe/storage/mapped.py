@@ -106,6 +106,9 @@ class MappedFiles:
 
 
 def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.uint8]:
+    if width in (1, 2, 4, 8) and not np.bitwise_or.reduce(offsets) % width:  # twice as fast
+        words = np.frombuffer(memory, f"u{width}", len(memory) // width)
+        return words.take(offsets >> (width.bit_length() - 1)).view(np.uint8).reshape(-1, width)
     windows: NDArray[Any] = np.ndarray(len(memory) - width + 1, f"V{width}", memory, 0, (1,))
     return windows[offsets].view(np.uint8).reshape(-1, width)
 
