@@ -1,6 +1,5 @@
 """The CUDA path. `scripts/gpu` runs this file, so it needs only pytest, NumPy and torch."""
 
-import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -54,6 +53,59 @@ def test_rows_and_state_are_those_of_the_cpu(make, resident):
             assert gpu.state_dict() == host.state_dict()
 
 
+def documents(source):
+    return source.map(lambda row: {"input_ids": list(range(row["n"] % 40))})
+
+
+@needs_gpu
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: p.shuffle().cycle(3).batch(700).collate(),
+        lambda p: (p + p[::2]).shuffle().batch(64).collate(),
+        lambda p: sp.mix([p.shuffle(), p[:7].shuffle()], [3, 1]).header(500).batch(64).collate(),
+        lambda p: p.random_split({0: 1, 1: 3}, 0)[0].batch(64).collate(),
+        lambda p: p.reindex(sp.Layout((30, 100), (1, 30))).batch(64).collate(),
+        lambda p: p.sharding_filter(rank=6, world_size=7, uneven="pad").batch(64).collate(),
+        lambda p: p.filter(lambda row: row["n"] % 3).shuffle().batch(64).collate(),
+        lambda p: p.random_map(lambda row, rng: row | {"r": rng.random()}).batch(64).collate(),
+        lambda p: p.map(lambda n: 1 // (n != 9), "n").skip_errors(1).batch(64).collate(),
+        lambda p: p.in_memory_cache().shuffle().batch(64).collate().prefetch(threads=2),
+        lambda p: documents(p).pack(128, shift=True).batch(8).collate(),
+        lambda p: documents(p).batch(64).collate(ragged="pad"),
+    ],
+)
+def test_other_stages_give_the_cpus_batches(make, resident):
+    gpu = make(sp.from_arrays(**columns(device="cuda" if resident else "cpu"))).to("cuda")
+    assert_same(gpu, make(sp.from_arrays(**columns())))
+
+
+@needs_gpu
+def test_a_pools_processes_feed_the_device():
+    host = images(sp.from_arrays(**columns()))
+    assert_same(host.prefetch(processes=2).to("cuda"), host)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "fn", [lambda x, m: (x - m) / 3, lambda x, m: x / 255 - m, lambda x, m: x.float() * 3 + m]
+)
+def test_a_chain_gives_what_its_function_gives_on_the_device(fn):
+    x = columns(device="cuda")["x"]
+    (batch,) = sp.from_arrays(x).broadcast_map(fn, ..., MEAN).batch(len(x)).collate()
+    assert torch.equal(batch, fn(x, MEAN.cuda()))
+
+
+@needs_gpu
+def test_memory_is_flat_over_epochs():
+    pipe, used = images(sp.from_arrays(**columns(100_000))).to("cuda"), []
+    for _ in range(6):
+        assert sum(1 for _ in pipe) == 782
+        used.append(torch.cuda.memory_allocated())
+    assert used[-1] <= used[1]
+
+
 @needs_gpu
 def test_tokens_keep_their_values_above_int16(tmp_path):
     np.arange(2**16, dtype="u2").tofile(tmp_path / "t.bin")
@@ -95,13 +147,11 @@ def test_batches_are_valid_on_busy_side_streams(keep, threads):
 def test_no_batch_waits_for_the_device(make, device):
     pipe = make(sp.from_arrays(**columns(device=device))).to("cuda")
     count = len(list(pipe))  # constants are moved once
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            assert len(list(pipe)) == count
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert len(list(pipe)) == count
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @needs_gpu
