@@ -293,7 +293,7 @@ class Pipe(IterableDataset[T]):
 
     def in_memory_cache(self, size: int | None = None) -> Pipe[T]:
         """Keep the outputs of the stages so far in memory, up to `size` MB, for later epochs."""
-        from shardpipe.runtime.cache import kept_in_memory
+        from shardpipe.runtime.keep import kept_in_memory
 
         return Pipe(kept_in_memory(self._node, size))
 

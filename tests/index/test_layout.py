@@ -148,7 +148,6 @@ def test_no_value_is_read_off_the_cpu(layout, shape):
 
 
 @needs_gpu
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_cuda_never_synchronizes():
     layout, positions = Layout((30, 50, 70), (1, 30, 1500)), torch.arange(100_000, device="cuda")
     torch.cuda.set_sync_debug_mode("error")

@@ -12,7 +12,6 @@ from shardpipe.errors import integer
 from shardpipe.pipe import Pipe
 from shardpipe.sources.files import Listing, ReadFiles
 from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
-from shardpipe.sources.lines import ReadJsonl, ReadText
 from shardpipe.sources.memory import by_name
 from shardpipe.sources.spans import chosen
 from shardpipe.sources.tar import ReadTar
@@ -54,6 +53,8 @@ def read_jsonl(
 
     With `columns`, a row has just those keys, and None for one that its line lacks.
     """
+    from shardpipe.sources.lines import ReadJsonl
+
     files = find_files(path, (".jsonl", ".ndjson", ".json"), storage_options)
     return Pipe(ReadJsonl.over(files, columns).checked())
 
@@ -62,6 +63,8 @@ def read_text(
     path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
 ) -> Pipe[dict[str, str]]:
     """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
+    from shardpipe.sources.lines import ReadText
+
     return Pipe(ReadText.over(find_files(path, (".txt", ".text"), storage_options), columns))
 
 

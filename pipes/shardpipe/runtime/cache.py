@@ -15,11 +15,9 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from shardpipe.chunk import Chunk
-from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.digest import described, digest
-from shardpipe.runtime.keep import KeptRows, KeptStream
 from shardpipe.runtime.sections import Section, converted, running
 from shardpipe.runtime.topology import Ranks, find_ranks
 from shardpipe.sources.cached import FORMAT, MANIFEST, Folder, ReadCache, part_path
@@ -122,8 +120,3 @@ def _fill(handle: BinaryIO, chunks: Iterable[Chunk]) -> None:
     for piece in converted(chunks, encoded, _PIECE_BYTES, "cache()"):
         write_piece(handle, piece)
     synced(handle)
-
-
-def kept_in_memory(node: Node, size: int | None) -> Node:
-    limit = ENDLESS if size is None else integer(size, "in_memory_cache(size)", 0) * 2**20
-    return (KeptRows if node.indexed else KeptStream)((node,), limit)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shardpipe.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import Interrupted, Where
+from shardpipe.errors import Interrupted, Where, integer
 from shardpipe.index.hashing import extend
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Work, stage
 from shardpipe.runtime.locate import locate
@@ -213,6 +213,11 @@ class KeptStream(_Kept):
             start, mark = start + len(chunk), run.after
             yield run
         kept.ended = start == kept.count
+
+
+def kept_in_memory(node: Node, size: int | None) -> Node:
+    limit = ENDLESS if size is None else integer(size, "in_memory_cache(size)", 0) * 2**20
+    return (KeptRows if node.indexed else KeptStream)((node,), limit)
 
 
 def _mark(start: int, before: Mark, count: int) -> Mark:

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
 
-import bracex
-
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched
@@ -169,6 +167,10 @@ def find_files(
 
 
 def _braces(pattern: str) -> list[str]:
+    if not {"{", "\\"} & set(pattern):
+        return [pattern]
+    import bracex
+
     return bracex.expand(pattern, limit=_MOST_EXPANDED) or [pattern]
 
 
