@@ -216,3 +216,10 @@ def test_a_changed_file_stops_the_old_pipe_and_is_indexed_anew(tmp_path):
     with pytest.raises(OSError, match="data has changed since the pipe was built"):
         list(pipe)
     assert [row["text"] for row in sp.read_text(path)] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("texts", [["a\n", "\nb\n"], ["a" * 2**16 + "\n", "\n", "\r\n\nb"]])
+def test_a_later_file_may_start_with_an_empty_line(tmp_path, texts):
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.txt").write_bytes(text.encode())
+    assert [row["text"] for row in sp.read_text(tmp_path)] == "".join(texts).splitlines()

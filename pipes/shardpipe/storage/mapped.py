@@ -73,10 +73,12 @@ class MappedFiles:
 
     def approach(self, starts: Ints, stops: Ints) -> None:
         """Make these spans quick to copy one by one."""
+        if not (filled := stops > starts).all():  # an empty one may border on a file's slack,
+            starts, stops = starts[filled], stops[filled]  # whose touch would kill the process
         self._request(starts, stops)
         # Touching all their ends first lets the cache misses overlap.
         ends = np.concatenate((starts, stops - 1))
-        np.frombuffer(self.memory(), np.uint8).take(ends, mode="clip")
+        np.frombuffer(self.memory(), np.uint8).take(ends)
 
     def _request(self, starts: Ints, stops: Ints) -> None:
         """Ask for these spans all at once, if the process has lately had to wait for a disk.
@@ -92,8 +94,7 @@ class MappedFiles:
         if before != self._disk_reads and not scan:
             starts, memory = starts & -mmap.PAGESIZE, self.memory()
             for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
-                if size:
-                    memory.madvise(mmap.MADV_WILLNEED, start, size)
+                memory.madvise(mmap.MADV_WILLNEED, start, size)
 
     def _map(self) -> mmap.mmap:
         memory = _reserve(int(self.starts[-1]))
