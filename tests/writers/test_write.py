@@ -281,3 +281,19 @@ def test_endless_and_unsplit_pipes_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="add sharding_filter"):
         sp.arange(3).write(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["rank{}.jsonl", "rank{}/part.jsonl"])
+def test_ranks_may_write_under_names_of_their_own(tmp_path, name):
+    def job(rank, path):
+        sp.arange(6).sharding_filter(rank=rank, world_size=3).write(tmp_path / path)
+
+    for rank in range(3):
+        job(rank, "whole.csv")  # of the same plan, but it says nothing of the others
+    for rank in range(2):
+        job(rank, name.format(rank))
+    with pytest.raises(OSError, match="lacks parts: rank 2 of 3"):
+        sp.read_jsonl(tmp_path)
+    job(2, name.format(2))
+    for paths in tmp_path, [tmp_path / f"rank{rank}*" for rank in range(3)]:
+        assert sorted(sp.read_jsonl(paths)) == list(range(6))

@@ -157,12 +157,14 @@ def find_files(
     lists = for_each(partial(_list, suffixes, storage_options), patterns)
     listed = dict(zip(patterns, lists, strict=True))
     files: list[File] = []
+    unnamed: list[str] = []
     for entry in given:
         if entry in urls:
             found = {file.address: file for pattern in urls[entry] for file in listed[pattern]}
             files += [found[address] for address in sorted(found, key=_natural)]
         else:
-            files += map(_local, _expand(entry, suffixes))
+            files += map(_local, _expand(entry, suffixes, unnamed))
+    check_finished(unnamed)
     return tuple(files)
 
 
@@ -222,7 +224,8 @@ def _wanted(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
     return list(kept.values())
 
 
-def _expand(entry: str, suffixes: tuple[str, ...]) -> list[str]:
+def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:
+    """`unnamed` gains the files that a folder or a glob led to."""
     root, rest = _existing_part(os.path.expanduser(entry))
     found: list[str] = []
     for pattern in _braces(rest):
@@ -233,8 +236,8 @@ def _expand(entry: str, suffixes: tuple[str, ...]) -> list[str]:
             raise FileNotFoundError(f"{path} holds no {' or '.join(suffixes)} file")
         if not files:
             raise FileNotFoundError(f"no file matches {path!r} (from {os.getcwd()})")
-        if files != [path]:  # one that is named in full is whole in itself
-            check_finished(files)
+        if files != [path]:
+            unnamed += files
         found += files
     # `**` finds a file both itself and through its folder.
     return sorted(set(map(_absolute, found)), key=_natural)

@@ -27,7 +27,7 @@ class Progress(NamedTuple):
     def of(receipts: Path) -> Progress:
         try:
             return Progress(**json.loads((receipts / _NAME).read_bytes()))
-        except (FileNotFoundError, PermissionError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             return Progress("", 0, [])
 
     def save(self, receipts: Path) -> None:
@@ -36,11 +36,19 @@ class Progress(NamedTuple):
 
 
 def check_finished(paths: Iterable[str]) -> None:
-    for whole in {match[1] + match[2] for match in map(_PART.fullmatch, paths) if match}:
-        _, ranks, left = Progress.of(receipts := receipts_of(Path(whole)))
-        if left:
+    wholes = {Path(match[1] + match[2]) for match in map(_PART.fullmatch, paths) if match}
+    unfinished = sorted(whole for whole in wholes if Progress.of(receipts_of(whole)).left)
+    # Ranks may each write under a name of their own, and then none of those is ever finished.
+    lacking: dict[tuple[str, int], set[int]] = {}
+    for folder in {whole.parent for whole in unfinished}:
+        for plan, ranks, own in map(Progress.of, folder.glob(".*.parts")):
+            if own:
+                lacking.setdefault((plan, ranks), set(own)).intersection_update(own)
+    for whole in unfinished:
+        plan, ranks, own = Progress.of(receipts := receipts_of(whole))
+        if left := lacking.get((plan, ranks), set(own)).intersection(own):
             raise OSError(
-                f"{whole} lacks parts: rank {left[0]} of {ranks} has not finished writing it. Wait "
-                f"for it or run the write again; to use the parts that are there, list them or "
-                f"delete {receipts / _NAME}"
+                f"{whole} lacks parts: rank {min(left)} of {ranks} has not finished writing it. "
+                f"Wait for it or run the write again; to use the parts that are there, list them "
+                f"or delete {receipts / _NAME}"
             )
