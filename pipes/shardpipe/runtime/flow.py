@@ -108,6 +108,10 @@ class Flow:
                 most = min(most, max(node.buffer_size // 2, workers) * node.fan // fan)
         pace = Pace(most, burst if calls_user else None, max(node.slice_bytes for node in nodes))
 
+        # A process has its next job waiting, and a user's function varies in its time.
+        uneven = calls_user or any(pool.processes for pool in pooled.values())
+        wanted = 2 * workers if uneven else workers + 1  # jobs ahead
+
         def submit(node: Node, task: Task) -> Task:
             pool = pooled.get(node)
             return pool.submit(task, min(pieces, pool.workers)) if pool else task
@@ -128,7 +132,7 @@ class Flow:
             if not (calls_user or pace.measured):  # or all the pool's first slices would be tiny
                 return True
             split = sum(min(pieces, outputs * fan) for outputs in counts)
-            return sum(counts) >= buffered and len(counts) > 1 and split >= 2 * workers
+            return sum(counts) >= buffered and len(counts) > 1 and split >= wanted
 
         for job, start, task in _ahead(slices(), enough) if pooled else slices():
             block, weight, failure = task.run()

@@ -16,7 +16,7 @@ from shardpipe.block import Block, Columns, Dense, Objects, beside
 from shardpipe.errors import each
 from shardpipe.node import Node, Size, Work, stage
 
-DEVICE_SLICE_BYTES = 2**25  # a kernel or a transfer takes as long to start as to do a few MB
+DEVICE_SLICE_BYTES = 2**26  # a slice's Python takes as long as the device does for many MB
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 

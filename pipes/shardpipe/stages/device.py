@@ -23,7 +23,7 @@ from shardpipe.stages.samples import ShapeStage
 from shardpipe.stages.transfer import Target, sent, staged, tensors_in, with_tensors
 from shardpipe.stages.widen import Widen
 
-_THREADS = 4  # each keeps two slices of pinned memory
+_THREADS = 7  # each keeps a slice of pinned memory
 
 
 @stage
