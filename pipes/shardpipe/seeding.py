@@ -1,13 +1,23 @@
 """The global generators of torch (on the CPU), NumPy and `random`."""
 
+import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
+_busy: set[int] = set()  # the pools' threads that are running a user's code
+_finished = [object()]  # a new object whenever one has
+os.register_at_fork(after_in_child=_busy.clear)
+
+
+class DrawError(RuntimeError):
+    """The plan is at fault, and no row."""
 
 
 def seed_generators(key: int) -> None:
@@ -30,6 +40,16 @@ def kept_generators() -> Iterator[None]:
         random.setstate(states[2])
 
 
+def may_draw(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn` on a pool's thread, whose draws `drawing_nothing` must not blame on another."""
+    _busy.add(thread := threading.get_ident())
+    try:
+        return fn(*args)
+    finally:
+        _finished[0] = object()
+        _busy.discard(thread)
+
+
 @contextmanager
 def drawing_nothing() -> Iterator[None]:
     """Raise if code that several pipes repeat draws from the generators."""
@@ -38,11 +58,12 @@ def drawing_nothing() -> Iterator[None]:
         own: Any = np.random.get_state()
         return torch.get_rng_state().numpy().tobytes(), own[1].tobytes(), own[2:], random.getstate()
 
-    before = states()
+    finished, before = _finished[0], states()
     yield
     # Beside a pool's thread, it may be the training loop that drew.
-    if threading.current_thread() is threading.main_thread() and states() != before:
-        raise RuntimeError(
+    drew = threading.current_thread() is threading.main_thread() and states() != before
+    if drew and not _busy and _finished[0] is finished:
+        raise DrawError(
             "this draws random numbers, and each pipe of the fork, demux or unzip after it would "
             "draw its own, so their rows would not match. Use map(fn, seed=0) or random_map, "
             "split with random_split, or move it after the split"

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import tarfile
+import threading
 import zipfile
 from pathlib import Path
 
@@ -167,3 +168,29 @@ def test_branches_that_would_draw_apart_are_refused(split, draw):
 def test_branches_agree_on_seeded_draws_and_may_draw_afterwards():
     first, second = sp.arange(50).map(lambda _: (x := random.random(), x), seed=0).unzip(2)
     assert list(first) == list(second.map(lambda x: x + 0 * random.random()))
+
+
+def test_a_draw_on_a_pools_thread_is_not_blamed_on_a_fork():
+    asked, drawn = threading.Event(), threading.Event()
+
+    def draw(row):
+        if row:
+            assert asked.wait(20)
+            random.random()
+            drawn.set()
+        return row
+
+    def wait(row):
+        asked.set()
+        assert drawn.wait(20)
+        return row
+
+    ahead = iter(sp.arange(9).map(draw).prefetch(threads=2))
+    assert next(ahead) == 0
+    assert list(sp.arange(9).map(wait).fork(2)[0]) == [0, *ahead]
+
+
+def test_skip_errors_does_not_drop_the_rows_of_a_fork_that_draws():
+    first, _ = sp.arange(9).map(lambda _: random.random()).fork(2)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        list(first.skip_errors(100))

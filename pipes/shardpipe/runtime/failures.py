@@ -15,6 +15,7 @@ import numpy as np
 from shardpipe.chunk import Chunk
 from shardpipe.errors import add_context
 from shardpipe.runtime.task import Failure, Skip
+from shardpipe.seeding import DrawError
 from shardpipe.stages.skip import Holed
 from shardpipe.storage.drafts import NO_ROOM
 
@@ -50,7 +51,8 @@ class Skips:
 
     def _count(self, skip: Skip, place: str, delivered: bool) -> None:
         allowance, failure = skip
-        if isinstance(failure.error, OSError) and failure.error.errno in _EXHAUSTED:
+        exhausted = isinstance(failure.error, OSError) and failure.error.errno in _EXHAUSTED
+        if exhausted or isinstance(failure.error, DrawError):
             fail(failure, f"{place}; the row is not at fault, so it is not skipped")
         self._counts[allowance.site] += 1
         if self._counts[allowance.site] > allowance.limit:

@@ -22,6 +22,7 @@ from shardpipe.node import Node
 from shardpipe.runtime.processes import Process
 from shardpipe.runtime.task import Outcome, Pending, Task
 from shardpipe.runtime.topology import NESTED
+from shardpipe.seeding import may_draw
 from shardpipe.stages.rows import SeededMap
 from shardpipe.stages.running import Prefetch
 
@@ -57,7 +58,7 @@ class Pool:
 
     def _run(self, task: Task, seed: int) -> Outcome:
         if not self.processes:
-            return task.run()
+            return may_draw(task.run)
         process = self._idle.get()
         try:
             return process.run(task, seed)
@@ -119,11 +120,12 @@ class Pools:
     def read_ahead(self, chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
         """Pull `chunks` on a thread of their own, at least two and about `rows` rows ahead."""
         self._readers.add(reader := _threads(1, self._name))
-        ahead = deque(reader.submit(next, chunks, None) for _ in range(2))
+        pull = partial(may_draw, next, chunks, None)
+        ahead = deque(reader.submit(pull) for _ in range(2))
         while chunk := ahead.popleft().result():
             # One more at a time, because the first chunks are smaller than those to come.
             wanted = max(2, min(rows // len(chunk), len(ahead) + 2))
-            ahead.extend([reader.submit(next, chunks, None) for _ in range(wanted - len(ahead))])
+            ahead.extend([reader.submit(pull) for _ in range(wanted - len(ahead))])
             yield chunk
         reader.shutdown()
         self._readers.discard(reader)
