@@ -104,3 +104,41 @@ def test_a_source_with_epochs_of_its_own_resumes_between_two(kind):
     epochs = [list(pipe), list(pipe)]
     assert [list(later), list(later)] == [list(last), list(last)] == epochs
     assert first not in epochs
+
+
+class Counting:
+    """Its rows tell which of its own epochs they are from."""
+
+    def __init__(self):
+        self.epoch = self.used = 0
+
+    def __iter__(self):
+        while self.used < 4:
+            self.used += 1
+            yield 100 * self.epoch + self.used
+        self.epoch, self.used = self.epoch + 1, 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("steps", [1, 6, 8 + 1, 8 + 6])
+@pytest.mark.parametrize("replayed", [False, True])
+def test_sources_that_a_resume_replays_or_passes_over_keep_their_epochs(workers, steps, replayed):
+    def make():
+        pipe = sp.from_iterable(Counting()).concat(sp.from_iterable(Counting()))
+        pipe = pipe.transform(list) if replayed else pipe
+        if workers:
+            return StatefulDataLoader(pipe, None, num_workers=workers, persistent_workers=True)
+        return pipe
+
+    first, later = make(), make()
+    if steps > 8:
+        list(first)
+    list(itertools.islice(rest := iter(first), steps % 8))
+    later.load_state_dict(first.state_dict())
+    assert [list(later), list(later)] == [list(rest), list(first)]

@@ -30,7 +30,8 @@ _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
 _UNSEEN = (
     *("inputs", "site", "target", "threads", "limit", "forked"),  # where and how it runs
     *("given", "peers", "by_hand"),  # which rank runs it
-    *("learned", "tables", "schedule", "stores", "passes", "first_state", "restored"),  # memory
+    *("learned", "tables", "schedule", "stores", "passes"),  # what it remembers
+    *("first_state", "last_state", "restored"),
 )
 _STEP_BYTES = 2**24
 
@@ -111,8 +112,8 @@ def _data(value: Any, above: frozenset[int]) -> Any:
     if isinstance(value, np.memmap):  # it may be huge
         return value.filename, value.shape
     if type(value) in (Tensor, torch.nn.Parameter):
-        readable = value.layout == torch.strided and not (value.is_meta or value.is_quantized)
-        return value.detach() if readable else None
+        odd = value.is_meta or value.is_quantized or value.is_nested
+        return value.detach() if value.layout == torch.strided and not odd else None
     if type(value) in _ATOMS or isinstance(value, np.ndarray | np.generic):
         return value
     if isinstance(value, torch.nn.Module):

@@ -20,6 +20,7 @@ from shardpipe.runtime.resize import ready_for, with_legs
 from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
 from shardpipe.runtime.task import Outcome
 from shardpipe.runtime.topology import Ranks, nested
+from shardpipe.sources.iterable import iterables_of
 from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
 from shardpipe.stages.skip import Holed
@@ -47,6 +48,8 @@ class Pass:
         self.before: tuple[Callable[[int], Mark] | None, int] = None, 0
         self.held = False  # whether the consumer has yet to use the latest output
         self.ended = False
+        # As they are now: a resume may run one from its start, though this pass has finished it.
+        self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
 
         # A place that one process saved is in its order, so workers can only take turns at it.
         binding = Binding(plan, find_ranks, None if start.begun else worker)
@@ -85,6 +88,8 @@ class Pass:
                 for note in shard.notes(shard.ranks):
                     if note.startswith("cost: "):
                         _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
+        for iterable in iterables_of(self.plan):
+            iterable.begin(self.start.epoch)
         with ExitStack() as stack:
             for node in self.plan.walk():
                 node.prepare()

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, zip_longest
+from itertools import chain
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
@@ -18,26 +18,20 @@ from torch.utils.data import get_worker_info
 from shardpipe.chunk import in_pieces
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node, positions
-from shardpipe.runtime import state
+from shardpipe.runtime import saving
 from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.callers import read_ahead, saver, split_by_accelerate
+from shardpipe.runtime.callers import read_ahead, split_by_accelerate
 from shardpipe.runtime.explain import explain
-from shardpipe.runtime.gather import gathered, may_differ, own_part, shared
-from shardpipe.runtime.guard import guarded
 from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.lightning import catch_up
 from shardpipe.runtime.pickling import Portable, send_small_tensors_whole
 from shardpipe.runtime.progress import counted, progress_bar
-from shardpipe.runtime.resize import resized, with_legs
 from shardpipe.runtime.run import Pass, fetch
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker, nested
-from shardpipe.sources.iterable import FromIterable
 from shardpipe.stages.device import delivered
-from shardpipe.stages.legs import Legs
-from shardpipe.stages.sharding import WHOLE, Share
-from shardpipe.stages.split import Shard
+from shardpipe.stages.sharding import WHOLE
 
 _running = WeakSet[Generator[Any, None, None]]()
 
@@ -183,74 +177,11 @@ class Session:
         self._ledger.put(Place(self._ledger.peek().epoch, steps=step))
 
     def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
-        """With `linger`, a pass that has ended gives its end, and not the next epoch's start."""
-        if self._ledger.left_to_workers:
-            raise RuntimeError(
-                "a DataLoader's workers are running this pipe, so this copy has no position. Use "
-                "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
-            )
-        # An inner pipe's state is part of the outer one's; a worker's, of its loader's.
-        inner = NESTED.get() or get_worker_info() is not None
-        caller, run = None if inner else saver(), self._ledger.latest
-        if run and (linger or not run.ended) and not (caller and caller.epoch_over):
-            place = run.place()
-        elif (place := self._ledger.peek()).steps and place.layout is None:
-            place = Pass(self.plan, place, self._ranks, None).place()
-        record = state.record_of(place, self._order)
-        if not place.begun and any(states := [n.between_passes() for n in self._iterables]):
-            record["iterables"] = states
-        if caller and caller.counts_steps and not self.plan.indexed:
-            with suppress(TypeError):
-                record["length"] = self.length()
-        if caller and caller.together and may_differ(self.plan):
-            shares = _shares(self.bound())
-            record = gathered(record, shares[0] if shares else None, caller.group)
-        elif not (caller or inner or shared(self.plan)) and (own := self._ranks().share).total > 1:
-            return state.dump(record, own)
-        with suppress(ValueError):  # where no rank can be told, no ranks save together
-            if not NESTED.get() and self._ranks().share.total > 1:
-                return guarded(state.dump(record), shared(self.plan))
-        return state.dump(record)
+        return saving.save(self, linger=linger)
 
     def load_state_dict(self, saved: Any) -> None:
-        listed = isinstance(saved, list | tuple) and len(saved) > 0
-        records = list(map(state.load, saved if listed else [saved]))
-        if "shards" in records[0]:
-            listed, records = True, records[0]["shards"]
-        elif "ranks" in records[0]:
-            listed, records = False, [own_part(records[0], self._ranks().share)]
-        self.saved_length = records[0].get("length")
-        places = [state.parse(record, self._order) for record in records]
-        own = records[self._ranks().share.id % len(records) if listed else 0].get("iterables", ())
-        for node, kept in zip_longest(self._iterables, own):
-            node.restored[:] = [kept] if kept else []
-        alike = all(place == places[0] for place in places)
-        if alike and not places[0].memos and (not listed or self.plan.indexed):
-            return self._ledger.put(places[0])
-        binding = Binding(self.plan, self._ranks, None)
-        shares = _shares(binding.plan)
-        try:
-            if not alike and [share.total for share in shares[:1]] != [len(places)]:
-                raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
-            place = places[0 if alike else shares[0].id]
-            state.recalled(binding.plan, place)
-            if listed and place.begun:
-                state.check_layout(place.layout or [], binding.plan, elastic=not place.steps)
-        except ValueError:
-            plan = with_legs(binding.plan)
-            if not any(isinstance(node, Legs) for node in plan.walk()):
-                raise
-            place = resized(plan, places, evened=binding.lockstep is not None)
-        self._ledger.put(place)
+        self._ledger.put(saving.load(self, saved))
 
     @cached_property
-    def _iterables(self) -> list[FromIterable]:
-        return [node for node in self.plan.walk() if isinstance(node, FromIterable)]
-
-    @cached_property
-    def _order(self) -> list[str]:
+    def order(self) -> list[str]:
         return self.plan.order()
-
-
-def _shares(plan: Node) -> list[Share]:
-    return [node.share for node in plan.walk() if isinstance(node, Shard)]

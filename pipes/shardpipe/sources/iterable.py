@@ -31,11 +31,12 @@ from shardpipe.seeding import drawing_nothing
 class FromIterable(Node):
     items: Iterable[Any]
     # Shared by all copies of the node: the passes that left the iterable away from its start, and
-    # its own state before the first.
+    # its own state before the first and after the last.
     passes: list[int] = field(default_factory=list)
     first_state: list[Any] = field(default_factory=list)
-    # Its state from a checkpoint between two epochs, until a pass takes it.
-    restored: list[Any] = field(default_factory=list)
+    last_state: list[Any] = field(default_factory=list)
+    # Its saved states by the epoch that each begins, until a pass takes one.
+    restored: dict[int, dict[str, Any] | None] = field(default_factory=dict)
 
     streams = True
 
@@ -67,18 +68,35 @@ class FromIterable(Node):
                 "share; pass an object that opens the file in its __iter__"
             )
 
-    def between_passes(self) -> dict[str, Any] | None:
-        """A stateful iterable's state after a whole pass: it may count epochs of its own."""
-        if self.restored or not self.first_state or self.passes:
-            return next(iter(self.restored), None)
-        return _packed(self.items.state_dict())  # type: ignore[attr-defined]
+    @property
+    def stateful(self) -> bool:
+        return hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict")
+
+    def before(self, epoch: int) -> Callable[[], dict[str, Any] | None]:
+        """Its state now, as a pass is to begin: it may count epochs of its own."""
+        if self.restored:
+            return partial(self.restored.copy().get, self._due(epoch))
+        return _snapshot(self.items) if self.first_state and not self.passes else lambda: None
+
+    def after(self, epoch: int) -> dict[str, Any] | None:
+        """Its state for the next pass, if this one has finished it."""
+        if self.restored:
+            return self.restored[self._due(epoch + 1)]
+        return _packed(self.last_state[0]) if self.last_state and not self.passes else None
+
+    def begin(self, epoch: int) -> None:
+        if self.restored and self._due(epoch) > min(self.restored):
+            del self.restored[min(self.restored)]
+
+    def _due(self, epoch: int) -> int:
+        return max((own for own in self.restored if own <= epoch), default=min(self.restored))
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         items: Any = self.items
-        stateful = hasattr(items, "state_dict") and hasattr(items, "load_state_dict")
-        if self.restored:
-            restored = self.restored.pop()
+        stateful = self.stateful
+        if self.restored and (restored := self.restored[min(self.restored)]):
             mark = mark or [0, 0, restored]
+        self.restored.clear()
         _, covered, state = mark or (0, 0, None)
         saved: Callable[[], Any] = partial(copy.copy, state)
         if stateful and not self.first_state:
@@ -104,7 +122,12 @@ class FromIterable(Node):
         self.passes[:] = [flow.epoch]
         yield from chunked(self, start, flow, mark, items if stateful else None, saved)
         if not isinstance(items, Iterator):
+            self.last_state[:] = [copy.deepcopy(items.state_dict())] if stateful else []
             self.passes.clear()
+
+
+def iterables_of(plan: Node) -> list[FromIterable]:
+    return [node for node in plan.walk() if isinstance(node, FromIterable)]
 
 
 def _restore(items: Any, state: Any) -> None:
