@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import shardpipe as sp
 from reference import saved
@@ -195,3 +196,11 @@ def test_states_of_format_1_stand_for_the_same_rows(tmp_path):
     for name, pipe in pinned_pipes(tmp_path).items():
         sample = samples[name]
         assert list(itertools.islice(resumed(pipe, sample["state"]), 4)) == sample["next"]
+
+
+@pytest.mark.parametrize("dump", [yaml.dump, yaml.safe_dump])
+def test_a_state_of_several_ranks_is_plain_yaml(dump, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    state = sp.arange(10).sharding_filter().state_dict()
+    assert yaml.safe_load(dump(state)) == state

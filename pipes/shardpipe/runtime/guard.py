@@ -9,6 +9,7 @@ from __future__ import annotations
 import codecs
 import hashlib
 import json
+import sys
 from collections import Counter
 from typing import Any
 
@@ -70,6 +71,9 @@ def _without_sources(part: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def guarded(state: dict[str, Any], one_order: bool) -> dict[str, Any]:
+    if yaml := sys.modules.get("yaml.representer"):  # or it writes what `safe_load` cannot read
+        for kind in (yaml.SafeRepresenter, yaml.Representer):
+            kind.add_representer(Guarded, lambda dumper, text: dumper.represent_str(str(text)))
     place = Guarded(state["place"])
     place.since, place.one_order = agreement.STARTED, one_order
     place.where = f"epoch {state['epoch']}, position {state['position']}"
