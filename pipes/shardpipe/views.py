@@ -73,7 +73,8 @@ class Views(Block):
         return Views(self.stores, self.which[index], self.starts[index], self.counts[index])
 
     def nbytes(self) -> int:
-        return 3 * self.which.nbytes
+        # The runs are not copied, but they keep their stores alive: each item counts for a byte.
+        return 3 * self.which.nbytes + int(self.counts.sum())
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Views:
