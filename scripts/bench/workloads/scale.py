@@ -5,6 +5,7 @@ Each pass over files runs in a fresh process. Needs Linux's /proc, and 8 GB of d
 
 import itertools
 import json
+import os
 import pickle
 import shutil
 import statistics
@@ -22,7 +23,7 @@ from bench.harness import require
 from bench.report import Result
 from bench.workloads.start import at_most, megabytes
 
-REPEATS, SECONDS, FLAT = 3, 3, 1.25
+REPEATS, SECONDS, FLAT = 3, 2, 1.25
 
 
 def probe() -> tuple[float, float]:
@@ -49,7 +50,7 @@ def flat(name: str, small: list[float], large: list[float]) -> Result:
 
 
 def tenfold(name: str, small: sp.Pipe, large: sp.Pipe) -> list[Result]:
-    rounds = [[*afresh(small), *afresh(large)] for _ in range(REPEATS)]
+    rounds = [[*afresh(small), *afresh(large)] for _ in range(1 + REPEATS)][1:]  # 1 warms up
     seconds, memory, more_seconds, more_memory = map(list, zip(*rounds, strict=True))
     return [
         flat(f"{name}, tenfold: time for a row", seconds, more_seconds),
@@ -58,9 +59,13 @@ def tenfold(name: str, small: sp.Pipe, large: sp.Pipe) -> list[Result]:
 
 
 def copies(files: list) -> list[Path]:
-    """The files, and nine copies of each."""
-    paths = list(map(Path, files))
-    return paths + [shutil.copy(p, p.with_stem(f"{p.stem}-{i}")) for i in range(9) for p in paths]
+    """Ten of each, all written alike: how a file is written decides what it costs to map."""
+    made = []
+    for number, path in itertools.product(range(10), map(Path, files)):
+        made.append(path.with_stem(f"{path.stem}-{number}"))
+        made[-1].write_bytes(path.read_bytes())
+    os.sync()
+    return made
 
 
 def workloads(folder: Path) -> Iterator[tuple[str, Callable[..., sp.Pipe], list]]:
@@ -134,7 +139,8 @@ def run(folder: Path) -> list[Result]:
     results += [*tenfold("chain", small, large), slowing("chain, prefetched", small.prefetch())]
     (data := folder / "data").mkdir()
     for name, plan, files in workloads(data):
-        results += tenfold(name, plan(files), pipe := plan(copies(files)))
+        many = copies(files)
+        results += tenfold(name, plan(many[: len(files)]), pipe := plan(many))
         if name in ("tokens", "table", "packing"):
             results.append(slowing(f"{name}, prefetched", pipe.prefetch()))
         shutil.rmtree(data)
