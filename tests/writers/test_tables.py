@@ -181,3 +181,12 @@ def test_any_column_of_one_type_reads_back(tmp_path_factory, values):
             blocks = [Objects(rows[i : i + step]) for i in range(0, len(rows), step)]
             path = tmp_path_factory.mktemp("any") / "a.parquet"
             assert listed(list(sp.read(write_outputs(blocks, path, rows_per_group=2)))) == rows
+
+
+def test_only_columns_that_repeat_get_a_dictionary(tmp_path):
+    columns = {"id": np.arange(5000), "x": np.linspace(0, 1, 5000), "kind": np.arange(5000) % 7}
+    columns["half"] = np.ones(5000, np.float16)
+    (path,) = sp.from_arrays(**columns).write(tmp_path / "a.parquet")
+    group = pq.read_metadata(path).row_group(0)
+    assert [group.column(i).has_dictionary_page for i in range(3)] == [False, False, True]
+    assert pq.read_table(path) == pa.table(columns)

@@ -11,17 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardpipe.block import Block
 from shardpipe.errors import integer
-from shardpipe.sources.arrow_columns import common_schema
+from shardpipe.sources.arrow_columns import common_schema, is_number
 from shardpipe.writers.arrow_columns import conformed, merged, to_arrow
 from shardpipe.writers.sink import VALUE, Sink
 
 _GROUP_BYTES = 2**23
 _GROUP_ROWS = 2**20
+_SAMPLE_ROWS = 4096
 
 
 class _Table(Sink):
@@ -45,6 +47,7 @@ class _Table(Sink):
         self._bare: bool | None = None  # whether the outputs are no dicts
         self._waiting: list[pa.Array] = []
         self._count = self._weight = 0  # of those
+        self._first: pa.ChunkedArray | None = None  # the file's first rows
         self._writer: Any = None
         self._written: pa.DataType = None  # the type that the writer was opened with
         self._thread = ThreadPoolExecutor(1, "shardpipe-write")  # Arrow lets go of the GIL
@@ -102,6 +105,7 @@ class _Table(Sink):
 
     def _write(self, rows: pa.ChunkedArray) -> None:
         if self._writer is None:
+            self._first = rows[:_SAMPLE_ROWS]
             self._writer = self._open(self.handle, pa.schema(rows.type))
         elif rows.type != self._written:
             self._widen(rows.type)
@@ -159,7 +163,22 @@ class _Table(Sink):
 
 class Parquet(_Table):
     def _open(self, handle: Any, schema: pa.Schema) -> Any:
-        return pq.ParquetWriter(handle, schema, compression=self._compression or "snappy")
+        options = {"compression": self._compression or "snappy"}
+        return pq.ParquetWriter(handle, schema, use_dictionary=self._repeating(schema), **options)
+
+    def _repeating(self, schema: pa.Schema) -> bool | list[str]:
+        """The columns that a dictionary may shorten. Trying one is most of a writer's time."""
+        if not self._first or any(map(pa.types.is_nested, schema.types)):
+            return True
+        sample = pa.Table.from_struct_array(self._first)
+        unique = [
+            name
+            for name, column in zip(sample.column_names, sample.columns, strict=True)
+            if is_number(column.type)
+            and not column.null_count
+            and len(np.unique(column.to_numpy())) > 0.9 * _SAMPLE_ROWS
+        ]
+        return [name for name in schema.names if name not in unique]
 
     def _groups(self, handle: Any) -> Iterator[pa.Table]:
         file = pq.ParquetFile(handle)
