@@ -21,8 +21,8 @@ def read_parquet(
 
     `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
     """
-    from shardpipe.sources.blocks import ReadTables
     from shardpipe.sources.parquet import SUFFIXES, Parquet
+    from shardpipe.sources.tables import ReadTables
 
     given, names = entries(path), chosen("read_parquet", columns)
     files = find_files(given, SUFFIXES, storage_options)
@@ -34,7 +34,7 @@ def read_arrow(
 ) -> Pipe[dict[str, Any]]:
     """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
     from shardpipe.sources.arrow import Arrow, arrow_files
-    from shardpipe.sources.blocks import ReadTables
+    from shardpipe.sources.tables import ReadTables
 
     names = chosen("read_arrow", columns)
     files = [file for entry in entries(path) for file in arrow_files(entry, storage_options)]
@@ -57,8 +57,8 @@ def read_csv(
 
     A column is numeric if all its values are plain numbers, and text otherwise; `types` overrides.
     """
-    from shardpipe.sources.blocks import ReadTables
     from shardpipe.sources.csv import SUFFIXES, Csv, Dialect
+    from shardpipe.sources.tables import ReadTables
 
     wanted = chosen("read_csv", columns)
     dialect = Dialect.checked(names, delimiter, quote, skip, encoding)

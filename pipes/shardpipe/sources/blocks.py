@@ -4,38 +4,33 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, cached_property
-from itertools import islice
 from operator import getitem
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Block, Columns, Ints, Objects, join, offsets_of
+from shardpipe.block import Block, Columns, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, add_context
-from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.node import Blocks
 from shardpipe.sources.arrow_columns import (
     Packing,
     Piece,
     conformed,
     is_list,
     is_number,
-    may_be_list,
 )
-from shardpipe.sources.decoding import Decoder, Schedule
-from shardpipe.sources.gathering import Gatherer, Groups, picked
+from shardpipe.sources.decoding import Decoder
+from shardpipe.sources.gathering import Groups, picked
 from shardpipe.storage.indexes import Indexes
-from shardpipe.storage.paths import File, check_local, fingerprint
+from shardpipe.storage.paths import File, fingerprint
 from shardpipe.views import Views
 
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
-_SCANNED_RUN = 16  # consecutive rows, on average, in a pass that gains nothing from `Packing`
 
 
 @contextmanager
@@ -194,105 +189,3 @@ def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:
     numbers = [n for n in range(len(index.files)) if index.array(n, "rows").any()] or [0]
     parse = cache(lambda data: pa.ipc.read_schema(pa.py_buffer(data)))
     return [(n, parse(index.array(n, "schema").tobytes())) for n in numbers]
-
-
-class _ByProcess(dict[int, Gatherer]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ByProcess, ()
-
-
-@stage
-class ReadTables(Node):
-    tables: Tables
-
-    @property
-    def identity(self) -> str:
-        return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
-
-    @property
-    def version(self) -> str:
-        return self.tables.version
-
-    def length(self, *sizes: Size) -> Size:
-        return int(self.tables.borders[-1])
-
-    @cached_property
-    def borders(self) -> Ints:
-        return self.tables.borders
-
-    @cached_property
-    def blocks(self) -> Blocks | None:
-        return None if self.tables.mapped else self.tables.blocks
-
-    @property
-    def slice_bytes(self) -> int:
-        return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
-
-    def lengths(self, column: str) -> Ints | None:
-        return self.tables.lengths(column)
-
-    def block_totals(self, column: str) -> Ints | None:
-        return self.tables.totals(column)
-
-    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
-        gatherer = self._passes.get(os.getpid())
-        schedule = gatherer.schedule if gatherer else Schedule(self.tables)
-        tables = schedule.tables
-        try:
-            needed = [range(*tables.pieces_of(number)) for number in numbers]
-            pieces = schedule.get([piece for own in needed for piece in own], 0)
-            for own in needed:
-                yield join([tables.packing.unpack(each.batch) for each in islice(pieces, len(own))])
-        finally:
-            if not gatherer:
-                schedule.close()
-
-    def lending(self, columns: Sequence[str]) -> Node:
-        tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
-        if not all(name in kinds and tables.lendable(kinds.pop(name)) for name in columns):
-            return self
-        if any(map(may_be_list, kinds.values())):
-            return self
-        tables = tables.unpacked(columns)
-        tables.lends = True
-        return replace(self, tables=tables)
-
-    def origin(self, position: int) -> tuple[str, int]:
-        number = int(self.borders.searchsorted(position, "right")) - 1
-        return self.tables.files[number].path, position - int(self.borders[number])
-
-    @cached_property
-    def _passes(self) -> _ByProcess:
-        """Each pass runs its own copy of the node."""
-        return _ByProcess()
-
-    def prepare(self) -> None:
-        check_local(self.tables.files)
-
-    def expect(self, at: At) -> None:
-        if self.blocks:
-            positions = at.positions.numpy()
-            if os.getpid() not in self._passes:
-                runs = 1 + np.count_nonzero(np.diff(positions) != 1)
-                scan = len(positions) >= _SCANNED_RUN * runs
-                tables = self.tables.scanned if scan else self.tables
-                self._passes[os.getpid()] = Gatherer(Schedule(tables))
-            self._passes[os.getpid()].expect(positions, _epoch(at))
-
-    def finish(self) -> None:
-        if gatherer := self._passes.pop(os.getpid(), None):
-            gatherer.close()
-
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
-        decoder = gatherer.schedule if gatherer else Decoder(self.tables)
-        tables, epoch = decoder.tables, _epoch(work.at)
-        if tables.lends and (views := tables.lend(positions, decoder, epoch)):
-            return views
-        if gatherer and (ready := gatherer.take(positions)):
-            return tables.packing.unpack(ready)
-        return tables.read(positions, decoder, epoch)
-
-
-def _epoch(at: At) -> int:
-    return at.epoch if isinstance(at.epoch, int) else int(at.epoch[0])

@@ -1,13 +1,12 @@
-"""Rows of tokens: checking them, cutting pieces from them, and laying those out as packs."""
+"""Rows of tokens: checking them, and cutting pieces from them."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -15,8 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe import buffers
-from shardpipe.block import Block, Columns, Dense, Ints, Ragged, join, offsets_of, spans
+from shardpipe.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import At, Node, Pull, Work, stage
 from shardpipe.stages.columns import column
@@ -25,7 +23,6 @@ from shardpipe.stages.rows import Map
 from shardpipe.stages.widen import Widen
 from shardpipe.views import Lender, Views
 
-IGNORED = -100  # the label that torch's losses pass over
 Tokens: TypeAlias = NDArray[Any]  # (tokens,)
 _LISTS = list, tuple, range, np.ndarray, Tensor
 
@@ -198,79 +195,15 @@ class Excerpts(Documents):
             raise
 
 
-def _columns(block: Block) -> dict[str, Views]:
+def views_of(block: Block) -> dict[str, Views]:
     return cast(dict[str, Views], cast(Columns, block).columns)
 
 
 def excerpts(block: Block, starts: Ints, counts: Ints) -> Block:
     """A piece of each of these documents."""
-    return Columns({name: own.pieces(starts, counts) for name, own in _columns(block).items()})
+    return Columns({name: own.pieces(starts, counts) for name, own in views_of(block).items()})
 
 
 def token_counts(block: Block) -> Ints:
     """The lengths of documents, or of pieces."""
-    return next(iter(_columns(block).values())).counts
-
-
-@dataclass(frozen=True)
-class Form:
-    """What a pack looks like."""
-
-    length: int
-    pads: Mapping[str, float]  # by column, the tokens first
-    shift: bool
-
-    def fill(self, pieces: Block, offsets: Ints) -> Block:
-        """One pack from each run of pieces."""
-        columns = _columns(pieces)
-        dtypes = {name: own.dtypes() for name, own in columns.items()}
-        if len(offsets) > 2 and any(len(own) > 1 for own in dtypes.values()):
-            # A pack's dtype must not depend on which others are made with it.
-            runs = pairwise(offsets.tolist())
-            return join([self.fill(pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
-
-        counts, shape = token_counts(pieces), (len(offsets) - 1, self.length)
-        numbers = np.arange(1, len(counts) + 1) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
-        borders, padding = offsets_of(counts), counts[:0]
-        if borders[-1] < shape[0] * self.length:  # a gap is a segment too
-            gaps = self.length - np.diff(borders[offsets])
-            short = np.flatnonzero(gaps)
-            places, gaps = offsets[1:][short], gaps[short]
-            padding = spans((short + 1) * self.length - gaps, offsets_of(gaps))
-            numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
-            borders = offsets_of(counts)
-
-        flat = {}
-        for name, pad in self.pads.items():
-            own, dtype = columns[name], _dtype(name, dtypes[name], pad)
-            if len(dtypes[name]) > 1:
-                own = Views.of([row.astype(dtype) for row in own.rows()])
-            flat[name] = (own.with_gaps(places, gaps) if len(padding) else own).laid(dtype)
-            flat[name][padding] = np.array(pad).astype(dtype)
-        narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
-        firsts = (borders[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
-        np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
-        flat["position_ids"] = _widened(firsts.ravel())
-        flat["position_ids"][padding] = 0
-        flat["segment_ids"] = _widened(numbers.astype(narrow).repeat(counts))
-        if self.shift:
-            tokens = flat["labels" if "labels" in flat else next(iter(flat))]
-            labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
-            labels[:-1] = tokens[1:]
-            labels[borders[1:] - 1] = labels[padding] = IGNORED
-        return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
-
-
-def _widened(values: Tokens) -> Tokens:
-    wide = buffers.empty(values.shape, np.int64)
-    wide[:] = values
-    return wide
-
-
-def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:
-    """Integers become int64, which embeddings and losses take and which holds any pad."""
-    wide = (np.dtype(np.int64) if dtype.kind in "iu" else dtype for dtype in dtypes)
-    dtype = np.result_type(*wide)
-    if pad and dtype.kind != "f" and np.array(pad).astype(dtype) != pad:
-        raise ValueError(f"column {name!r} is {dtype}, which cannot hold its pad value {pad}")
-    return dtype
+    return next(iter(views_of(block).values())).counts

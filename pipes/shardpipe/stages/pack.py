@@ -19,10 +19,8 @@ from shardpipe.errors import add_context, integer
 from shardpipe.index.hashing import extend
 from shardpipe.node import Flow, Node, Size, Work, shown, stage
 from shardpipe.stages.documents import (
-    IGNORED,
     Documents,
     Excerpts,
-    Form,
     compacting,
     excerpts,
     lent,
@@ -32,6 +30,7 @@ from shardpipe.stages.documents import (
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.fitting import Plan, best_fit, end_to_end
 from shardpipe.stages.groups import Grouped, GroupShuffle, Order, Tables, arranged, windows
+from shardpipe.stages.laying import IGNORED, Form
 from shardpipe.stages.lengths import Counted, Lengths
 
 _FULL_SHUFFLE = 2**18  # documents whose order is worked out anew in each epoch

@@ -1,0 +1,126 @@
+"""The source that reads `Tables`, with a schedule of decoding for each pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shardpipe.block import Block, Ints, join
+from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.sources.arrow_columns import (
+    may_be_list,
+)
+from shardpipe.sources.blocks import Tables
+from shardpipe.sources.decoding import Decoder, Schedule
+from shardpipe.sources.gathering import Gatherer
+from shardpipe.storage.paths import check_local
+
+_SCANNED_RUN = 16  # consecutive rows, on average, in a pass that gains nothing from `Packing`
+
+
+class _ByProcess(dict[int, Gatherer]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByProcess, ()
+
+
+@stage
+class ReadTables(Node):
+    tables: Tables
+
+    @property
+    def identity(self) -> str:
+        return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
+
+    @property
+    def version(self) -> str:
+        return self.tables.version
+
+    def length(self, *sizes: Size) -> Size:
+        return int(self.tables.borders[-1])
+
+    @cached_property
+    def borders(self) -> Ints:
+        return self.tables.borders
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        return None if self.tables.mapped else self.tables.blocks
+
+    @property
+    def slice_bytes(self) -> int:
+        return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
+
+    def lengths(self, column: str) -> Ints | None:
+        return self.tables.lengths(column)
+
+    def block_totals(self, column: str) -> Ints | None:
+        return self.tables.totals(column)
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        gatherer = self._passes.get(os.getpid())
+        schedule = gatherer.schedule if gatherer else Schedule(self.tables)
+        tables = schedule.tables
+        try:
+            needed = [range(*tables.pieces_of(number)) for number in numbers]
+            pieces = schedule.get([piece for own in needed for piece in own], 0)
+            for own in needed:
+                yield join([tables.packing.unpack(each.batch) for each in islice(pieces, len(own))])
+        finally:
+            if not gatherer:
+                schedule.close()
+
+    def lending(self, columns: Sequence[str]) -> Node:
+        tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
+        if not all(name in kinds and tables.lendable(kinds.pop(name)) for name in columns):
+            return self
+        if any(map(may_be_list, kinds.values())):
+            return self
+        tables = tables.unpacked(columns)
+        tables.lends = True
+        return replace(self, tables=tables)
+
+    def origin(self, position: int) -> tuple[str, int]:
+        number = int(self.borders.searchsorted(position, "right")) - 1
+        return self.tables.files[number].path, position - int(self.borders[number])
+
+    @cached_property
+    def _passes(self) -> _ByProcess:
+        """Each pass runs its own copy of the node."""
+        return _ByProcess()
+
+    def prepare(self) -> None:
+        check_local(self.tables.files)
+
+    def expect(self, at: At) -> None:
+        if self.blocks:
+            positions = at.positions.numpy()
+            if os.getpid() not in self._passes:
+                runs = 1 + np.count_nonzero(np.diff(positions) != 1)
+                scan = len(positions) >= _SCANNED_RUN * runs
+                tables = self.tables.scanned if scan else self.tables
+                self._passes[os.getpid()] = Gatherer(Schedule(tables))
+            self._passes[os.getpid()].expect(positions, _epoch(at))
+
+    def finish(self) -> None:
+        if gatherer := self._passes.pop(os.getpid(), None):
+            gatherer.close()
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
+        decoder = gatherer.schedule if gatherer else Decoder(self.tables)
+        tables, epoch = decoder.tables, _epoch(work.at)
+        if tables.lends and (views := tables.lend(positions, decoder, epoch)):
+            return views
+        if gatherer and (ready := gatherer.take(positions)):
+            return tables.packing.unpack(ready)
+        return tables.read(positions, decoder, epoch)
+
+
+def _epoch(at: At) -> int:
+    return at.epoch if isinstance(at.epoch, int) else int(at.epoch[0])
