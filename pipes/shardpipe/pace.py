@@ -2,7 +2,7 @@
 
 _BYTES = 2**21  # a slice and its source stay in a core's cache
 _BURST_BYTES = 2**18
-BURST_ROWS = 64
+BURST_ROWS = 128
 
 
 class Pace:

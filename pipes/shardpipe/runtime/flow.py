@@ -97,8 +97,7 @@ class Flow:
         workers = max((pool.workers for pool in pooled.values()), default=0)
         pieces = max(workers, 1) if calls_user else 1
         most = (self.limit if calls_user else _located_rows(nodes)) // fan
-        # A pool's jobs cost more to start.
-        burst = BURST_ROWS * (4 * pieces if pooled else 1) // fan
+        burst = BURST_ROWS * pieces // fan
         if calls_user and not all(pool.processes for pool in pooled.values()):
             most = min(most, burst)  # leaving a pass has to wait for what threads have begun
         buffered = 0  # outputs

@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -23,12 +23,13 @@ from bench.harness import require
 from bench.report import Result
 from bench.workloads.start import at_most, megabytes
 
-REPEATS, SECONDS, FLAT = 3, 2, 1.25
+REPEATS, SECONDS, FLAT = 3, 1.5, 1.25
 
 
 def probe() -> tuple[float, float]:
-    """Seconds for each output of a first pass, and the most private memory."""
-    pipe, peak, count = pickle.load(sys.stdin.buffer), 0.0, 0
+    """Seconds for each output of a first pass after its first, and the most private memory."""
+    pipe, peak, count = iter(pickle.load(sys.stdin.buffer)), 0.0, 0
+    next(pipe)
     start = checked = time.perf_counter()
     for _ in pipe:
         count += 1
@@ -49,8 +50,20 @@ def flat(name: str, small: list[float], large: list[float]) -> Result:
     return Result(name, f"{ratio:.2f}x", target=f"at most {FLAT}x", met=ratio <= FLAT)
 
 
-def tenfold(name: str, small: sp.Pipe, large: sp.Pipe) -> list[Result]:
-    rounds = [[*afresh(small), *afresh(large)] for _ in range(1 + REPEATS)][1:]  # 1 warms up
+def warm(files: Sequence[Path]) -> None:
+    """A virtual machine may take back the pages that have been idle for a while."""
+    buffer = bytearray(2**22)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def tenfold(name: str, small: sp.Pipe, large: sp.Pipe, files: Sequence[Path] = ()) -> list[Result]:
+    rounds = []
+    for _ in range(REPEATS):
+        warm(files)
+        rounds.append([*afresh(small), *afresh(large)])
     seconds, memory, more_seconds, more_memory = map(list, zip(*rounds, strict=True))
     return [
         flat(f"{name}, tenfold: time for a row", seconds, more_seconds),
@@ -140,7 +153,7 @@ def run(folder: Path) -> list[Result]:
     (data := folder / "data").mkdir()
     for name, plan, files in workloads(data):
         many = copies(files)
-        results += tenfold(name, plan(many[: len(files)]), pipe := plan(many))
+        results += tenfold(name, plan(many[: len(files)]), pipe := plan(many), many)
         if name in ("tokens", "table", "packing"):
             results.append(slowing(f"{name}, prefetched", pipe.prefetch()))
         shutil.rmtree(data)

@@ -19,10 +19,13 @@ from bench.workloads import jsonl
 LENGTH, BATCH, ROWS = 2048, 4, 2000
 
 
-def packs(tokenizer: Tokenizer, files: list[str]) -> Iterable[Sized]:
+def plan(tokenizer: Tokenizer, files: list[str]) -> sp.Pipe:
     rows = sp.read_jsonl(files).shuffle().map(lambda text: tokenizer.encode(text).ids, "text")
-    for batch in rows.pack(LENGTH, ["text"]).batch(BATCH).collate():
-        yield batch["text"].flatten()
+    return rows.pack(LENGTH, ["text"]).batch(BATCH).collate()
+
+
+def packs(pipe: sp.Pipe) -> Iterable[Sized]:
+    return (batch["text"].flatten() for batch in pipe)
 
 
 def alone(tokenizer: Tokenizer, texts: list[str]) -> Iterable[Sized]:
@@ -43,7 +46,7 @@ def check(expected: np.ndarray, batches: Batches) -> None:
 
 def run(folder: Path) -> list[Result]:
     tokenizer, texts = Tokenizer.from_pretrained("openai-community/gpt2"), jsonl.documents()
-    ours = partial(packs, tokenizer, jsonl.write(folder, texts, ROWS))
+    ours = partial(packs, plan(tokenizer, jsonl.write(folder, texts, ROWS)))
     peer = partial(alone, tokenizer, texts[:ROWS])
     return race(
         [Contender("shardpipe", partial(passes, ours))],

@@ -30,7 +30,7 @@ from bench.harness import require
 from bench.report import Result
 from shardpipe.cli.main import main
 
-SECONDS, REPEATS = 0.15, 3
+SECONDS, REPEATS = 0.05, 3
 DUMPED: sp.Pipe  # the target of `dump`
 
 
@@ -74,7 +74,7 @@ def rate(case: Case, start: Callable[[], Iterable[Any]]) -> float:
         outputs, begun = start(), time.perf_counter()
         for _ in (outputs := iter(outputs)):
             count += 1
-            if time.perf_counter() - begun > 4 * SECONDS:
+            if time.perf_counter() - begun > 6 * SECONDS:
                 break
         elapsed += time.perf_counter() - begun
         del outputs
@@ -116,7 +116,7 @@ def dump_ratio(case: Case) -> float:
             for output in Loop(case):
                 print(json.dumps(output, default=_plain))
                 count += 1
-                if (theirs := time.perf_counter() - start) > 2 * SECONDS:
+                if (theirs := time.perf_counter() - start) > 3 * SECONDS:
                     break
             case.before()
             DUMPED, start = case.pipe, time.perf_counter()
