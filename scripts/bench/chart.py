@@ -5,7 +5,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 _ROW = re.compile(r"^\| `(\w+)` \|.*\| ([\d.]+)x \| ([\d.]+)x \| (met|missed) \|$", re.MULTILINE)
-_LEFT, _UNIT, _STEP = 90, 80, 28
+_LEFT, _UNIT, _STEP = 90, 64, 28
 
 
 def chart(page: str) -> str:
