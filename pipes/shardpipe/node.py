@@ -7,7 +7,7 @@ An indexed node says how long it is (`length`), which inputs make which outputs 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import (
@@ -409,6 +409,11 @@ class Choice(Node):
         order = which.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
         groups = zip(used.tolist(), np.split(order, counts[used].cumsum()), strict=False)
         return which, {n: (rows, chosen.select(torch.from_numpy(rows))) for n, rows in groups}
+
+
+def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
+    """A copy of the plan with `change` applied to each node, sources first."""
+    return change(node.on(*(rebuilt(source, change) for source in node.inputs)))
 
 
 def positions(start: int, stop: int, epoch: int) -> At:

@@ -13,8 +13,7 @@ import numpy as np
 
 from shardpipe.block import Ints
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.node import Flow, Node, stage
-from shardpipe.runtime.rehearse import rebuilt
+from shardpipe.node import Flow, Node, rebuilt, stage
 from shardpipe.stages.split import Shard
 from shardpipe.writers.jsonl import to_json
 

@@ -21,10 +21,10 @@ from typing import Any
 import click
 
 from shardpipe.cli.columns import Kept
-from shardpipe.node import Node
+from shardpipe.node import Node, rebuilt
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.rehearse import on_rank, posing_as, rebuilt
+from shardpipe.runtime.rehearse import on_rank, posing_as
 from shardpipe.runtime.topology import find_ranks
 from shardpipe.stages.sharding import Share, share_of
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from shardpipe.chunk import Chunk
 from shardpipe.errors import integer
-from shardpipe.node import ENDLESS, Choice, Node
+from shardpipe.node import ENDLESS, Choice, Node, rebuilt
 from shardpipe.pretty import text, vcat
-from shardpipe.runtime.rehearse import alone, first_chunks, rebuilt
+from shardpipe.runtime.rehearse import alone, first_chunks
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.tables import table

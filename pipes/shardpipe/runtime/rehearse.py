@@ -7,16 +7,11 @@ from contextlib import closing
 from dataclasses import replace
 
 from shardpipe.chunk import Chunk
-from shardpipe.node import Node
+from shardpipe.node import Node, rebuilt
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.topology import Ranks, nested
 from shardpipe.stages.sharding import ByHand, ShardingFilter, Share
-
-
-def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
-    """A copy of the plan with `change` applied to each node, sources first."""
-    return change(node.on(*(rebuilt(source, change) for source in node.inputs)))
 
 
 def posing_as(share: Share) -> Callable[[], Ranks]:

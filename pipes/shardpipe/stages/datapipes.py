@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data.datapipes.iter import Grouper
 
 from shardpipe.block import Ints
-from shardpipe.node import ENDLESS, At, Choice, Node, RowStage, Size, stage
+from shardpipe.node import ENDLESS, At, Choice, Node, RowStage, Size, rebuilt, stage
 from shardpipe.sources.memory import Arange
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
@@ -24,7 +24,7 @@ from shardpipe.stages.sharding import ShardingFilter, Unsharded
 
 def forked(node: Node) -> Node:
     """The same plan, for one of several pipes that each run it."""
-    return replace(node, inputs=tuple(map(forked, node.inputs)), forked=node.calls_user)
+    return rebuilt(node, lambda each: replace(each, forked=each.calls_user))
 
 
 def enumerated(node: Node, start: int) -> Node:

@@ -12,7 +12,7 @@ import torch
 
 from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ints, join, offsets_of, spans
-from shardpipe.stages.documents import Tokens, token_counts, views_of
+from shardpipe.stages.documents import token_counts, views_of
 from shardpipe.views import Views
 
 IGNORED = -100  # the label that torch's losses pass over
@@ -56,21 +56,15 @@ class Form:
         narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
         firsts = (borders[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
         np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
-        flat["position_ids"] = _widened(firsts.ravel())
+        flat["position_ids"] = buffers.widened(firsts.ravel())
         flat["position_ids"][padding] = 0
-        flat["segment_ids"] = _widened(numbers.astype(narrow).repeat(counts))
+        flat["segment_ids"] = buffers.widened(numbers.astype(narrow).repeat(counts))
         if self.shift:
             tokens = flat["labels" if "labels" in flat else next(iter(flat))]
             labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
             labels[:-1] = tokens[1:]
             labels[borders[1:] - 1] = labels[padding] = IGNORED
         return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
-
-
-def _widened(values: Tokens) -> Tokens:
-    wide = buffers.empty(values.shape, np.int64)
-    wide[:] = values
-    return wide
 
 
 def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:

@@ -18,7 +18,7 @@ from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.errors import integer
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, shown, stage
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, rebuilt, shown, stage
 from shardpipe.stages.lanes import Lanes, blocks_of, lanes_for, within_blocks
 
 _SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
@@ -265,7 +265,7 @@ def split(
     cuts = [round(total * part / sums[-1]) for part in sums]
     # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
     shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
-    seed, pinned = integer(seed, "random_split(seed)"), _pin(node)
+    seed, pinned = integer(seed, "random_split(seed)"), rebuilt(node, _pin)
     stored = blocks_of(plain := _in_storage_order(pinned))
     sides: dict[Hashable, Node] = {}
     for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):
@@ -283,5 +283,4 @@ def split(
 
 
 def _pin(node: Node) -> Node:
-    node = node.on(*map(_pin, node.inputs))
     return replace(node, pinned=True) if isinstance(node, Shuffle) else node

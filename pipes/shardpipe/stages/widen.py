@@ -43,11 +43,9 @@ class Widen(RowStage):
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if not ids.is_cpu:
             return Dense(ids.long())
-        wide = buffers.empty(ids.shape, np.int64)
         if _may_use_openmp():  # torch's kernel is the faster
-            return Dense(torch.from_numpy(wide).copy_(ids))
-        wide[...] = ids.numpy()
-        return Dense(torch.from_numpy(wide))
+            return Dense(torch.from_numpy(buffers.empty(ids.shape, np.int64)).copy_(ids))
+        return Dense(torch.from_numpy(buffers.widened(ids.numpy())))
 
 
 def _may_use_openmp() -> bool:
