@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe import media
-from shardpipe.stages.decode import default_threads
+from shardpipe.cores import default_threads
 
 
 def picture(seed=0, size=(48, 32)):

@@ -11,13 +11,13 @@ import torch
 from torch.utils.data import get_worker_info
 
 from shardpipe.block import Block
+from shardpipe.cores import default_threads
 from shardpipe.node import Node, RowStage, Work, stage
 from shardpipe.sources.memory import DEVICE_SLICE_BYTES
 from shardpipe.stages import cuda
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.broadcast import BroadcastMap
 from shardpipe.stages.collate import Collate
-from shardpipe.stages.decode import default_threads
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.samples import ShapeStage
 from shardpipe.stages.transfer import Target, sent, staged, tensors_in, with_tensors
