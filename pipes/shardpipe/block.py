@@ -31,6 +31,10 @@ class Block(ABC):
     def rows(self) -> list[Any]:
         """The rows as users see them. The caller must not change the list."""
 
+    def lazily(self) -> Sequence[Any]:
+        """The same to loop over once. A row may be made only when it is due."""
+        return self.rows()
+
     @abstractmethod
     def cut(self, start: int, stop: int) -> Block:
         """The rows from `start` to `stop`, which are within bounds."""
@@ -128,6 +132,10 @@ class Dense(Block):
 
     def rows(self) -> list[Any]:
         return self.tensor.tolist() if self.tensor.ndim == 1 else list(self.tensor.unbind())
+
+    def lazily(self) -> Sequence[Any]:
+        plain = self.tensor.ndim == 1 and self.tensor.dtype == torch.int64
+        return array.data if plain and (array := _on_host(self.tensor)) is not None else self.rows()
 
     def cut(self, start: int, stop: int) -> Block:
         return Dense(self.tensor[start:stop])

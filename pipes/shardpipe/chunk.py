@@ -20,7 +20,10 @@ _YOUNG, _LEAST_ROWS = 512, 16
 
 @dataclass(slots=True, eq=False)
 class Chunk:
-    """A block that is never empty. The rest is lazy, because it is seldom asked for."""
+    """A block that is never empty. The rest is lazy, because it is seldom asked for.
+
+    Those functions outlive the rows and should not hold them: memory used again soon is faster.
+    """
 
     block: Block
     mark: Callable[[int], Mark]  # resumes after this many of the rows
@@ -33,20 +36,20 @@ class Chunk:
     def cut(self, start: int, stop: int) -> Chunk:
         if stop - start == len(self):
             return self
+        return self.part(self.block.cut(start, stop), start)
+
+    def part(self, block: Block, start: int) -> Chunk:
+        """A chunk whose row i comes from row `start + i` of this one."""
+        mark, where, keys, stop = self.mark, self.where, self.keys, start + len(block)
         return Chunk(
-            self.block.cut(start, stop),
-            lambda i: self.mark(start + i),
-            lambda i: self.where(start + i),
-            lambda: self.keys()[start:stop],
+            block, lambda i: mark(start + i), lambda i: where(start + i), lambda: keys()[start:stop]
         )
 
     def derive(self, block: Block, parents: Ints, mark: Callable[[int], Mark]) -> Chunk:
         """A chunk whose row i comes from row `parents[i]` of this one."""
+        where, keys = self.where, self.keys
         return Chunk(
-            block,
-            mark,
-            lambda i: self.where(int(parents[i])),
-            lambda: self.keys()[torch.from_numpy(parents)],
+            block, mark, lambda i: where(int(parents[i])), lambda: keys()[torch.from_numpy(parents)]
         )
 
     def take(self, rows: Ints, mark: Callable[[int], Mark]) -> Chunk:
@@ -54,15 +57,18 @@ class Chunk:
 
     def keep(self, rows: Ints) -> Chunk:
         """Some of the rows, in their order; a resume goes on right after the last one used."""
-        return self.take(rows, lambda i: self.mark(int(rows[i - 1]) + 1 if i else 0))
+        mark = self.mark
+        return self.take(rows, lambda i: mark(int(rows[i - 1]) + 1 if i else 0))
 
     def under(self, label: Any) -> Chunk:
         """The same rows, with marks of the form `[label, mark]`."""
-        return Chunk(self.block, lambda i: [label, self.mark(i)], self.where, self.keys)
+        mark = self.mark
+        return Chunk(self.block, lambda i: [label, mark(i)], self.where, self.keys)
 
     def counted(self, before: int) -> Chunk:
         """The same rows, with marks of the form `[rows so far, mark]`."""
-        return Chunk(self.block, lambda i: [before + i, self.mark(i)], self.where, self.keys)
+        mark = self.mark
+        return Chunk(self.block, lambda i: [before + i, mark(i)], self.where, self.keys)
 
 
 def joined(chunks: list[Chunk]) -> Chunk:
@@ -70,17 +76,18 @@ def joined(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
     starts = list(accumulate(map(len, chunks), initial=0))
+    marks, wheres, keys = zip(*((c.mark, c.where, c.keys) for c in chunks), strict=True)
 
     def mark(i: int) -> Mark:
         k = max(bisect_left(starts, i) - 1, 0)
-        return chunks[k].mark(i - starts[k])
+        return marks[k](i - starts[k])
 
     def where(i: int) -> str:
         k = bisect_right(starts, i) - 1
-        return chunks[k].where(i - starts[k])
+        return wheres[k](i - starts[k])  # type: ignore[no-any-return]
 
     block = join([chunk.block for chunk in chunks])
-    return Chunk(block, mark, where, lambda: torch.cat([chunk.keys() for chunk in chunks]))
+    return Chunk(block, mark, where, lambda: torch.cat([own() for own in keys]))
 
 
 def in_pieces(chunk: Chunk) -> Iterator[Chunk]:

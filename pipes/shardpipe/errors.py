@@ -2,18 +2,22 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from shardpipe.block import Block, Objects
 
 
 class Interrupted(Exception):
-    """A row failed with `cause`; `done` holds the results of the rows before it."""
+    """A row failed with `cause`; `done` holds the results of the rows before it.
 
-    def __init__(self, done: Block, cause: Exception) -> None:
-        self.done, self.cause = done, cause
+    If `absorbed`, the fault is that of the stage whose work the raising one has taken over.
+    """
+
+    def __init__(self, done: Block, cause: Exception, absorbed: bool = False) -> None:
+        self.done, self.cause, self.absorbed = done, cause, absorbed
 
 
 class Where(str):
@@ -38,11 +42,15 @@ class Where(str):
         return Where.like(f"{place} of source {source!r}", place, source=source)
 
 
-def each(fn: Callable[..., Any], first: list[Any], *others: Iterable[Any]) -> list[Any]:
+def each(fn: Callable[..., Any], first: Sequence[Any], *others: Iterable[Any]) -> list[Any]:
     """`list(map(fn, ...))`, raising `Interrupted` on a failure."""
     done: list[Any] = []
     try:
-        done.extend(map(fn, first, *others))
+        if others or type(fn) is not FunctionType:
+            done.extend(map(fn, first, *others))
+        else:  # Python calls its own functions faster than `map` can
+            for item in first:
+                done.append(fn(item))
     except Exception as error:
         raise Interrupted(Objects(done), error) from None
     if len(done) < len(first):

@@ -81,6 +81,10 @@ class Work(Protocol):
     def keys(self) -> Tensor:
         """A hash of the node's `key` and each one's epoch and place in the global order."""
 
+    @property
+    def absorbed(self) -> bool:
+        """Whether the blocks are those of its input's inputs; only for a node that `absorbs`."""
+
     def origins(self) -> list[dict[str, Any]]:
         """Each one's source, file and row; only for a node that `reads_places`."""
 
@@ -150,6 +154,11 @@ class Node:
 
     @property
     def calls_user(self) -> bool:
+        return False
+
+    @cached_property
+    def absorbs(self) -> bool:
+        """Whether its `apply` can do the work of its one-to-one input as well."""
         return False
 
     @cached_property

@@ -39,7 +39,8 @@ from shardpipe.stages.columns import Selection
 from shardpipe.stages.combine import Cycle, Zip, concatenated
 from shardpipe.stages.decode import decoded
 from shardpipe.stages.device import moved, moved_again
-from shardpipe.stages.expand import Filter, Judge, flat_mapped, mapped_batches, unbatched
+from shardpipe.stages.expand import flat_mapped, mapped_batches, unbatched
+from shardpipe.stages.filter import Filter, Judge
 from shardpipe.stages.opened import Opened
 from shardpipe.stages.order import Reindex, Slice, sliced
 from shardpipe.stages.origin import WithOrigin

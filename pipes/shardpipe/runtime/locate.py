@@ -141,6 +141,8 @@ def locate(node: Node, at: At, forgiving: SkipErrors | None = None) -> Task:
         return Forgiving(node.allowance, count, inputs[0])
     if type(node).apply is Node.apply and not isinstance(node, Prefetch):
         return inputs[0]
+    if node.absorbs:
+        return _absorbing(node, inputs[0])
     keys = None if node.key is None else extend(node.key, row_keys(node, given))
     own = at if node.reads_positions or not inputs else None
     return Step(node, count, inputs, [pull.offsets for pull in pulls], own, keys)
@@ -150,8 +152,16 @@ def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Task:
     """The task of a one-to-one node whose input has no positions."""
     if isinstance(node, SkipErrors):
         return Forgiving(node.allowance, task.count, task)
+    if node.absorbs:
+        return _absorbing(node, task)
     own = None if node.key is None else extend(node.key, keys())
     return Step(node, task.count, [task], [None], None, own)
+
+
+def _absorbing(node: Node, task: Task) -> Step:
+    if isinstance(task, Step) and task.node is node.input:
+        return Step(node, task.count, task.inputs, task.offsets, absorbed=True)
+    return Step(node, task.count, [task], [None])
 
 
 def row_keys(node: Node, at: At) -> Tensor:

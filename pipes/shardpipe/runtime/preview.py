@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Ragged
+from shardpipe.block import Block, Ragged
 from shardpipe.node import Node, positions
 from shardpipe.runtime.locate import locate
 from shardpipe.runtime.task import Given, Outcome, Step
@@ -21,7 +21,7 @@ from shardpipe.stages.combine import Zip
 from shardpipe.stages.crops import Unread, source_of
 from shardpipe.stages.decode import Decode
 from shardpipe.stages.device import Move, Staging
-from shardpipe.stages.expand import Filter
+from shardpipe.stages.filter import Filter, Sifted
 from shardpipe.stages.rows import Map
 from shardpipe.stages.samples import ShapeStage
 from shardpipe.stages.transfer import tensors_in
@@ -78,9 +78,8 @@ class Preview:
         if isinstance(node, Staging):
             return Outcome(blocks[0])
         if isinstance(node, Filter):
-            assert isinstance(blocks[0], Columns)
-            row, verdict = blocks[0].columns.values()
-            return Outcome(row) if verdict.rows()[0] else None
+            assert isinstance(blocks[0], Sifted)
+            return Outcome(blocks[0].kept)
         if isinstance(node, Batch | Window):
             count = min(node.rows, node.input.size or node.rows)
             copies = blocks[0].take(np.zeros(count, np.int64))

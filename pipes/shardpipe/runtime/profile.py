@@ -123,7 +123,7 @@ class _Timers(threading.local):
             own.outputs += len(at.positions)
             return self.call(own, fn, at)
 
-        timed: dict[str, Any] = {"stream": streamed}
+        timed: dict[str, Any] = {"stream": streamed, "absorbs": False}
         for name in "prepare", "expect", "locate":
             timed[name] = partial(self.call, own, getattr(node, name))
         if isinstance(node, Choice):

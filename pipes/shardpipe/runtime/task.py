@@ -147,6 +147,7 @@ class Step(Task):
     offsets: Sequence[Ints | None]
     at: Any = None
     keys: Any = None
+    absorbed: bool = False  # `inputs` are those of the node's input
     part_of: tuple[Step, Ints] | None = None  # with holes left out: the whole, and its rows here
 
     def cut(self, start: int, stop: int) -> Step:
@@ -160,7 +161,7 @@ class Step(Task):
             offsets.append(None if bounds is None else bounds[start : stop + 1] - low)
         at = self.at and self.at.select(slice(start, stop))
         keys = None if self.keys is None else self.keys[start:stop]
-        return Step(self.node, stop - start, inputs, offsets, at, keys)
+        return Step(self.node, stop - start, inputs, offsets, at, keys, self.absorbed)
 
     def run(self) -> Outcome:
         blocks, weight, failure, count = [], 0, None, self.count
@@ -190,7 +191,7 @@ class Step(Task):
                     return self.node.apply(blocks, self), None
             return self.node.apply(blocks, self), None
         except Interrupted as stop:
-            return stop.done, self._failure(stop.cause, len(stop.done))
+            return stop.done, self._failure(stop.cause, len(stop.done), stop.absorbed)
         except Exception as error:
             return NOTHING.block, self._failure(error, 0)
 
@@ -217,15 +218,18 @@ class Step(Task):
             for n, own in zip(there, self.offsets, strict=True)
         ]
         at, keys = self.at and self.at.select(kept), None if self.keys is None else self.keys[kept]
-        work = Step(self.node, len(rows), self.inputs, offsets, at, keys, (self, rows))
+        work = Step(
+            self.node, len(rows), self.inputs, offsets, at, keys, self.absorbed, (self, rows)
+        )
         made, failure = work._apply(values)
         count = int(rows[len(made)]) if failure else self.count
         return Holed(made, present[:count], skipped[:count]), failure
 
-    def _failure(self, error: Exception, row: int) -> Failure:
+    def _failure(self, error: Exception, row: int, absorbed: bool = False) -> Failure:
         if isinstance(error, StopIteration):  # it would end the user's loop
             error = RuntimeError("the function raised StopIteration")
-        return Failure(error, f"{self.node!r} at {self.node.site}", self.where(row))
+        node = self.node.input if absorbed else self.node
+        return Failure(error, f"{node!r} at {node.site}", self.where(row))
 
     def where(self, row: int) -> str:
         if self.part_of:
@@ -266,7 +270,7 @@ class Step(Task):
         inputs = [task.launched(submit) for task in self.inputs]
         if isinstance(self.node, Prefetch):
             return submit(self.node, inputs[0])
-        return Step(self.node, self.count, inputs, self.offsets, self.at, self.keys)
+        return Step(self.node, self.count, inputs, self.offsets, self.at, self.keys, self.absorbed)
 
 
 def _owner(offsets: Ints, row: int) -> int:

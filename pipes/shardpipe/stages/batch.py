@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -81,11 +81,13 @@ class Batch(Node):
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         for chunk in regroup(flow.open(self.input, mark), self.rows):
-            if self.drop_last and len(chunk) < self.rows:
+            count = len(chunk)
+            if self.drop_last and count < self.rows:
                 return
-            offsets = np.minimum(np.arange(0, len(chunk) + self.rows, self.rows), len(chunk))
+            offsets = np.arange(0, count + self.rows, self.rows)
+            offsets[-1] = count
             block = Ragged(chunk.block, offsets)
-            yield chunk.derive(block, offsets[:-1], partial(_mark, chunk, self.rows))
+            yield chunk.derive(block, offsets[:-1], partial(_mark, chunk.mark, offsets))
 
     @cached_property
     def regrouped(self) -> bool:
@@ -106,8 +108,8 @@ class Batch(Node):
         return self.input.position(count * self.rows)
 
 
-def _mark(chunk: Chunk, rows: int, count: int) -> Mark:
-    return chunk.mark(min(count * rows, len(chunk)))
+def _mark(mark: Callable[[int], Mark], offsets: Ints, count: int) -> Mark:
+    return mark(int(offsets[count]))
 
 
 def batched(node: Node, size: int | None, global_size: int | None, drop_last: bool) -> Batch:

@@ -37,7 +37,7 @@ class Selection:
     def call(self, fn: Callable[..., Any], block: Block, *extra: list[Any]) -> list[Any]:
         """The results of `fn` on the columns of each row, and its entry in each of `extra`."""
         if not self.inputs:
-            return each(fn, block.rows(), *extra)
+            return each(fn, block.lazily(), *extra)
         if isinstance(block, Columns) and all(col in block.columns for col in self.inputs):
             return each(fn, *(block.columns[col].rows() for col in self.inputs), *extra)
         if len(self.inputs) == 1 and not extra:

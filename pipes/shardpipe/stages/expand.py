@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged, offsets_of
+from shardpipe.block import Block, Ints, Objects, Ragged, offsets_of
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import Interrupted, add_context, each
+from shardpipe.errors import add_context
 from shardpipe.index.hashing import extend
 from shardpipe.node import ENDLESS, Flow, Node, Size, Work, stage
 from shardpipe.pace import Pace
@@ -34,57 +34,6 @@ class Expanding(Node):
 
     def length(self, *sizes: Size) -> Size:
         return sizes[0] if sizes[0] in (0, ENDLESS) else None
-
-
-@stage
-class Judge(Map):
-    """Pairs each row with whether to keep it."""
-
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        failure = None
-        try:
-            verdicts = self.selection.call(self.fn, blocks[0])
-        except Interrupted as stop:
-            verdicts, failure = stop.done.rows(), stop.cause
-        try:
-            flags = bytearray(verdicts)
-        except (TypeError, ValueError):  # they are not all bools
-            try:
-                flags = bytearray(each(_verdict, verdicts))
-            except Interrupted as stop:
-                flags, failure = bytearray(stop.done.rows()), stop.cause
-        mask = Dense(torch.from_numpy(np.frombuffer(flags, np.uint8) != 0))
-        if failure:
-            raise Interrupted(Columns({0: blocks[0].cut(0, len(mask)), 1: mask}, tuple), failure)
-        return Columns({0: blocks[0], 1: mask}, tuple)
-
-
-def _verdict(value: Any) -> bool:
-    if value is None:  # a forgotten `return` would silently drop every row
-        raise ValueError("filter's function must return True or False, got None; use bool()")
-    return bool(value)
-
-
-@stage
-class Filter(Expanding):
-    """Its input is a `Judge`."""
-
-    @property
-    def identity(self) -> str:
-        return "filter()"
-
-    @property
-    def batch_axes(self) -> int:
-        return self.input.batch_axes
-
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        for chunk in flow.open(self.input, mark):
-            assert isinstance(chunk.block, Columns)
-            rows, mask = chunk.block.columns.values()
-            assert isinstance(mask, Dense)
-            kept = np.flatnonzero(mask.tensor.numpy())
-            if len(kept):
-                yield Chunk(rows, chunk.mark, chunk.where, chunk.keys).keep(kept)
 
 
 @stage
