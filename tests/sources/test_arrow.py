@@ -4,11 +4,12 @@ import gzip
 import shutil
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pytest
 
 import shardpipe as sp
-from shardpipe.sources import arrow
+from shardpipe.sources import addresses, arrow
 from webserver import serving
 
 WORDS = pa.array([f"w{i % 7}" for i in range(60)])
@@ -43,6 +44,50 @@ def test_local_and_remote(tmp_path, monkeypatch, new, compression, words):
     if not compression:
         with serving(tmp_path) as server:
             assert_reads(sp.read_arrow(f"{server.url}/a.arrow"), blocks=True)
+
+
+def drawn(kind, rng):
+    if pa.types.is_fixed_size_list(kind):
+        return [drawn(kind.value_type, rng) for _ in range(kind.list_size)]
+    if pa.types.is_nested(kind):
+        return [drawn(kind.value_type, rng) for _ in range(rng.integers(5))]
+    if kind in (pa.binary(), pa.large_binary()):
+        return rng.bytes(rng.integers(20))
+    return "aé\0字" * rng.integers(4) if "string" in str(kind) else int(rng.integers(100))
+
+
+FLAT = [
+    *(pa.int8(), pa.uint64(), pa.float32(), pa.list_(pa.list_(pa.int16(), 3), 2)),
+    *(pa.string(), pa.large_string(), pa.binary(), pa.large_binary()),
+    *(pa.list_(pa.uint16()), pa.large_list(pa.float64()), pa.list_(pa.list_(pa.int32(), 2))),
+]
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_flat_columns_are_gathered_without_opening_a_batch(tmp_path, monkeypatch, new):
+    monkeypatch.setattr(addresses, "_WINDOW_BITS", 12)
+    rng = np.random.default_rng(0)
+    table = pa.table({str(k): pa.array([drawn(k, rng) for _ in range(99)], k) for k in FLAT})
+    for number, (start, stop) in enumerate([(0, 41), (41, 41), (41, 99)]):
+        with new(tmp_path / f"{number}.arrow", table.schema) as writer:
+            writer.write_batch(table.to_batches()[0][:0])
+            writer.write_table(table[start:stop], 8)
+    names, order = table.column_names[::-1], [*rng.permutation(99).tolist(), 5, 5]
+    rows = sp.read_arrow(tmp_path, columns=names).batch(99)[0]  # in order, so from the batches
+    monkeypatch.delattr(arrow.Arrow, "_batches")
+    gathered = list(sp.read_arrow(tmp_path, columns=names).reindex(order))
+    assert repr(gathered) == repr([rows[row] for row in order])
+    lists = [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in r.items()} for r in gathered]
+    assert lists == table.take(order).to_pylist()
+
+
+@pytest.mark.parametrize("last", [[], [None], None])
+def test_empty_and_null_lists_in_one_batch_of_many(tmp_path, last):
+    lists = [[1, 2]] * 16 + [last] * 4
+    table = pa.table({"x": pa.array(lists, pa.list_(pa.int8())), "s": [""] * 20})
+    rows = sp.read_arrow(write(tmp_path / "a.arrow", table)).reindex([19, 0, 17])
+    found = [row["x"].tolist() if hasattr(row["x"], "tolist") else row["x"] for row in rows]
+    assert found == [last, [1, 2], last] and rows[0]["s"] == ""
 
 
 def test_a_gzipped_stream(tmp_path):

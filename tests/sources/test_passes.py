@@ -79,3 +79,22 @@ def test_plain_and_shuffled_passes_follow_each_other(tmp_path, name, table):
         for shuffled in shuffles * 2:
             rows = plain(pipe.shuffle() if shuffled else pipe)
             assert (sorted(rows, key=lambda row: row["i8"]) if shuffled else rows) == expected
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("name", ["text.parquet", "date.parquet", "date.arrow"])
+def test_a_value_that_python_cannot_hold_fails_at_its_own_row(tmp_path, name, shuffled):
+    if "text" in name:
+        column = pa.array([b"\xff" if i == 30 else b"a" for i in IDS]).view(pa.string())
+    else:
+        column = pa.array(np.where(IDS == 30, 2**30, 0).astype("i4"), pa.date32())
+    write = parquet() if "parquet" in name else ipc(pa.ipc.new_file)
+    write(pa.table({"id": IDS, "x": column}), path := tmp_path / name)
+    whole, ids = sp.read(path), sp.read(path, columns=["id"])
+    whole, ids = (whole.shuffle(), ids.shuffle()) if shuffled else (whole, ids)
+    order, seen = [row["id"] for row in ids], []
+    with pytest.raises((ValueError, OverflowError), match=f"{name}, row 30"):
+        seen.extend(row["id"] for row in whole)
+    assert seen == order[: order.index(30)]
+    whole.set_epoch(0)
+    assert sorted(row["id"] for row in whole.skip_errors(1)) == sorted({*order} - {30})

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Block, Columns, Ints, offsets_of
-from shardpipe.sources.arrow_columns import (
-    Piece,
-    common_schema,
-    conformed,
-    is_list,
-    list_lengths,
-    to_block,
-)
-from shardpipe.sources.blocks import Tables, joined, reading, stored_schemas
+from shardpipe.block import Block, Ints, offsets_of
+from shardpipe.sources.addresses import Addresses, places_of
+from shardpipe.sources.arrow_columns import common_schema, conformed, is_list, list_lengths
+from shardpipe.sources.blocks import Tables, reading, stored_schemas
 from shardpipe.sources.decoding import Decoder
-from shardpipe.sources.gathering import Groups, pick
+from shardpipe.sources.gathering import Groups, is_scan, pick
+from shardpipe.sources.packed import Packing
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.paths import File, Options, find_files
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
@@ -38,18 +33,23 @@ class Arrow(Tables):
     reader = "read_arrow"
 
     def __init__(self, files: Sequence[File], columns: Sequence[str] | None) -> None:
-        index = indexed(files, "arrow 1", _scan)
+        index = indexed(files, "arrow 2", _scan)
         schemas = [(files[number].path, schema) for number, schema in stored_schemas(index)]
         super().__init__(index, common_schema(schemas, columns))
         self.mapped = all(info["mapped"] for info in index.info)
-        self._batch_starts = offsets_of(joined(index, "batches"))
+        self._batch_starts = offsets_of(index.joined("batches"))
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
-        self._open: dict[int, list[Piece]] = {}
+        self._open: dict[int, list[pa.RecordBatch]] = {}
         # Where the files agree, one cast after the gather does for all the batches.
         stored = {schema.field(name) for _, schema in schemas for name in self.schema.names}
         self._alike = len(stored) == len(self.schema) and not any(
             word in str(field.type) for field in stored for word in ("dictionary", "_view")
         )
+        self._addresses: Addresses | None = None
+        if self.mapped:
+            self.packing = Packing(self.schema, gathered=False)
+            if len({schema for _, schema in schemas}) == 1:
+                self._addresses = Addresses(index, schemas[0][1])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
@@ -69,38 +69,37 @@ class Arrow(Tables):
                 head = self.index.array(number, "schema").tobytes()
                 yield from pa.ipc.open_stream(head + file.read(start, stop), options=_OPTIONS)
 
-    def _batches(self, number: int) -> list[Piece]:
-        """Views of a mapped file's columns. They hold no descriptor."""
+    def _batches(self, number: int) -> list[pa.RecordBatch]:
+        """Views of a mapped file's batches. They hold no descriptor."""
         if number not in self._open:
             with pa.memory_map(self.files[number].path) as source:
                 _, batches = _reader(source, self.index.info[number]["footer"])
                 names = self.schema.names
-                self._open[number] = [Piece(b.select(names) if len(b) else b) for b in batches]
+                self._open[number] = [b.select(names) if len(b) else b for b in batches]
         return self._open[number]
 
-    def lendable(self, kind: pa.DataType) -> bool:
-        # Bits would be unpacked, and mapped batches are held for good.
-        return super().lendable(kind) and not (self.mapped and kind.value_type == pa.bool_())
+    def _by_address(self, positions: Ints, lend: bool) -> Block | None:
+        if self._addresses and self._addresses.flat.issuperset(names := self.schema.names):
+            return self._addresses.read(names, positions, lend)
+        return None
 
-    @property
-    def run_starts(self) -> Ints:
-        return self._batch_starts[:-1] if self.mapped else self.starts
-
-    def runs(self, numbers: list[int], decoder: Decoder, epoch: int) -> Iterator[Piece]:
+    def lend(self, positions: Ints, decoder: Decoder, epoch: int) -> Block | None:
         if not self.mapped:
-            return super().runs(numbers, decoder, epoch)
-        files = self._batch_firsts.searchsorted(numbers, "right") - 1
-        places = zip(files.tolist(), (numbers - self._batch_firsts[files]).tolist(), strict=True)
-        return (self._batches(file)[run] for file, run in places)
+            return super().lend(positions, decoder, epoch)
+        return self._by_address(positions, lend=True)
 
     def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
         if not self.mapped:
             return super().read(positions, decoder, epoch)
-        groups = Groups(self.run_starts, positions)
-        batches = [piece.batch for piece in self.runs(list(groups.counts()), decoder, epoch)]
+        if not is_scan(positions) and (block := self._by_address(positions, lend=False)):
+            return block
+        groups = Groups(self._batch_starts[:-1], positions)
+        numbers = np.array(list(groups.counts()))
+        files = self._batch_firsts.searchsorted(numbers, "right") - 1
+        places = zip(files.tolist(), (numbers - self._batch_firsts[files]).tolist(), strict=True)
+        batches = [self._batches(file)[number] for file, number in places]
         parts = list(map(pick if self._alike else self._pick_and_cast, batches, groups.rows()))
-        batch = conformed(groups.restored(parts), self.schema)
-        return Columns({name: to_block(batch.column(name)) for name in self.schema.names})
+        return self.packing.unpack(conformed(groups.restored(parts), self.schema))
 
     def _pick_and_cast(self, batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
         try:
@@ -111,7 +110,7 @@ class Arrow(Tables):
     def lengths(self, column: str) -> Ints | None:
         if not self.mapped or column not in self.schema.names:
             return None
-        batches = (p.batch for number in range(len(self.files)) for p in self._batches(number))
+        batches = (batch for number in range(len(self.files)) for batch in self._batches(number))
         arrays = [batch.column(column) for batch in batches if len(batch)]
         if not all(is_list(array.type) and not array.null_count for array in arrays):
             return None
@@ -129,8 +128,12 @@ def _reader(source: Any, footer: bool) -> tuple[pa.Schema, Iterator[pa.RecordBat
 def _scan(file: File) -> Scanned:
     """Checks every batch, since a gather trusts their offsets."""
     footer = file.read(0, len(_MAGIC)) == _MAGIC
-    source: BinaryIO = pa.memory_map(file.path) if file.mappable else file.stream()
+    source: Any = pa.memory_map(file.path) if file.mappable else file.stream()
     with source, reading(file, "Arrow"):
+        base = 0
+        if file.mappable:
+            base = source.read_buffer(1).address
+            source.seek(0)
         schema, batches = _reader(source, footer)
         # A stream's dictionaries lie among its batches, so such a stream has one way in.
         whole = not footer and (bool(file.compression) or "dictionary" in str(schema))
@@ -139,6 +142,7 @@ def _scan(file: File) -> Scanned:
         rows: list[int] = []
         sizes: list[int] = []
         cuts: list[int] = []
+        places: list[int] = []
         for batch in batches:
             batch.validate(full=True)
             size = batch.get_total_buffer_size()
@@ -147,6 +151,8 @@ def _scan(file: File) -> Scanned:
             # Only memory that Arrow had to fill itself can be written.
             buffers = (part for column in batch.columns for part in column.buffers() if part)
             mapped = mapped and not any(part.is_mutable for part in buffers)
+            if mapped and len(batch):
+                places += (place for column in batch.columns for place in places_of(column, base))
             if not sizes or (sizes[-1] >= _BLOCK_BYTES and not whole):
                 rows.append(0)
                 sizes.append(0)
@@ -164,7 +170,8 @@ def _scan(file: File) -> Scanned:
             raise ValueError(f"{file.path} has more bytes after its Arrow stream, at byte {at}")
     arrays = {"rows": rows, "bytes": sizes, "cuts": [*cuts, at], "batches": counts}
     head = schema.remove_metadata().serialize().to_pybytes()
-    return Scanned({**arrays, "schema": head}, {"footer": footer, "whole": whole, "mapped": mapped})
+    info = {"footer": footer, "whole": whole, "mapped": mapped}
+    return Scanned({**arrays, "places": places, "schema": head}, info)
 
 
 def arrow_files(entry: str, options: Options) -> list[File]:

@@ -17,15 +17,10 @@ import pyarrow as pa
 from shardpipe.block import Block, Columns, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, add_context
 from shardpipe.node import Blocks
-from shardpipe.sources.arrow_columns import (
-    Packing,
-    Piece,
-    conformed,
-    is_list,
-    is_number,
-)
+from shardpipe.sources.arrow_columns import conformed
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, picked
+from shardpipe.sources.packed import Packing
 from shardpipe.storage.indexes import Indexes
 from shardpipe.storage.paths import File, fingerprint
 from shardpipe.views import Views
@@ -98,12 +93,9 @@ class Tables(ABC):
             return self
         return self.unpacked(self.schema.names)
 
-    def lendable(self, kind: pa.DataType) -> bool:
-        return is_list(kind) and is_number(kind.value_type)
-
     def sizes(self) -> tuple[Ints, Ints]:
         """The rows in each block of each file, and about their bytes once decoded."""
-        return joined(self.index, "rows"), joined(self.index, "bytes")
+        return self.index.joined("rows"), self.index.joined("bytes")
 
     @abstractmethod
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
@@ -136,20 +128,12 @@ class Tables(ABC):
         if left:
             raise OSError(f"{self.file_of(block).path} lacks {left} rows; is it being written?")
 
-    @property
-    def run_starts(self) -> Ints:
-        """The first row of each of what `runs` gives."""
-        return self.starts
-
-    def runs(self, numbers: list[int], decoder: Decoder, epoch: int) -> Iterator[Piece]:
-        return decoder.get(numbers, epoch)
-
     def lend(self, positions: Ints, decoder: Decoder, epoch: int) -> Block | None:
         """None if the rows must be `read`, which also finds the place of an error."""
-        groups = Groups(self.run_starts, positions)
+        groups = Groups(self.starts, positions)
         counts = groups.counts()
         try:
-            found = [piece.lists for piece in self.runs(list(counts), decoder, epoch)]
+            found = [piece.lists for piece in decoder.get(list(counts), epoch)]
         except Exception:
             return None
         if not all(found):
@@ -177,11 +161,6 @@ class Tables(ABC):
             raise Interrupted(before, error) from None
         decoder.used(groups.counts())
         return self.packing.unpack(groups.restored(parts))
-
-
-def joined(index: Indexes, name: str) -> Ints:
-    """One array of all the files, end to end."""
-    return np.concatenate([index.array(number, name) for number in range(len(index.files))])
 
 
 def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
-from shardpipe.sources.arrow_columns import Piece
+from shardpipe.cores import default_threads
+from shardpipe.sources.packed import Piece
 from shardpipe.stages.lanes import BUDGET
 from shardpipe.storage import cache
 from shardpipe.storage.remote import REQUESTS
@@ -96,7 +97,7 @@ class Decoder:
         tables.decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
-            data = cache.shared(f"table 3 {tables.form} {block}", partial(self._write, block))
+            data = cache.shared(f"table 4 {tables.form} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
@@ -125,7 +126,7 @@ class Schedule(Decoder):
     def __init__(self, tables: Tables) -> None:
         super().__init__(tables)
         remote = any(file.remote for file in tables.files)
-        threads = REQUESTS if remote else min(os.cpu_count() or 1, 8)
+        threads = REQUESTS if remote else default_threads()
         self.name = f"shardpipe-{id(self):x}"  # of its threads
         self._pool = ThreadPoolExecutor(threads, self.name)
         # Workers take batches in turn, so each would decode all the rank's blocks.

@@ -15,6 +15,12 @@ from shardpipe.sources.decoding import Decoder, Schedule, shut_down
 
 _RUN_BYTES = 2**23
 _RUNS_AHEAD = 3
+_SCANNED_RUN = 16  # consecutive rows, on average
+
+
+def is_scan(positions: Ints) -> bool:
+    """Whether these rows lie in runs so long that slicing them out beats any gather."""
+    return len(positions) >= _SCANNED_RUN * (1 + int(np.count_nonzero(np.diff(positions) != 1)))
 
 
 class Groups:

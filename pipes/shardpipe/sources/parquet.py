@@ -20,8 +20,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardpipe.block import Ints
-from shardpipe.sources.arrow_columns import common_schema, conformed, is_list, is_number
-from shardpipe.sources.blocks import Tables, joined, reading, stored_schemas
+from shardpipe.sources.arrow_columns import common_schema, conformed, is_number_list
+from shardpipe.sources.blocks import Tables, reading, stored_schemas
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.paths import File
 
@@ -64,7 +64,7 @@ class Parquet(Tables):
             count = partial(_count, self._filter, self._tested, by_path)
             self._counts = indexed(files, f"parquet filter 1 {key.hexdigest()}", count)
             text = re.sub(r"\s+", " ", str(self._filter))
-            self.selection = f"; {joined(self._counts, 'rows').sum()} rows where {text}"
+            self.selection = f"; {self._counts.joined('rows').sum()} rows where {text}"
         super().__init__(index, schema, (key and key.hexdigest(), self._partitions))
 
     def _by_column(self, number: int, name: str, columns: Sequence[str]) -> Ints:
@@ -76,15 +76,15 @@ class Parquet(Tables):
     def sizes(self) -> tuple[Ints, Ints]:
         numbers, names = range(len(self.files)), self.schema.names
         sizes = np.concatenate([self._by_column(n, "bytes", names).sum(1) for n in numbers])
-        rows = joined(self._footers, "rows")
+        rows = self._footers.joined("rows")
         if self._filter is None:
             return rows, sizes
-        kept = joined(self._counts, "rows")
+        kept = self._counts.joined("rows")
         return kept, sizes * kept // np.maximum(rows, 1)
 
     def totals(self, column: str) -> Ints | None:
         kind = self.schema.field(column).type if column in self.schema.names else pa.null()
-        if self._filter is not None or not is_list(kind) or not is_number(kind.value_type):
+        if self._filter is not None or not is_number_list(kind):
             return None
         parts = [self._by_column(n, "values", [column]).sum(1) for n in range(len(self.files))]
         totals: Ints = np.concatenate(parts)[self.kept]

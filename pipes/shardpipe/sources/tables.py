@@ -9,19 +9,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from shardpipe.block import Block, Ints, join
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
-from shardpipe.sources.arrow_columns import (
-    may_be_list,
-)
+from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.decoding import Decoder, Schedule
-from shardpipe.sources.gathering import Gatherer
+from shardpipe.sources.gathering import Gatherer, is_scan
 from shardpipe.storage.paths import check_local
-
-_SCANNED_RUN = 16  # consecutive rows, on average, in a pass that gains nothing from `Packing`
 
 
 class _ByProcess(dict[int, Gatherer]):
@@ -77,7 +71,7 @@ class ReadTables(Node):
 
     def lending(self, columns: Sequence[str]) -> Node:
         tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
-        if not all(name in kinds and tables.lendable(kinds.pop(name)) for name in columns):
+        if not all(name in kinds and is_number_list(kinds.pop(name)) for name in columns):
             return self
         if any(map(may_be_list, kinds.values())):
             return self
@@ -101,9 +95,7 @@ class ReadTables(Node):
         if self.blocks:
             positions = at.positions.numpy()
             if os.getpid() not in self._passes:
-                runs = 1 + np.count_nonzero(np.diff(positions) != 1)
-                scan = len(positions) >= _SCANNED_RUN * runs
-                tables = self.tables.scanned if scan else self.tables
+                tables = self.tables.scanned if is_scan(positions) else self.tables
                 self._passes[os.getpid()] = Gatherer(Schedule(tables))
             self._passes[os.getpid()].expect(positions, _epoch(at))
 

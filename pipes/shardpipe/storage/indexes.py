@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.block import Ints
+from shardpipe.cores import default_threads
 from shardpipe.storage import cache
 from shardpipe.storage.drafts import drafted, synced
 from shardpipe.storage.mapped import MappedFiles
@@ -82,6 +83,10 @@ class Indexes:
         start = self._places[name][number]
         return self._view(name)[start : start + self._counts[name][number]]
 
+    def joined(self, name: str) -> Ints:
+        """This array of all the files, end to end."""
+        return np.concatenate([self.array(number, name) for number in range(len(self.files))])
+
     def gather(self, name: str, numbers: Ints, items: Ints) -> NDArray[Any]:
         """Item `items[i]` of this array in file `numbers[i]`, for each i."""
         places: Ints = self._places[name][numbers] + items
@@ -140,7 +145,7 @@ class Indexes:
         todo, stopped, counting = list(missing), False, threading.Lock()
         with (
             Bar(None, "Indexing", total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar,
-            ThreadPoolExecutor(REQUESTS if remote else min(os.cpu_count() or 1, 8)) as pool,
+            ThreadPoolExecutor(REQUESTS if remote else default_threads()) as pool,
         ):
             try:
                 # Passing over the files that others are at shares the work between ranks.
