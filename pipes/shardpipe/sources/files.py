@@ -40,10 +40,17 @@ class Listing:
 
 
 def _contents(file: File) -> bytes:
-    with open(file.path, "rb", buffering=0) as handle:
-        if os.fstat(handle.fileno()).st_size != file.size:
-            file.check()
-        return handle.readall()
+    """One system call reads it, where a file object would make five."""
+    descriptor = os.open(file.path, os.O_RDONLY)
+    try:
+        data = os.read(descriptor, file.size + 1)
+    finally:
+        os.close(descriptor)
+    if len(data) == file.size:
+        return data
+    file.check()
+    with file.open() as handle:  # a call may stop short, as on Linux at 2 GiB
+        return handle.read()
 
 
 @stage

@@ -12,7 +12,7 @@ from decimal import Decimal
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from shardpipe.block import Block, Columns, Ints, Objects
 from shardpipe.errors import Interrupted, add_context, each
 from shardpipe.media import ImageFile, RawPixels
 from shardpipe.node import stage
+from shardpipe.sources.fields import fields
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import ReadSpans, Records, Spans, chosen, require_columns
 from shardpipe.storage.indexes import Scanned, indexed
@@ -69,27 +70,24 @@ def _pieces(data: bytes, start: int, sizes: Iterable[int]) -> list[bytes]:
     return [data[low:high] for low, high in pairwise(bounds)]
 
 
-class _Encoding(NamedTuple):
-    """Either a function of each value's bytes, or the one type and shape of all."""
+# A function of each value's bytes, or the one type and shape of all.
+_Encoding: TypeAlias = Callable[[bytes], Any] | np.dtype[Any]
 
-    decode: Callable[[bytes], Any]
-    fixed: np.dtype[Any] | None = None
 
-    def block(self, fields: list[bytes]) -> Block:
-        if self.fixed is None:
-            return Objects(each(self.decode, fields))
-        if set(map(len, fields)) - {self.fixed.itemsize}:
-            try:
-                each(self.decode, fields)
-            except Interrupted as stop:
-                raise Interrupted(self.block(stop.done.rows()), stop.cause) from None
-        data = bytearray().join(fields)
-        return block_of(np.ndarray((len(fields), *self.fixed.shape), self.fixed.base, data))
+def _column(encoding: _Encoding, records: Records, starts: Ints, stops: Ints) -> Block:
+    """The values of the first few records, from these spans."""
+    if not isinstance(encoding, np.dtype):
+        return Objects(each(encoding, records.parts(slice(len(starts)), starts, stops)))
+    unfit = np.flatnonzero(stops - starts != encoding.itemsize)
+    count = int(unfit[0]) if len(unfit) else len(starts)
+    done = block_of(fields(records, slice(count), starts[:count], encoding))
+    if len(unfit):
+        raise Interrupted(done, _damaged(stops[count] - starts[count], encoding.itemsize))
+    return done
 
 
 def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
-    item = np.dtype((np.dtype(dtype).newbyteorder("<"), shape))
-    return _Encoding(lambda data: _pieces(data, 0, [item.itemsize])[0], item)
+    return np.dtype((np.dtype(dtype).newbyteorder("<"), shape))
 
 
 def _array(dtype: str | None, data: bytes) -> Any:
@@ -129,8 +127,8 @@ def _encoding(name: str) -> _Encoding | None:
     if kind == "ndarray" and (not dtype or dtype in _DTYPES.values()):
         if dtype and shape:
             return _fixed(dtype, tuple(map(int, shape.split(","))))
-        return _Encoding(partial(_array, dtype))
-    return _Encoding(_DECODERS[kind]) if kind in _DECODERS else None
+        return partial(_array, dtype)
+    return _DECODERS.get(kind)
 
 
 @stage
@@ -149,11 +147,10 @@ class ReadMds(ReadSpans):
         columns = {}
         for name in self.columns or ():
             rows, own = np.arange(count), self.tables.places[name][records.numbers[:count]]
-            fields = records.parts(rows, bounds[rows, own], bounds[rows, own + 1])
             encoding = _encoding(self.shards[0].encodings[name])
-            assert encoding
+            assert encoding is not None
             try:
-                columns[name] = encoding.block(fields)
+                columns[name] = _column(encoding, records, bounds[rows, own], bounds[rows, own + 1])
             except Interrupted as stop:
                 columns[name], count = stop.done, len(stop.done)
                 cause = ValueError(f"column {name!r} is damaged: {stop.cause!r}")
@@ -163,12 +160,15 @@ class ReadMds(ReadSpans):
 
     def _bounds(self, records: Records) -> Ints:
         """(samples, columns + 1): where each field starts, and where the last claims to end."""
-        sizes = self.tables.sizes[records.numbers]
-        widths = 4 * (stated := sizes < 0).sum(1)
-        firsts = records.starts + widths
-        heads = records.parts(slice(None), records.starts, np.minimum(firsts, records.stops))
-        sizes[stated] = np.frombuffer(b"".join(map(bytes.ljust, heads, widths.tolist())), "<u4")
-        return np.column_stack([firsts, sizes]).cumsum(1)
+        sizes = self.tables.sizes.take(records.numbers, 0).T.copy()  # (columns, samples)
+        at = records.starts.copy()
+        for own in sizes:  # those that vary are stated at the sample's start
+            stated = own < 0
+            whole = np.flatnonzero(stated & (at + 4 <= records.stops))
+            own[stated] = 0
+            own[whole] = fields(records, whole, at[whole], "<u4")
+            at += 4 * stated
+        return np.vstack([at, sizes]).cumsum(0).T
 
 
 def _scan(shards: Mapping[str, Shard], file: File) -> Scanned:
@@ -258,7 +258,7 @@ def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) ->
             own, first = shard.encodings[name], shards[0].encodings[name]
             if own != first:
                 cause = f"but {first} in {shards[0].file.path}"
-            elif not _encoding(own):
+            elif _encoding(own) is None:
                 cause = "which could run code" if own == "pkl" else "which is unknown"
             else:
                 continue

@@ -15,9 +15,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from shardpipe.block import Block, Objects
-from shardpipe.errors import each
+from shardpipe.block import Block, Columns, Objects
+from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
+from shardpipe.sources.fields import fields
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each
@@ -45,9 +46,9 @@ _SCHEMA = {
 def _record_class() -> Any:
     """In a pool of its own, so that it cannot clash with TensorFlow's definitions."""
     file = descriptor_pb2.FileDescriptorProto(name="record.proto", syntax="proto3")
-    for name, fields in _SCHEMA.items():
+    for name, own in _SCHEMA.items():
         message = file.message_type.add(name=name)
-        for number, text in enumerate(fields.split(), 1):
+        for number, text in enumerate(own.split(), 1):
             label, kind = text.rstrip("*").split(":")
             field = message.field.add(name=label, number=number)
             field.label = field.LABEL_REPEATED if text.endswith("*") else field.LABEL_OPTIONAL
@@ -60,9 +61,9 @@ def _record_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Record"))
 
 
-def _checksum(data: bytes) -> int:
-    crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+def _masked(crc: Any) -> Any:
+    """A CRC, or an array of them, as the format stores it."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _length(head: bytes) -> int | None:
@@ -70,7 +71,7 @@ def _length(head: bytes) -> int | None:
     if len(head) < _HEAD.size:
         return None
     length, checksum = _HEAD.unpack(head)
-    return int(length) if checksum == _checksum(head[:8]) else None
+    return int(length) if checksum == _masked(google_crc32c.value(head[:8])) else None
 
 
 @stage
@@ -108,14 +109,20 @@ class ReadTfrecord(ReadSpans):
         return f"{super().version} {self.raw}"
 
     def parse(self, records: Records) -> Block:
-        return Objects(each(self._row, records.data()))
+        ends = records.stops - 4
+        payloads = records.parts(slice(None), records.starts, ends)
+        crcs = np.fromiter(map(google_crc32c.value, payloads), np.int64, len(payloads))
+        if len(wrong := np.flatnonzero(_masked(crcs) != fields(records, slice(None), ends, "<u4"))):
+            cause = ValueError("the record fails its checksum; the file is damaged")
+            raise Interrupted(self._rows(payloads[: wrong[0]]), cause)
+        return self._rows(payloads)
 
-    def _row(self, span: bytes) -> dict[str, Any]:
-        payload = span[:-4]
-        if _checksum(payload) != int.from_bytes(span[-4:], "little"):
-            raise ValueError("the record fails its checksum; the file is damaged")
+    def _rows(self, payloads: list[bytes]) -> Block:
         if self.raw:
-            return {"data": payload}
+            return Columns({"data": Objects(payloads)})
+        return Objects(each(self._row, payloads))
+
+    def _row(self, payload: bytes) -> dict[str, Any]:
         found = _features(payload)
         if found and found.keys().isdisjoint(self.columns or found):
             require_columns(self.columns, sorted(found), "the record")
