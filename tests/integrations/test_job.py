@@ -95,6 +95,9 @@ def check_lightning_on_other_ranks(seen, fits, alone, folder):
         before = chain(*(runs["indexed"]["unbroken"][:step] for runs in seen["lightning"]))
         checkpoint = folder / "indexed" / f"step={step}.ckpt"
         check(before, fits.fit(fits.rows().loader(batch_size=3), checkpoint, validate=True)[1])
+    before = chain(*(runs["torch"][:6] for runs in seen["lightning"]))
+    checkpoint = folder / "torch" / "step=6.ckpt"
+    check(before, fits.fit(DataLoader(fits.rows(), 3), checkpoint, validate=True)[1])
 
 
 def check_lightning_alone(fits, folder):

@@ -237,6 +237,12 @@ def lightning_fits(folder):
     seen["from one rank"] = fit(rows().loader(batch_size=3), alone, validate=True)[1]
     seen["reloaded"] = fit(None, reload_dataloaders_every_n_epochs=1)[1]
     seen["stateless"] = fit(DataLoader(rows(), 3, num_workers=2), between)[1]
+    seen["torch"] = fit(DataLoader(rows(), 3), callbacks=saves(folder / "torch"))[1]
+    own = sp.arange(12).shuffle(seed=dist.get_rank()).unsharded  # its states are gathered
+    unbroken = fit(DataLoader(own(), 3), max_epochs=1, callbacks=saves(folder / "own"))[1]
+    assert (
+        fit(DataLoader(own(), 3), folder / "own" / "step=2.ckpt", max_epochs=1)[1] == unbroken[2:]
+    )
     return seen
 
 

@@ -7,11 +7,19 @@ its own count of steps, which was saved in steps of the old size, reaches the lo
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-from shardpipe.runtime.callers import LIGHTNING, locals_of
+from torch.utils.data import DataLoader
+
+from shardpipe.node import ENDLESS
+from shardpipe.runtime.bind import Binding
+from shardpipe.runtime.callers import LIGHTNING, called_from, locals_of
+from shardpipe.runtime.run import Pass
+from shardpipe.runtime.saving import state_at
 from shardpipe.runtime.state import Place
+from shardpipe.stages.sharding import Share
 
 if TYPE_CHECKING:
     from shardpipe.runtime.session import Session
@@ -26,26 +34,31 @@ def catch_up(session: Session) -> str | None:
     loop, ledger = call["self"], session._ledger
     if loop.trainer.validating:
         return None
+    (key, loader), objection = _loader(loop, session), None
     if not run:
         # `estimated_stepping_batches` opens the loaders too early to be given a state.
         if (locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"):
             _before(loop, "run", ledger.bookmark(), lambda: setattr(loop, "_combined_loader", None))
     elif setup and loop.restarting:
-        return _resume(loop, session)
+        objection = _resume(loop, session, key, loader)
     elif ledger.untouched and (epoch := loop.epoch_progress.current.processed):
         ledger.put(Place(epoch))
-    return None
+    if loader is not None and not hasattr(loader, "state_dict"):
+        _add_to_checkpoints(loop.epoch_loop.batch_progress, session, key, loader)
+    return objection or _read_ahead(loop._data_fetcher, session, loader)
 
 
-def _resume(loop: Any, session: Session) -> str | None:
-    ledger, loader = session._ledger, _loader(loop, session)
+def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
+    ledger, combined = session._ledger, loop._combined_loader
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
     within, over = epochs.started > epochs.processed, batches.is_last_batch
-    rows, stateful = getattr(loader, "batch_size", None) or 1, hasattr(loader, "state_dict")
     if unloaded := ledger.untouched:
-        seeks = within and not over and loader is not None and not stateful and session.plan.indexed
-        steps = batches.current.processed * rows if seeks else 0
-        ledger.put(Place(epochs.processed + (within and over), steps=steps))
+        if over or loader is None:
+            ledger.put(Place(epochs.processed + (within and over)))
+        elif objection := _restore(batches.current, epochs, session, key, loader):
+            return objection
+    if length_hint(loader, -1) != (min if combined._mode == "min_size" else max)(combined.limits):
+        loader = None  # something else decides where the loop's epochs end
     if not over:
         counts = loader is not None and ledger.peek().begun
         return _recount(batches, loader, session) if counts else None
@@ -53,7 +66,7 @@ def _resume(loop: Any, session: Session) -> str | None:
     if after_batch and within:
         # The loop has the old epoch to end, and then drops this pass, which may be read ahead.
         _before(loop, "on_advance_end", ledger.bookmark())
-    elif stateful and unloaded:
+    elif unloaded and hasattr(loader, "state_dict"):
         # Its workers resume at the old epoch's end, which the loop would take for the new epoch.
         _before(loop, "on_run_start", ledger.bookmark(), lambda: iter(loop._data_fetcher))
     if after_batch and not within:
@@ -66,7 +79,7 @@ def _resume(loop: Any, session: Session) -> str | None:
 def _recount(batches: Any, loader: Any, session: Session) -> str | None:
     """Make the loop's count of this epoch's steps leave room for those that remain."""
     if (left := session.left()) is not None:
-        rows = getattr(loader, "batch_size", None) or 1
+        rows = _rows(loader)
         steps = left // rows if getattr(loader, "drop_last", False) else -(-left // rows)
         batches.current.increment_by(len(loader) - steps - batches.current.ready)
     elif session.saved_length not in (None, session.length()):
@@ -78,15 +91,85 @@ def _recount(batches: Any, loader: Any, session: Session) -> str | None:
     return None
 
 
-def _loader(loop: Any, session: Session) -> Any:
-    """The loader of the session's pipe, if its length is that of the loop's epochs."""
-    combined = loop._combined_loader
-    steps = (min if combined._mode == "min_size" else max)(combined.limits)
-    for loader in combined.flattened:
-        pipe = getattr(loader, "dataset", loader)
-        if getattr(pipe, "_session", None) is session:
-            return loader if length_hint(loader, -1) == steps else None
+def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) -> str | None:
+    """Go on inside an epoch, of which no loader has given the pipe a state."""
+    steps, noted = counts.processed * (epochs.started > epochs.processed), hasattr(counts, key)
+    try:
+        if state := vars(counts).pop(key, None):
+            session.load_state_dict(state)
+        elif not steps or (hasattr(loader, "state_dict") and not noted):
+            session._ledger.put(Place(epochs.processed))
+        elif not noted and _in_order(session, loader):  # the count is all that was saved
+            session._ledger.put(Place(epochs.processed, steps=steps * _rows(loader)))
+        else:
+            return (
+                f"this checkpoint is from step {steps} of an epoch, and its DataLoader could not "
+                "tell how far the pipe had come, so rows would be repeated. Give Lightning "
+                "pipe.loader(), which can; to go on from this checkpoint, call set_epoch() first"
+            )
+    except ValueError as error:  # as workers are being started, nobody would hear it
+        return str(error)
     return None
+
+
+def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -> None:
+    """Save the place of a loader that has no state beside the loop's count of its steps."""
+    start = session._ledger.peek()
+    first = batches.current.processed if start.begun else 0
+
+    def state() -> dict[str, Any] | None:
+        if not _in_order(session, loader):
+            return None
+        run, rows = Pass(session.plan, start, session._ranks, None), _rows(loader)
+        outputs, size = (batches.current.processed - first) * rows, run.plan.size or 0
+        run.mark, run.used = int, min(outputs, size)
+        saved = state_at(session, run)
+        return saved if outputs < size + rows else None  # or the loop has cycled the loader
+
+    states = vars(batches).setdefault("shardpipe", {})
+    states[key], batches.state_dict = state, partial(_with_states, batches, states)
+
+
+def _with_states(batches: Any, states: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    saved: dict[str, Any] = type(batches).state_dict(batches)
+    saved["current"] |= {key: state() for key, state in states.items()}  # loaded as attributes
+    return saved
+
+
+def _in_order(session: Session, loader: Any) -> bool:
+    """Whether the loader's steps are the pipe's outputs in turn, so that their count is a place."""
+    if not isinstance(loader, DataLoader):
+        return False
+    worker = Share(loader.num_workers or 1, 0)
+    ordered = session.plan.indexed and (worker.total == 1 or loader.in_order)
+    return ordered and not Binding(session.plan, session._ranks, worker).dealt
+
+
+def _read_ahead(fetcher: Any, session: Session, loader: Any) -> str | None:
+    """The loop reads a batch ahead of a loader with no `len`, which torchdata's counts as used."""
+    hidden = getattr(loader, "num_workers", 0) or _rows(loader) > 1  # the pipe cannot take it back
+    ahead = hidden and getattr(fetcher, "prefetch_batches", 0) and called_from("torchdata")
+    if not ahead or length_hint(loader, -1) >= 0:
+        return None
+    if session.plan.size == ENDLESS:  # it has no last batch to look out for
+        fetcher.prefetch_batches = 0
+        return None
+    return (
+        "Lightning reads a batch ahead of a StatefulDataLoader that has no len(), so each resume "
+        "would lose that batch. Give it pipe.loader(...), with the same arguments"
+    )
+
+
+def _loader(loop: Any, session: Session) -> tuple[str, Any]:
+    """The loader of the session's pipe, unless another dataset hides it, and a name for it."""
+    for number, loader in enumerate(loop._combined_loader.flattened):
+        if getattr(getattr(loader, "dataset", loader), "_session", None) is session:
+            return f"shardpipe {number}", loader
+    return "", None
+
+
+def _rows(loader: Any) -> int:
+    return getattr(loader, "batch_size", None) or 1
 
 
 def _before(loop: Any, method: str, *actions: Callable[[], object]) -> None:

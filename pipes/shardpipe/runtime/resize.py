@@ -13,7 +13,7 @@ from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filler import Filler
-from shardpipe.stages.legs import Leg, Legs, Tap, as_mark
+from shardpipe.stages.legs import Leg, Legs, Tap, as_mark, has_legs
 from shardpipe.stages.mix import Mix
 from shardpipe.stages.order import Slice
 from shardpipe.stages.sharding import Share
@@ -56,7 +56,7 @@ def ready_for(node: Node, mark: Mark) -> Node:
     """The plan with an input for each leg in `mark`."""
     if isinstance(node, Legs):
         return node.ready_for(mark)
-    if mark is None or not any(isinstance(n, Legs) for n in node.walk()):
+    if mark is None or not has_legs(node):
         return node
     if isinstance(node, Mix):
         marks = map(mark[1].get, node.labels)
@@ -74,7 +74,7 @@ class _Merge:
     def mark(self, node: Node, marks: Sequence[Any], epoch: int) -> Mark:
         if isinstance(node, Legs):
             return self._dealt(node, self._legs(node, marks))
-        if not any(isinstance(n, Legs) for n in node.walk()):
+        if not has_legs(node):
             if node.ranks > 1 or self._old[0].total > 1:
                 raise ValueError(
                     f"the states cannot be moved to other ranks past {node!r} at {node.site}; "

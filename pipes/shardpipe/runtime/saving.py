@@ -19,7 +19,7 @@ from shardpipe.runtime.state import Place, Record
 from shardpipe.runtime.topology import NESTED
 from shardpipe.sources.iterable import iterables_of
 from shardpipe.stages.combine import Concat
-from shardpipe.stages.legs import Legs
+from shardpipe.stages.legs import has_legs
 from shardpipe.stages.sharding import Share
 from shardpipe.stages.split import Shard
 
@@ -29,17 +29,21 @@ if TYPE_CHECKING:
 
 def save(session: Session, *, linger: bool) -> dict[str, Any]:
     """With `linger`, a pass that has ended gives its end, and not the next epoch's start."""
-    plan, ledger = session.plan, session._ledger
-    if ledger.left_to_workers:
+    if session._ledger.left_to_workers:
         raise RuntimeError(
             "a DataLoader's workers are running this pipe, so this copy has no position. Use "
             "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
         )
+    run = session._ledger.latest
+    return state_at(session, run if run and (linger or not run.ended) else None)
+
+
+def state_at(session: Session, run: Pass | None) -> dict[str, Any]:
+    """The state in this pass, or else at the start of the coming one."""
     # An inner pipe's state is part of the outer one's; a worker's, of its loader's.
     inner = NESTED.get() or get_worker_info() is not None
-    caller, run = None if inner else saver(), ledger.latest
-    going = run and (linger or not run.ended) and not (caller and caller.epoch_over)
-    record = _record(session, run if going else None)
+    plan, caller = session.plan, None if inner else saver()
+    record = _record(session, None if caller and caller.epoch_over else run)
     if caller and caller.counts_steps and not plan.indexed:
         with suppress(TypeError):
             record["length"] = session.length()
@@ -55,7 +59,6 @@ def save(session: Session, *, linger: bool) -> dict[str, Any]:
 
 
 def _record(session: Session, run: Pass | None) -> Record:
-    """This rank's place in a pass, or else at the start of the coming one."""
     plan, iterables = session.plan, iterables_of(session.plan)
     place = run.place() if run else session._ledger.peek()
     if not run and place.steps and place.layout is None:
@@ -103,7 +106,7 @@ def _place(session: Session, places: list[Place], listed: bool) -> Place:
             state.check_layout(place.layout or [], binding.plan, elastic=not place.steps)
     except ValueError:
         plan = with_legs(binding.plan)
-        if not any(isinstance(node, Legs) for node in plan.walk()):
+        if not has_legs(plan):
             raise
         return resized(plan, places, evened=binding.lockstep is not None)
     return place

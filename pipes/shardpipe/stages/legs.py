@@ -106,6 +106,10 @@ class Tap(Node):
             yield chunk
 
 
+def has_legs(plan: Node) -> bool:
+    return any(isinstance(node, Legs) for node in plan.walk())
+
+
 def _below(node: Node, kind: type[N]) -> N:
     return node if isinstance(node, kind) else _below(node.input, kind)
 
