@@ -229,6 +229,18 @@ def test_pack_after_it_is_indexed(tmp_path, small):
     torch.testing.assert_close(list(ours), list(theirs))
 
 
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda lists: lists.pack(16).map(lambda row: row["input_ids"].tolist()),
+        lambda lists: lists.batch_by_length(16),
+    ],
+)
+def test_rows_that_a_stream_puts_together_are_not_cut_into_parts(tmp_path, small, group):
+    pipe = group(sp.arange(90).map(lambda x: [x] * (1 + x % 7)))
+    assert list(pipe.cache(tmp_path, "v1")) == list(pipe)
+
+
 def test_long_and_short_rows_are_gathered_alike(tmp_path):
     for length in 1, 300:
         source = sp.arange(200).map(lambda x, length=length: [x] * (length + x % 3))

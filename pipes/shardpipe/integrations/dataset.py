@@ -15,8 +15,8 @@ from shardpipe.pipe import Pipe
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.callers import samplers_epoch
 from shardpipe.runtime.pickling import Portable
+from shardpipe.runtime.rehearse import posing_as
 from shardpipe.runtime.run import fetch
-from shardpipe.runtime.topology import Ranks
 from shardpipe.stages.device import delivered
 from shardpipe.stages.sharding import WHOLE
 
@@ -28,7 +28,7 @@ class View(Dataset[T]):
 
     def __init__(self, plan: Node, epoch: torch.Tensor) -> None:
         self._source, self._epoch = plan, epoch.share_memory_()  # persistent workers see it change
-        self._plan = Binding(plan, lambda: Ranks(WHOLE, "as_dataset()", False), None).plan
+        self._plan = Binding(plan, posing_as(WHOLE), None).plan
         self._prepared_by: int | None = None
         self._first: int | None = int(epoch)  # None once it has been told an epoch
         if not self._plan.indexed or self._plan.size in (None, ENDLESS):

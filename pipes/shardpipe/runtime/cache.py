@@ -18,11 +18,13 @@ from shardpipe.chunk import Chunk
 from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.digest import described, digest
+from shardpipe.runtime.rehearse import posing_as
 from shardpipe.runtime.sections import Section, converted, running
-from shardpipe.runtime.topology import Ranks, find_ranks
+from shardpipe.runtime.topology import find_ranks
 from shardpipe.sources.cached import FORMAT, MANIFEST, Folder, ReadCache, part_path
 from shardpipe.stages.cursor import Cursor
-from shardpipe.stages.expand import Expanding
+from shardpipe.stages.expand import Flatten
+from shardpipe.stages.filter import Filter
 from shardpipe.stages.sharding import WHOLE
 from shardpipe.storage.drafts import drafted, save, sweep, synced
 from shardpipe.writers.pieces import encoded, write_piece
@@ -44,7 +46,7 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
             f"a cache holds the rows of all ranks, so {late!r} at {late.site} must come after "
             "cache(); the ranks share the work of building it by themselves"
         )
-    plan = Binding(node, lambda: Ranks(WHOLE, "cache", False), None).plan
+    plan = Binding(node, posing_as(WHOLE), None).plan
     if plan.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
     folder = Path(path).expanduser().absolute() / digest(FORMAT, key, described(node))
@@ -69,7 +71,8 @@ def _sectioned(node: Node) -> tuple[Node, Section] | None:
     """The plan over a section of its indexed part, if each row there makes its outputs alone."""
     if node.indexed:
         return (section := Section((node,))), section
-    inner = _sectioned(node.input) if node.one_to_one or isinstance(node, Expanding) else None
+    alone = node.one_to_one or isinstance(node, Filter | Flatten)
+    inner = _sectioned(node.input) if alone else None
     return inner and (node.on(inner[0]), inner[1])
 
 
@@ -105,7 +108,7 @@ def _in_turn(plan: Node, folder: Path) -> int:
                 break
             path = part_path(folder, number)
             note = path.with_suffix(".json")
-            if not cursor and path.exists():
+            if not cursor and path.exists() and note.exists():
                 after = json.loads(note.read_bytes())
                 continue
             cursor = cursor or Cursor(chunks(after["mark"]))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
 from dataclasses import field
 from functools import partial
 from typing import TypeVar
@@ -12,28 +11,15 @@ from typing import TypeVar
 from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark, joined
 from shardpipe.errors import add_context
-from shardpipe.node import At, Flow, Node, Pull, Size, stage
+from shardpipe.node import Flow, Node, stage
 from shardpipe.runtime import flow
 from shardpipe.runtime.pools import Pools
 from shardpipe.runtime.progress import progress_bar
-from shardpipe.runtime.topology import NESTED
+from shardpipe.runtime.topology import nested
 from shardpipe.stages.device import delivered
+from shardpipe.stages.order import Slice
 
 T = TypeVar("T")
-
-
-@stage
-class _Range(Node):
-    start: int
-    stop: int
-
-    keeps_order = True
-
-    def length(self, *sizes: Size) -> Size:
-        return self.stop - self.start
-
-    def locate(self, at: At) -> Sequence[Pull]:
-        return [Pull(at.moved(at.positions + self.start))]
 
 
 @stage
@@ -46,14 +32,13 @@ class Section(Node):
 
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         start, stop = self.bounds
-        return flow.open(_Range(self.inputs, start, min(stop, self.input.size or 0)), None)
+        return flow.open(Slice(self.inputs, start, stop), None)
 
 
 @contextmanager
 def running(plan: Node, epoch: int) -> Iterator[Callable[[Mark], Iterator[Chunk]]]:
     """A function that opens a bound plan at a mark, as often as wanted."""
-    context = copy_context()
-    context.run(NESTED.set, True)
+    call = nested()
     with ExitStack() as stack:
         for node in plan.walk():
             node.prepare()
@@ -63,7 +48,7 @@ def running(plan: Node, epoch: int) -> Iterator[Callable[[Mark], Iterator[Chunk]
             stack.callback(bar.close)
 
         def chunks(mark: Mark) -> Iterator[Chunk]:
-            pulled = iter(partial(context.run, next, run.open(plan, mark), None), None)
+            pulled = iter(partial(call, next, run.open(plan, mark), None), None)
             for chunk in delivered((chunk for chunk in pulled), plan):
                 yield chunk
                 if bar is not None:
