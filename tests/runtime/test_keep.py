@@ -8,6 +8,7 @@ import torch
 
 import shardpipe as sp
 from reference import assert_resumes
+from shardpipe.runtime import keep
 
 both = pytest.mark.parametrize(
     "rows", [sp.arange, lambda n: sp.arange(n).filter(lambda x: True)], ids=["indexed", "streamed"]
@@ -36,6 +37,15 @@ def test_it_stays_indexed():
         p.shuffle().batch(7) for p in (sp.arange(5000).in_memory_cache(), sp.arange(5000))
     )
     assert pipe[3] == plain[3]
+    for _ in range(2):
+        assert list(pipe) == list(plain)
+
+
+def test_rows_are_found_in_blocks_that_are_too_large_to_merge(monkeypatch):
+    monkeypatch.setattr(keep, "_MERGED_BYTES", 2**10)
+    pipe, plain = (
+        p.shuffle().map(int) for p in (sp.arange(5000).in_memory_cache(), sp.arange(5000))
+    )
     for _ in range(2):
         assert list(pipe) == list(plain)
 

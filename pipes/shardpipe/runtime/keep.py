@@ -80,7 +80,7 @@ class _Rows:
         self._blocks: list[Block] = []
         self._weights: list[int] = []
         self._starts = [0]
-        self.weight = 0
+        self.weight = self._served = 0  # the rows given out since the last came in
         self._lock = threading.Lock()
 
     def add(self, positions: Ints, block: Block, limit: int) -> None:
@@ -97,17 +97,29 @@ class _Rows:
             weights.append(weight)
             starts.append(starts[-1] + len(new))
             self.slots[positions[new]] = np.arange(starts[-2], starts[-1]) + 1
+            self._served = 0
             while len(blocks) > 1 and weights[-2] <= 2 * weights[-1] < _MERGED_BYTES:
-                blocks[-2:], weights[-2:] = [join(blocks[-2:])], [sum(weights[-2:])]
-                del starts[-2]
+                self._merge()
+
+    def _merge(self) -> None:
+        self._blocks[-2:], self._weights[-2:] = [join(self._blocks[-2:])], [sum(self._weights[-2:])]
+        del self._starts[-2]
 
     def get(self, positions: Ints) -> Block:
         with self._lock:
+            self._served += len(positions)
+            if 8 * self._served > self._starts[-1]:  # it has stopped growing; one gather is best
+                while len(self._blocks) > 1 and sum(self._weights[-2:]) < 2 * _MERGED_BYTES:
+                    self._merge()
             blocks, starts = list(self._blocks), np.array(self._starts)
-        slots = self.slots[positions] - 1
+            slots = self.slots[positions] - 1
+        if len(blocks) == 1:
+            return _copied(blocks[0], slots)
         owners = starts.searchsorted(slots, "right") - 1
-        parts = [_copied(blocks[i], slots[owners == i] - starts[i]) for i in np.unique(owners)]
-        return interleaved(parts, owners)
+        used = np.flatnonzero(np.bincount(owners))
+        return interleaved(
+            [_copied(blocks[i], slots[owners == i] - starts[i]) for i in used], owners
+        )
 
 
 @stage
@@ -140,6 +152,8 @@ class KeptRows(_Kept):
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         rows, positions, offsets = self._rows, work.at.positions.numpy(), work.offsets[0]
         assert offsets is not None
+        if not offsets[-1] and rows.slots[positions].all():
+            return rows.get(positions)
         fresh, parts = np.diff(offsets) > 0, [blocks[0]]
         if fresh.any():
             rows.add(positions[fresh], parts[0], self.limit)
