@@ -1,6 +1,7 @@
 """The global generators of torch (on the CPU), NumPy and `random`."""
 
 import os
+import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ def seed_generators(key: int) -> None:
 @contextmanager
 def kept_generators() -> Iterator[None]:
     """Leave the generators as they were found."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
     try:
         yield
     finally:
@@ -55,8 +56,8 @@ def drawing_nothing() -> Iterator[None]:
     """Raise if code that several pipes repeat draws from the generators."""
 
     def states() -> tuple[Any, ...]:
-        own: Any = np.random.get_state()
-        return torch.get_rng_state().numpy().tobytes(), own[1].tobytes(), own[2:], random.getstate()
+        own = pickle.dumps(np.random.get_state(legacy=False))
+        return torch.get_rng_state().numpy().tobytes(), own, random.getstate()
 
     finished, before = _finished[0], states()
     yield

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import json
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
+from torch.utils.data.datapipes.iter import FileLister
 
 import shardpipe as sp
 from jobs import datapipes_programs as programs
@@ -77,6 +79,58 @@ def test_a_byte_order_mark_is_no_data_and_bad_bytes_are_an_error(tmp_path, mode)
     (tmp_path / "b.csv").write_bytes(b"x\ncaf\xe9\n")
     with pytest.raises(UnicodeDecodeError, match=r"b\.csv"):
         list(opened(tmp_path, "b.csv", mode).parse_csv())
+
+
+def test_a_line_that_does_not_parse_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text('title\n1\n2\n"3"x\n4\n')
+    rows = iter(opened(tmp_path, "a.csv").parse_csv(skip_lines=1, strict=True))
+    assert [next(rows), next(rows)] == [["1"], ["2"]]
+    with pytest.raises(csv.Error, match=r"a\.csv, at or after line 4"):
+        next(rows)
+
+
+@pytest.mark.parametrize("masks", ["", [], "*.txt", ["?.csv", "[ab].*"], "none"])
+@pytest.mark.parametrize("recursive", [False, True])
+def test_files_are_listed_as_torch_lists_them(folder, monkeypatch, masks, recursive):
+    monkeypatch.chdir(folder)
+    for abspath in False, True:
+        roots, options = [".", "deep/", "a.txt"], {"recursive": recursive, "abspath": abspath}
+        listed = sp.from_sequence(roots).list_files(masks, **options)
+        assert list(listed) == list(FileLister(roots, masks, **options))
+    with pytest.raises(FileNotFoundError, match="missing"):
+        list(sp.from_sequence(["missing"]).list_files(masks))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("start", [-2, 0, 3])
+def test_a_numbered_row_keeps_its_place(tmp_path, streamed, start):
+    (tmp_path / "a.txt").write_text("1\nx\n3\n")
+
+    def numbers():
+        rows = sp.read_text(tmp_path / "a.txt")
+        return (rows.filter(bool) if streamed else rows).map(lambda row: int(row["text"]))
+
+    rows = list(numbers().enumerate(start).with_origin().skip_errors(1))
+    assert [row["value"] for row in rows] == [(start, 1), (start + 2 - streamed, 3)]
+    file = str(tmp_path / "a.txt")
+    assert [row["__origin__"] for row in rows] == [
+        {"source": "read_text", "file": file, "row": row} for row in (0, 2)
+    ]
+
+
+def test_ranks_draw_apart_after_a_numbered_stream():
+    shards = (sp.arange(8).sharding_filter(rank=r, world_size=2, uneven="allow") for r in (0, 1))
+    pipes = (shard.flatmap(lambda x: [x]).enumerate() for shard in shards)
+    assert len({x for pipe in pipes for x in pipe.random_map(lambda _, rng: rng.random())}) == 8
+
+
+def test_a_fork_works_with_another_bit_generator_in_numpy():
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        assert list(sp.arange(3).map(str, seed=0).fork(2)[0]) == ["0", "1", "2"]
+    finally:
+        np.random.set_bit_generator(before)
 
 
 def test_a_tar_cut_between_members_is_an_error(tmp_path):

@@ -12,9 +12,10 @@ from shardpipe.runtime.pools import why_inline
 from shardpipe.runtime.preview import Preview
 from shardpipe.runtime.resize import with_legs
 from shardpipe.runtime.state import layout_of
-from shardpipe.runtime.tables import table
+from shardpipe.runtime.tables import shortened, table
+from shardpipe.stages.datapipes import Enumerate
 from shardpipe.stages.device import Staging
-from shardpipe.stages.legs import Legs
+from shardpipe.stages.legs import has_legs
 from shardpipe.stages.rows import Map
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.split import Shard
@@ -36,6 +37,8 @@ def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]
     name, inputs = repr(node), node.inputs
     if node.streams and inputs and isinstance(inputs[0], Map) and name == f"{inputs[0].name}()":
         name, inputs = repr(inputs[0]), inputs[0].inputs  # one call made both
+    elif isinstance(node, Enumerate):
+        name, inputs = "enumerate()", inputs[1:]
     for source in inputs:
         yield from _rows(source, depth + (len(inputs) > 1), preview)
     size = (
@@ -43,8 +46,14 @@ def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]
     )
     kind = "indexed" if node.indexed else "streamed"
     form, devices = preview.describe(node)
-    name = name if len(name) <= _WIDEST else f"{name[: _WIDEST - 4]}...)"
-    yield "  " * depth + name, size, kind, os.path.basename(node.site), devices, form
+    yield (
+        "  " * depth + shortened(name, _WIDEST),
+        size,
+        kind,
+        os.path.basename(node.site),
+        devices,
+        form,
+    )
 
 
 def _notes(plan: Node) -> Iterator[Doc]:
@@ -57,7 +66,7 @@ def _notes(plan: Node) -> Iterator[Doc]:
             yield text("steps: ") >> ("equal on all ranks" if plan.even else "may differ by rank")
     elastic = not plan.indexed or plan.position(1) is not None
     how = "by seek" if plan.indexed else "exact, if the functions and iterables are deterministic"
-    if any(isinstance(node, Legs) for node in with_legs(plan).walk()):
+    if has_legs(with_legs(plan)):
         yield text("resume: ") >> vcat([how, "on another world size, from all ranks' states"])
     elif tied := layout_of(plan, elastic=elastic):
         reason = "because a later stage reorders, repeats, joins or drops rows"

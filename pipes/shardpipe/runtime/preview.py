@@ -28,7 +28,7 @@ from shardpipe.stages.transfer import tensors_in
 from shardpipe.stages.widen import Widen
 from shardpipe.stages.windows import Window
 
-# These keep nothing and read no position, so any sample serves them. A cache would store it.
+# These keep nothing, so any sample serves them. A cache would store it.
 _STATELESS = Map, ShapeStage, Widen, Collate, Decode, Move, Zip
 _SHOWN_COLUMNS = 6
 
@@ -89,7 +89,7 @@ class Preview:
         if isinstance(node, _STATELESS):
             keys = torch.zeros(1, dtype=torch.int64)
             tasks = [Given(block, 1) for block in blocks]
-            return Step(node, 1, tasks, [None] * len(tasks), None, keys).run()
+            return Step(node, 1, tasks, [None] * len(tasks), positions(0, 1, 0), keys).run()
         if blocks and type(node).apply is Node.apply:
             return None if node.streams else Outcome(blocks[0])
         if not node.indexed or (blocks and any(map(_runs_user_code, node.walk()))):

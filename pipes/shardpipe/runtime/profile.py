@@ -17,7 +17,7 @@ from shardpipe.pretty import text, vcat
 from shardpipe.runtime.rehearse import alone, first_chunks
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.state import Place
-from shardpipe.runtime.tables import table
+from shardpipe.runtime.tables import shortened, table
 from shardpipe.seeding import kept_generators
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.decode import Decode
@@ -62,7 +62,7 @@ class Profile:
     def __repr__(self) -> str:
         rows = [
             (
-                _short(own.stage),
+                shortened(own.stage, _WIDEST),
                 os.path.basename(own.site),
                 f"{own.seconds * 1e3:,.1f}",
                 f"{own.seconds / self.seconds:.0%}",
@@ -82,13 +82,9 @@ class Profile:
             table(("stage", "built at", "ms", "share", "outputs", "a second"), rows, "<<>>>>")
             + ""
             + f"steps: {rates}"
-            + f"bottleneck: {_short(slowest.stage)}{site}"
+            + f"bottleneck: {shortened(slowest.stage, _WIDEST)}{site}"
             + vcat(text("try: ") >> line for line in self.advice)
         )
-
-
-def _short(stage: str) -> str:
-    return stage if len(stage) <= _WIDEST else f"{stage[: _WIDEST - 4]}...)"
 
 
 class _Timers(threading.local):

@@ -13,3 +13,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str = "")
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     sides = align.ljust(len(header), "<")
     return vcat("  ".join(map("{:{}{}}".format, line, sides, widths)).rstrip() for line in lines)
+
+
+def shortened(call: str, width: int) -> str:
+    return call if len(call) <= width else f"{call[: width - 4]}...)"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import combinations
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -84,6 +85,8 @@ def concatenated(nodes: Sequence[Node]) -> Concat:
 class Zip(Node):
     """Tuples of one row from each input, for as long as all have one."""
 
+    placed: ClassVar[int] = 0  # the input whose place a streamed tuple has
+
     def __post_init__(self) -> None:
         for kind in Shuffle, Split:
             lasts = filter(None, (_last(node, kind) for node in self.inputs))
@@ -126,7 +129,10 @@ class Zip(Node):
             count = min(cursor.ready() for cursor in cursors)
             parts = [cursor.take(count) for cursor in cursors]
             block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
-            yield replace(parts[0], block=block, mark=partial(_marks, parts))
+            # If only a later input is sharded, the first has the same keys on every rank.
+            shard = 0 if self.input.salt else self.salt
+            keys = partial(_keys_of_part, parts[0], shard) if shard else parts[0].keys
+            yield Chunk(block, partial(_marks, parts), parts[self.placed].where, keys)
 
 
 def _marks(chunks: list[Chunk], count: int) -> Mark:

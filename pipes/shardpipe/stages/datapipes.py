@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import unwrap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data.datapipes.iter import Grouper
 
-from shardpipe.block import Ints
-from shardpipe.node import ENDLESS, At, Choice, Node, RowStage, Size, rebuilt, stage
+from shardpipe.block import Block, Dense, Ints
+from shardpipe.node import ENDLESS, At, Choice, Node, Pull, RowStage, Size, Work, rebuilt, stage
 from shardpipe.sources.memory import Arange
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
@@ -27,6 +29,24 @@ def forked(node: Node) -> Node:
     return rebuilt(node, lambda each: replace(each, forked=each.calls_user))
 
 
+@stage
+class Enumerate(Zip):
+    """Input 0 counts. It is pulled only by a stream, so that a pair has its row's place alone."""
+
+    placed = 1
+    reads_positions = True
+
+    @cached_property
+    def _first(self) -> int:
+        return self.input.fn(0) if isinstance(self.input, Map) else getattr(self.input, "start", 0)
+
+    def locate(self, at: At) -> Sequence[Pull]:
+        return [Pull(at.select(slice(0)), np.zeros(len(at.positions) + 1, np.int64)), Pull(at)]
+
+    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+        return super().apply([Dense(work.at.positions + self._first), blocks[1]], work)
+
+
 def enumerated(node: Node, start: int) -> Node:
     numbers: Node = Unsharded((Cycle((Arange((), 2**62),), None),))
     if start:
@@ -35,7 +55,7 @@ def enumerated(node: Node, start: int) -> Node:
             if start > 0
             else Map((numbers,), "enumerate", start.__add__)
         )
-    return Zip((numbers, node))
+    return Enumerate((numbers, node))
 
 
 @stage
@@ -62,24 +82,18 @@ def muxed(nodes: tuple[Node, ...]) -> Node:
 
 
 def belongs(row: Any, classify: Callable[[Any], Any], number: int, count: int, drop: bool) -> bool:
-    found = classify(row)
+    if (found := classify(row)) == number:
+        return True
     if found not in range(count) and not (drop and found is None):
         raise ValueError(f"demux's classifier must give a number in range({count}), got {found!r}")
-    return bool(found == number)
-
-
-@dataclass(frozen=True)
-class _Opaque:
-    """Keeps torch from warning that a lambda does not pickle. Here it does."""
-
-    fn: Callable[[Any], Any]
-
-    def __call__(self, row: Any) -> Any:
-        return self.fn(row)
+    return False
 
 
 def grouped(rows: Any, key: Callable[[Any], Any], **options: Any) -> Iterable[Any]:
-    return Grouper(rows, _Opaque(key), **options)
+    # Given the key, it would warn that a lambda does not pickle. Here it does.
+    grouper: Any = Grouper(rows, id, **options)
+    grouper.group_key_fn, grouper.wrapper_class = key, list
+    return unwrap(Grouper.__iter__)(grouper)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -88,17 +102,14 @@ class Matcher:
     merge: Callable[[Any, Any], Any] | None
     keep_key: bool
 
-    def _joined(self, key: Any, row: Any, other: Any) -> Any:
-        result = self.merge(row, other) if self.merge else (row, other)
-        return (key, result) if self.keep_key else result
-
     def with_map(self, row: Any, table: Any) -> Any:
         key = self.key(row)
         try:
             other = table[key]
         except (KeyError, IndexError):
             raise KeyError(f"zip_with_map finds nothing under the key {key!r}") from None
-        return self._joined(key, row, other)
+        result = self.merge(row, other) if self.merge else (row, other)
+        return (key, result) if self.keep_key else result
 
     def with_iter(
         self,
@@ -108,20 +119,23 @@ class Matcher:
         most: int | None,
     ) -> Iterator[Any]:
         waiting: dict[Any, Any] = {}
-        ahead = iter(others)
+        ahead, key_of, merge, keep_key = iter(others), self.key, self.merge, self.keep_key
         for row in rows:
-            if (wanted := self.key(row)) not in waiting:
+            if (wanted := key_of(row)) in waiting:
+                other = waiting.pop(wanted)
+            else:
                 for other in ahead:
                     if (found := key(other)) in waiting:
                         raise ValueError(f"zip_with_iter's other pipe has the key {found!r} twice")
                     if most is not None and len(waiting) > most:
                         del waiting[next(iter(waiting))]
-                    waiting[found] = other
                     if found == wanted:
                         break
+                    waiting[found] = other
                 else:
                     raise BufferError(f"zip_with_iter finds no key {wanted!r}; raise buffer_size")
-            yield self._joined(wanted, row, waiting.pop(wanted))
+            result = merge(row, other) if merge else (row, other)
+            yield (wanted, result) if keep_key else result
 
 
 @stage
@@ -143,8 +157,7 @@ class SetLength(RowStage):
 
 
 def believing(node: Node) -> Node:
-    node = node.on(*map(believing, node.inputs))
-    return replace(node, believed=True) if isinstance(node, SetLength) else node
+    return rebuilt(node, lambda n: replace(n, believed=True) if isinstance(n, SetLength) else n)
 
 
 def synced(node: Node) -> Node:
@@ -161,13 +174,12 @@ def synced(node: Node) -> Node:
     evens = node.indexed and isinstance(last, Batch) and last.rows > 1
 
     def visit(node: Node) -> Node:
-        node = node.on(*map(visit, node.inputs))
         if not isinstance(node, ShardingFilter) or not node.splits_ranks or node.uneven == "pad":
             return node
         by_itself = evens and node.uneven is None and not node.by_hand.groups
         return node if by_itself else replace(node, uneven="drop")
 
-    return visit(node)
+    return rebuilt(node, visit)
 
 
 def pinned(value: Any, device: Any = None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import csv
+import fnmatch
 import gzip
 import io
 import json
@@ -15,10 +16,9 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
-from typing import Any
+from itertools import chain, compress, count, islice, repeat
+from typing import Any, NoReturn
 
-from torch.utils.data.datapipes.iter import FileLister
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from shardpipe.errors import add_context
@@ -33,14 +33,32 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
     "zip": lambda file: file,
 }
 _SUFFIXES = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2", ".tar": "tar", ".zip": "zip"}
+_STEM = re.compile(r"((?:.*/)?[^./]*)(\.[^/]*)", re.DOTALL)
 
 
 def _codec(encoding: str | None) -> str:
     return "utf-8-sig" if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding or ""
 
 
-def list_files(root: Any, **options: Any) -> Iterator[str]:
-    return iter(FileLister(os.fspath(root), **options))
+def _bare(file: Any) -> Any:
+    """Without torch's wrapper, which costs Python for each call. The caller must hold that."""
+    return file.file_obj if isinstance(file, StreamWrapper) else file
+
+
+def _fail(error: OSError) -> NoReturn:
+    raise error
+
+
+def list_files(root: Any, masks: str | list[str], recursive: bool, abspath: bool) -> Iterator[str]:
+    root = os.path.abspath(root) if abspath else os.fspath(root)
+    masks = [masks or "*"] if isinstance(masks, str) else masks
+    matches = re.compile("|".join(map(fnmatch.translate, masks))).match
+    if os.path.isfile(root):
+        yield from [root] * bool(matches(os.path.basename(root)))
+        return
+    for folder, folders, names in os.walk(root, onerror=_fail):
+        yield from map(os.path.join(folder, "").__add__, sorted(filter(matches, names)))
+        folders[:] = sorted(folders) if recursive else []
 
 
 def open_file(path: Any, mode: str, encoding: str | None) -> Opened:
@@ -68,31 +86,29 @@ def line_reader(
 
     def read_lines(row: Opened) -> Iterator[Any]:
         path, file = row
-        number = skip_lines
-
-        def lines() -> Iterator[Any]:
-            nonlocal number
-            for line in islice(file, skip_lines, None):
-                number += 1
-                yield line.decode(codec, errors) if decode and isinstance(line, bytes) else line
-
+        numbers = count(skip_lines + 1)  # all true, so `compress` only counts the lines
+        lines: Iterator[Any] = compress(islice(_bare(file), skip_lines, None), numbers)
+        if decode and not isinstance(_bare(file), io.TextIOBase):
+            lines = (x.decode(codec, errors) if isinstance(x, bytes) else x for x in lines)
         with closing(file):
             try:
-                for item in parse(lines()):
-                    yield (path, item) if return_path else item
+                yield from zip(repeat(path), parse(lines)) if return_path else parse(lines)
             except Exception as error:
-                add_context(error, f"in {path}, at or after line {max(number, 1)}")
+                add_context(error, f"in {path}, at or after line {max(next(numbers) - 1, 1)}")
                 raise
 
     return read_lines
 
 
 def records(kind: type, options: dict[str, Any], lines: Iterator[str]) -> Iterator[Any]:
-    return map(kind, csv.reader(lines, **options))
+    rows = csv.reader(lines, **options)
+    return rows if kind is list else map(kind, rows)
 
 
 def stripped(lines: Iterator[Any]) -> Iterator[Any]:
-    return (line.strip("\r\n" if isinstance(line, str) else b"\r\n") for line in lines)
+    head = list(islice(lines, 1))
+    kind: Any = type(head[0]) if head else str
+    return map(kind.strip, chain(head, lines), repeat("\r\n" if issubclass(kind, str) else b"\r\n"))
 
 
 def parse_json(row: Opened, options: dict[str, Any]) -> tuple[str, Any]:
@@ -110,7 +126,7 @@ def parse_json(row: Opened, options: dict[str, Any]) -> tuple[str, Any]:
 def tar_members(row: Opened, mode: str) -> Iterator[Opened]:
     path, file = row
     mode = mode if file.seekable() else mode.replace(":", "|")
-    with closing(file), tarfile.open(fileobj=file, mode=mode) as archive:  # type: ignore[call-overload]
+    with closing(file), tarfile.open(fileobj=_bare(file), mode=mode) as archive:  # type: ignore[call-overload]
         for member in archive:
             if member.isfile():
                 data = archive.extractfile(member).read()
@@ -121,7 +137,7 @@ def tar_members(row: Opened, mode: str) -> Iterator[Opened]:
 
 def zip_members(row: Opened) -> Iterator[Opened]:
     path, file = row
-    with closing(file), zipfile.ZipFile(file) as archive:
+    with closing(file), zipfile.ZipFile(_bare(file)) as archive:
         for member in archive.infolist():
             if not member.is_dir():
                 name = os.path.normpath(os.path.join(path, member.filename))
@@ -135,7 +151,7 @@ def samples(rows: Iterable[Opened]) -> Iterator[dict[str, Any]]:
     """
     sample: dict[str, Any] = {}
     for path, data in rows:
-        if match := re.fullmatch(r"(.*?)(\.[^/]*)", path.replace("\\", "/"), re.DOTALL):
+        if match := _STEM.fullmatch(path.replace("\\", "/")):
             if sample and (sample["__key__"] != match[1] or match[2] in sample):
                 yield sample
                 sample = {}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from shardpipe.block import Block, Columns, Objects
-from shardpipe.node import RowStage, Work, stage
+from shardpipe.node import Node, RowStage, Work, stage
 from shardpipe.stages.columns import Selection
 
 ORIGIN = "__origin__"
@@ -28,8 +31,26 @@ class WithOrigin(RowStage):
         origins = work.origins()
         if isinstance(block, Columns) and block.kind is dict:
             return Selection((ORIGIN,)).write(block, Objects(origins))
-        return Objects(list(map(_with, block.rows(), origins)))
+        return Objects(
+            [
+                {**row, ORIGIN: origin} if isinstance(row, dict) else {"value": row, ORIGIN: origin}
+                for row, origin in zip(block.rows(), origins, strict=True)
+            ]
+        )
 
 
-def _with(row: Any, origin: dict[str, Any]) -> dict[str, Any]:
-    return {**row, ORIGIN: origin} if isinstance(row, dict) else {"value": row, ORIGIN: origin}
+def origins_of(source: Node, positions: Tensor, label: str = "") -> list[dict[str, Any]]:
+    """The origins of some of a source's rows. It is asked once for each file that has any."""
+    name, rows = label or repr(source).partition("(")[0], positions.numpy(force=True)
+    places: Iterable[tuple[str | None, int]]
+    if type(source).origin is Node.origin:
+        return [{"source": name, "file": "", "row": row} for row in rows.tolist()]
+    if source.borders is None:
+        places = map(source.origin, rows.tolist())
+    else:
+        starts = source.borders[source.borders.searchsorted(rows, "right") - 1]
+        starts, which = np.unique(starts, return_inverse=True)
+        files, firsts = zip(*map(source.origin, starts.tolist()), strict=True)
+        rows = rows + (np.array(firsts) - starts)[which]
+        places = zip(map(files.__getitem__, which.tolist()), rows.tolist(), strict=True)
+    return [{"source": name, "file": file or "", "row": row} for file, row in places]

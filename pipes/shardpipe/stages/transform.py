@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from inspect import unwrap
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from shardpipe.chunk import Chunk, Mark
+from shardpipe.chunk import Chunk, Mark, in_pieces
 from shardpipe.errors import name_of
 from shardpipe.node import ENDLESS, Flow, Node, Size, stage
 from shardpipe.sources.iterable import chunked
@@ -53,8 +54,8 @@ class Rows(IterDataPipe[Any]):
         self.flow, self.node = flow, node
 
     def __iter__(self) -> Iterator[Any]:
-        for chunk in self.flow.open(self.node, None):
-            yield from chunk.block.rows()
+        pieces = chain.from_iterable(map(in_pieces, self.flow.open(self.node, None)))
+        return chain.from_iterable(piece.block.rows() for piece in pieces)
 
     def __len__(self) -> int:
         if self.node.size is None or self.node.size == ENDLESS:
