@@ -10,8 +10,6 @@ from torch.nn.functional import pad
 
 from shardpipe.index.int_tuple import is_int
 
-__all__ = ["broadcast_args"]
-
 
 def broadcast_args(s0: Tensor | Sequence[int], s1: Tensor | Sequence[int]) -> Tensor:
     """The shape that shapes `s0` and `s1` broadcast to, in their dtype and on their device.

@@ -8,8 +8,6 @@ from typing import TypeAlias, final
 
 from torch import Tensor
 
-__all__ = ["Dim", "Level", "is_positional", "match_levels", "ndim_of_levels"]
-
 
 @final
 @dataclass(frozen=True, slots=True, repr=False)

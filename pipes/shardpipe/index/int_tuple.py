@@ -18,30 +18,6 @@ from torch import Tensor
 
 from shardpipe.index.offsets import Modes, offsets
 
-__all__ = [
-    "Coord",
-    "Index",
-    "IndexTuple",
-    "IntTuple",
-    "as_tuple",
-    "crd2crd",
-    "crd2idx",
-    "elem_scale",
-    "flatten",
-    "has_none",
-    "idx2crd",
-    "inner_product",
-    "is_int",
-    "is_tuple",
-    "match_structure",
-    "product",
-    "shape_div",
-    "signum",
-    "slice_",
-    "suffix_product",
-    "tuple_max",
-]
-
 Index: TypeAlias = int | Tensor
 IntTuple: TypeAlias = int | tuple["IntTuple", ...]
 IndexTuple: TypeAlias = int | Tensor | tuple["IndexTuple", ...]

@@ -28,18 +28,6 @@ from shardpipe.index.int_tuple import (
 from shardpipe.index.offsets import Modes
 from shardpipe.pretty import Doc, text, vcat
 
-__all__ = [
-    "Layout",
-    "Tiler",
-    "coalesce",
-    "complement",
-    "composition",
-    "logical_divide",
-    "logical_product",
-    "make_layout",
-    "right_inverse",
-]
-
 # A layout, n for Layout(n), None for "leave as it is", or one of these for each leading mode.
 Tiler: TypeAlias = "Layout | int | tuple[Tiler, ...] | None"
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Ints, join, part_order
+from shardpipe.block import Ints, join, offsets_of, part_order
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Where, integer
 from shardpipe.index.hashing import combine, extend
@@ -161,10 +161,7 @@ class Mix(Choice):
 
 def _ordinals(which: Ints) -> Ints:
     """How many earlier entries equal each."""
-    order = which.argsort(kind="stable")
-    ordinals = np.empty_like(which)
-    ordinals[order] = np.arange(len(which)) - which[order].searchsorted(which[order])
-    return ordinals
+    return part_order(which) - offsets_of(np.bincount(which))[which]
 
 
 def mixed(nodes: Mapping[Hashable, Node], weights: Any, seed: int) -> Mix:
