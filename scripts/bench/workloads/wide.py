@@ -25,7 +25,7 @@ from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
-from bench.cases import CASES, Case, readers, sizes, stages  # noqa: F401  (they fill CASES)
+from bench.cases import CASES, Case, datapipes, readers, sizes, stages  # noqa: F401  (fill CASES)
 from bench.harness import require
 from bench.report import Result
 from shardpipe.cli.main import main
