@@ -330,3 +330,10 @@ def test_kept_batches_hold_no_descriptor():
 def test_prefetch_inside_a_loaders_workers(pool):
     pipe = ids().map(str).batch(4)
     assert list(parts.loader(pipe.prefetch(**pool))) == list(pipe)
+
+
+def test_open_files_reach_a_process_as_files(tmp_path):
+    sp.from_sequence([{"txt": b"a\nb"}]).write(tmp_path / "a.tar")
+    archives = sp.from_sequence([tmp_path / "a.tar"]).open_files("b").filter(bool)
+    contents = archives.load_from_tar().map(lambda file: file.read(), 1)
+    assert [data for _, data in contents.prefetch(processes=1)] == [b"a\nb"]

@@ -102,9 +102,14 @@ class _MessagePickler(_Pickler):
             return _finished, (value.result(),)
         elif isinstance(value, Failure):
             return Failure, (_sendable(value.error), *value[1:])
+        elif isinstance(value, io.BytesIO | io.StringIO):
+            return NotImplemented
         elif isinstance(value, Iterator) and hasattr(value, "close"):  # a generator or a file
             items: list[Any] = []
             try:
+                if hasattr(value, "read"):
+                    data = value.read()
+                    return (io.StringIO if isinstance(data, str) else io.BytesIO), (data,)
                 items.extend(value)
             except Exception as error:
                 return _failing, (items, _sendable(error))

@@ -16,6 +16,7 @@ from shardpipe.block import Block, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, Where
 from shardpipe.node import Node
 from shardpipe.seeding import drawing_nothing
+from shardpipe.stages.origin import origins_of
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.skip import Allowance, Holed, join_holed
 
@@ -249,8 +250,7 @@ class Step(Task):
 
     def origins(self) -> list[dict[str, Any]]:
         if not self.inputs:
-            name, places = self._name, map(self.node.origin, self.at.positions.tolist())
-            return [{"source": name, "file": file or "", "row": row} for file, row in places]
+            return origins_of(self.node, self.at.positions)
         if self.node.one_to_one and not self.part_of and not self.node.reads_positions:
             return self.inputs[0].origins()
         return Task.origins(self)

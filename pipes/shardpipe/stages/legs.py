@@ -7,7 +7,7 @@ nothing that they delivered, and the new ranks' own legs start there.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -69,7 +69,8 @@ class Legs(Node):
             tap = _below(body, Tap)
             tap.listeners[:] = [partial(_note, tap, leg, reach)]
             for chunk in flow.open(body, leg.mark, leg.epoch):
-                yield replace(chunk, mark=partial(_mark, legs[number:], chunk, reach))
+                marks = partial(_mark, legs[number:], chunk.mark, reach)
+                yield Chunk(chunk.block, marks, chunk.where, chunk.keys)
 
 
 def _note(tap: Tap, leg: Leg, reach: list[Any], mark: Mark) -> None:
@@ -79,8 +80,8 @@ def _note(tap: Tap, leg: Leg, reach: list[Any], mark: Mark) -> None:
     reach[0] = max(reach[0], mark, key=lambda place: place[0])
 
 
-def _mark(legs: list[Leg], chunk: Chunk, reach: list[Any], count: int) -> Mark:
-    return as_mark([legs[0]._replace(mark=chunk.mark(count), reach=reach[0]), *legs[1:]])
+def _mark(legs: list[Leg], mark: Callable[[int], Mark], reach: list[Any], count: int) -> Mark:
+    return as_mark([legs[0]._replace(mark=mark(count), reach=reach[0]), *legs[1:]])
 
 
 def as_mark(legs: Sequence[Leg]) -> Mark:
