@@ -129,16 +129,16 @@ class Packing:
         return pa.Array.from_buffers(pa.binary(width), len(batch), [None, pa.py_buffer(cells)])
 
     def unpack(self, batch: pa.RecordBatch) -> Block:
-        """Raises `Interrupted` at a row that Python cannot hold, such as text that is no UTF-8."""
+        """`block`, raising `Interrupted` at a value that Python cannot hold, such as bad UTF-8."""
         with suppress(ValueError, OverflowError):
-            return self._unpacked(batch)
+            return self.block(batch)
         rows = [batch.slice(row, 1) for row in range(len(batch))]
         try:
-            return join(each(self._unpacked, rows))
+            return join(each(self.block, rows))
         except Interrupted as stop:
             raise Interrupted(join(stop.done.rows()), stop.cause) from None
 
-    def _unpacked(self, batch: pa.RecordBatch) -> Block:
+    def block(self, batch: pa.RecordBatch) -> Block:
         arrays = dict(zip(self._others, rest := iter(batch.columns), strict=False))
         for (name, kind), spare in zip(self._lists.items(), rest, strict=False):
             arrays[name] = _relabelled(arrays[name], kind)
