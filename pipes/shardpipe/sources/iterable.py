@@ -8,7 +8,7 @@ import io
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
@@ -27,16 +27,81 @@ from shardpipe.pace import Pace
 from shardpipe.seeding import drawing_nothing
 
 
+@dataclass(eq=False)
+class Passes:
+    """Where the passes so far have left an iterable. Copies of its node share one."""
+
+    items: Any = None
+    midway: bool = False  # whether a pass has left it away from its start
+    first: list[Any] = field(default_factory=list)  # its own state before the first pass, if any
+    last: list[Any] = field(default_factory=list)  # and after the last whole one
+    # Its saved states by the epoch that each begins, until a pass takes one.
+    restored: dict[int, dict[str, Any] | None] = field(default_factory=dict)
+
+    @property
+    def stateful(self) -> bool:
+        return hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict")
+
+    def before(self, epoch: int) -> Callable[[], dict[str, Any] | None]:
+        """Its state now, as a pass is to begin: it may count epochs of its own."""
+        if self.restored:
+            return partial(self.restored.copy().get, self._due(epoch))
+        return _snapshot(self.items) if self.first and not self.midway else lambda: None
+
+    def after(self, epoch: int) -> dict[str, Any] | None:
+        """Its state for the next pass, if this one has finished it."""
+        if self.restored:
+            return self.restored[self._due(epoch + 1)]
+        return _packed(self.last[0]) if self.last and not self.midway else None
+
+    def begin(self, epoch: int) -> None:
+        if self.restored and self._due(epoch) > min(self.restored):
+            del self.restored[min(self.restored)]
+
+    def _due(self, epoch: int) -> int:
+        return max((own for own in self.restored if own <= epoch), default=min(self.restored))
+
+    def open(self, mark: Mark) -> tuple[Mark, Callable[[], Any]]:
+        """The mark that a pass starts from, and the state that its first marks hold."""
+        if self.restored and (restored := self.restored[min(self.restored)]):
+            mark = mark or [0, 0, restored]
+        self.restored.clear()
+        saved: Callable[[], Any] = partial(copy.copy, mark and mark[2])
+        if self.stateful:
+            if not self.first:
+                self.first = [copy.deepcopy(self.items.state_dict())]
+            elif self.midway or mark:  # or it would go on after rows read ahead
+                self._load(copy.deepcopy(self.first[0]))
+            else:  # it may have epochs of its own, which a resume must repeat
+                saved = _snapshot(self.items)
+        self.midway = True
+        return mark, saved
+
+    def iterator(self, mark: Mark) -> Iterator[Any]:
+        items: Iterable[Any] = self.items
+        _, covered, state = mark or (0, 0, None)
+        if state is not None:
+            self._load(_unpacked(state))
+            if not covered:  # the end of its last pass, which may resume as an empty one
+                head = list(islice(rest := iter(items), 1))
+                return chain(head, rest if head else items)
+        return iter(items)
+
+    def end(self) -> None:
+        if not isinstance(self.items, Iterator):
+            self.last = [copy.deepcopy(self.items.state_dict())] if self.stateful else []
+            self.midway = False
+
+    def _load(self, state: Any) -> None:
+        # After `state_dict`, a torchdata.nodes Loader's next `iter` would ignore the load.
+        iter(self.items)
+        self.items.load_state_dict(state)
+
+
 @stage
 class FromIterable(Node):
     items: Iterable[Any]
-    # Shared by all copies of the node: the passes that left the iterable away from its start, and
-    # its own state before the first and after the last.
-    passes: list[int] = field(default_factory=list)
-    first_state: list[Any] = field(default_factory=list)
-    last_state: list[Any] = field(default_factory=list)
-    # Its saved states by the epoch that each begins, until a pass takes one.
-    restored: dict[int, dict[str, Any] | None] = field(default_factory=dict)
+    passes: Passes = field(default_factory=Passes)
 
     streams = True
 
@@ -46,6 +111,7 @@ class FromIterable(Node):
         if not any(hasattr(type(self.items), name) for name in ("__iter__", "__getitem__")):
             remedy = "; pass what it returns" if callable(self.items) else ""
             raise TypeError(f"from_iterable needs an iterable, got {self.items!r}{remedy}")
+        self.passes.items = self.items
 
     @property
     def identity(self) -> str:
@@ -68,71 +134,21 @@ class FromIterable(Node):
                 "share; pass an object that opens the file in its __iter__"
             )
 
-    @property
-    def stateful(self) -> bool:
-        return hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict")
-
-    def before(self, epoch: int) -> Callable[[], dict[str, Any] | None]:
-        """Its state now, as a pass is to begin: it may count epochs of its own."""
-        if self.restored:
-            return partial(self.restored.copy().get, self._due(epoch))
-        return _snapshot(self.items) if self.first_state and not self.passes else lambda: None
-
-    def after(self, epoch: int) -> dict[str, Any] | None:
-        """Its state for the next pass, if this one has finished it."""
-        if self.restored:
-            return self.restored[self._due(epoch + 1)]
-        return _packed(self.last_state[0]) if self.last_state and not self.passes else None
-
-    def begin(self, epoch: int) -> None:
-        if self.restored and self._due(epoch) > min(self.restored):
-            del self.restored[min(self.restored)]
-
-    def _due(self, epoch: int) -> int:
-        return max((own for own in self.restored if own <= epoch), default=min(self.restored))
-
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        items: Any = self.items
-        stateful = self.stateful
-        if self.restored and (restored := self.restored[min(self.restored)]):
-            mark = mark or [0, 0, restored]
-        self.restored.clear()
-        _, covered, state = mark or (0, 0, None)
-        saved: Callable[[], Any] = partial(copy.copy, state)
-        if stateful and not self.first_state:
-            self.first_state.append(copy.deepcopy(items.state_dict()))
-        elif stateful and (self.passes or mark):  # or it would go on after rows read ahead
-            _restore(items, copy.deepcopy(self.first_state[0]))
-        elif stateful:  # it may have epochs of its own, which a resume must repeat
-            saved = _snapshot(items)
-        elif isinstance(items, Iterator) and self.passes:
+        passes = self.passes
+        if isinstance(self.items, Iterator) and passes.midway and not passes.stateful:
             raise RuntimeError(
                 f"from_iterable at {self.site} has an iterator, which an earlier pass has "
                 "used; pass a list, or an object whose __iter__ starts anew"
             )
-
-        def start() -> Iterator[Any]:
-            if state is not None:
-                _restore(items, _unpacked(state))
-                if not covered:  # the end of its last pass, which may resume as an empty one
-                    head = list(islice(rest := iter(items), 1))
-                    return chain(head, rest if head else items)
-            return iter(self.items)
-
-        self.passes[:] = [flow.epoch]
-        yield from chunked(self, start, flow, mark, items if stateful else None, saved)
-        if not isinstance(items, Iterator):
-            self.last_state[:] = [copy.deepcopy(items.state_dict())] if stateful else []
-            self.passes.clear()
+        mark, saved = passes.open(mark)
+        stateful = self.items if passes.stateful else None
+        yield from chunked(self, partial(passes.iterator, mark), flow, mark, stateful, saved)
+        passes.end()
 
 
-def iterables_of(plan: Node) -> list[FromIterable]:
-    return [node for node in plan.walk() if isinstance(node, FromIterable)]
-
-
-def _restore(items: Any, state: Any) -> None:
-    iter(items)  # after `state_dict`, a torchdata.nodes Loader's next `iter` would ignore the load
-    items.load_state_dict(state)
+def iterables_of(plan: Node) -> list[Passes]:
+    return [node.passes for node in plan.walk() if isinstance(node, FromIterable)]
 
 
 def chunked(
