@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipe as sp
-from shardpipe.sources import csv as source
+from shardpipe.sources import csv_records as source
 from webserver import serving
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardpipe.errors import integer
 from shardpipe.pipe import Pipe
+from shardpipe.readers.suffix import suffixes
 from shardpipe.sources.files import Listing, ReadFiles
 from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
 from shardpipe.sources.memory import by_name
@@ -55,7 +56,7 @@ def read_jsonl(
     """
     from shardpipe.sources.lines import ReadJsonl
 
-    files = find_files(path, (".jsonl", ".ndjson", ".json"), storage_options)
+    files = find_files(path, suffixes("read_jsonl"), storage_options)
     return Pipe(ReadJsonl.over(files, columns).checked())
 
 
@@ -65,7 +66,7 @@ def read_text(
     """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
     from shardpipe.sources.lines import ReadText
 
-    return Pipe(ReadText.over(find_files(path, (".txt", ".text"), storage_options), columns))
+    return Pipe(ReadText.over(find_files(path, suffixes("read_text"), storage_options), columns))
 
 
 def read_tar(
@@ -75,7 +76,7 @@ def read_tar(
 
     With `columns`, a row has just those keys, and None for a member that it lacks.
     """
-    return Pipe(ReadTar.over(find_files(path, (".tar",), storage_options), columns))
+    return Pipe(ReadTar.over(find_files(path, suffixes("read_tar"), storage_options), columns))
 
 
 def read_files(

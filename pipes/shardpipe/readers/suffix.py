@@ -15,8 +15,8 @@ from shardpipe.sources.megatron import partner
 from shardpipe.storage.paths import File, Options, Paths, entries, find_files, suffixed
 
 _SUFFIXES = {
-    "read_parquet": "parquet pq parq",
-    "read_arrow": "arrow arrows arrow_file feather ipc stream",
+    "read_parquet": "parquet parq pq",
+    "read_arrow": "arrow arrows feather ipc arrow_file stream",
     "read_csv": "csv tsv",
     "read_jsonl": "jsonl ndjson json",
     "read_text": "txt text",
@@ -33,6 +33,11 @@ _SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
 _PAPERS = ("readme", "license", "licence", "notice")
 
 
+def suffixes(reader: str) -> tuple[str, ...]:
+    """Those of the files that it takes from a folder."""
+    return tuple(f".{suffix}" for suffix in _SUFFIXES[reader].split())
+
+
 def read(path: Paths, **options: Any) -> Pipe[Any]:
     """Read with the reader that the files' suffixes call for, which gets the `options`."""
     paths = entries(path)
@@ -41,10 +46,9 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
         name = "read_tokens"
     reader = getattr(import_module("shardpipe"), name)
     try:
-        if name == "read_npy" and options.keys() - {
-            "storage_options"
-        }:  # it would take them for columns
-            raise TypeError(f"it has no option {min(options)!r}")
+        # It would take them for columns.
+        if name == "read_npy" and (odd := options.keys() - {"storage_options"}):
+            raise TypeError(f"it has no option {min(odd)!r}")
         inspect.signature(reader).bind(paths, **options)
     except TypeError as error:
         raise TypeError(f"these files are for {name}, and {error}") from None

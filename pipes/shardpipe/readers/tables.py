@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardpipe.pipe import Pipe
+from shardpipe.readers.suffix import suffixes
 from shardpipe.sources.spans import chosen
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 
@@ -21,11 +22,11 @@ def read_parquet(
 
     `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
     """
-    from shardpipe.sources.parquet import SUFFIXES, Parquet
+    from shardpipe.sources.parquet import Parquet
     from shardpipe.sources.tables import ReadTables
 
     given, names = entries(path), chosen("read_parquet", columns)
-    files = find_files(given, SUFFIXES, storage_options)
+    files = find_files(given, suffixes("read_parquet"), storage_options)
     return Pipe(ReadTables((), Parquet(files, given, names, filters)))
 
 
@@ -36,8 +37,8 @@ def read_arrow(
     from shardpipe.sources.arrow import Arrow, arrow_files
     from shardpipe.sources.tables import ReadTables
 
-    names = chosen("read_arrow", columns)
-    files = [file for entry in entries(path) for file in arrow_files(entry, storage_options)]
+    names, known = chosen("read_arrow", columns), suffixes("read_arrow")
+    files = [file for entry in entries(path) for file in arrow_files(entry, known, storage_options)]
     return Pipe(ReadTables((), Arrow(files, names)))
 
 
@@ -57,10 +58,11 @@ def read_csv(
 
     A column is numeric if all its values are plain numbers, and text otherwise; `types` overrides.
     """
-    from shardpipe.sources.csv import SUFFIXES, Csv, Dialect
+    from shardpipe.sources.csv import Csv
+    from shardpipe.sources.csv_records import Dialect
     from shardpipe.sources.tables import ReadTables
 
     wanted = chosen("read_csv", columns)
     dialect = Dialect.checked(names, delimiter, quote, skip, encoding)
-    files = find_files(path, SUFFIXES, storage_options)
+    files = find_files(path, suffixes("read_csv"), storage_options)
     return Pipe(ReadTables((), Csv(files, wanted, types, dialect)))

@@ -20,8 +20,6 @@ from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.paths import File, Options, find_files
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
 
-SUFFIXES = ".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"
-
 _MAGIC = b"ARROW1"
 _BLOCK_BYTES = 2**22  # the least in a block; part of what decides the order of a shuffle
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
@@ -174,9 +172,9 @@ def _scan(file: File) -> Scanned:
     return Scanned({**arrays, "places": places, "schema": head}, info)
 
 
-def arrow_files(entry: str, options: Options) -> list[File]:
+def arrow_files(entry: str, suffixes: tuple[str, ...], options: Options) -> list[File]:
     """A saved dataset's folder gives the shards that it lists, and not the caches beside them."""
-    found = find_files(entry, (*SUFFIXES, "state.json", "dataset_dict.json"), options)
+    found = find_files(entry, (*suffixes, "state.json", "dataset_dict.json"), options)
     files: list[File] = []
     folders: dict[str, dict[str, File]] = {}
     for file in found:

@@ -25,8 +25,6 @@ from shardpipe.sources.blocks import Tables, reading, stored_schemas
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.paths import File
 
-SUFFIXES = ".parquet", ".parq", ".pq"
-
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types, and offsets, take 8 bytes
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _FILTERED_ROWS = 2**13  # at a time
