@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import shutil
 import tarfile
 import threading
 import traceback
@@ -89,7 +90,7 @@ def test_workers_forked_after_a_read_get_the_same_rows(s3, small_blocks):
     rows = list(pipe)
     assert rows != by_id(rows) == ROWS
     assert SECRET not in json.dumps(pipe.state_dict()) + pipe.explain()
-    cache.clear("blocks")
+    shutil.rmtree(cache.folder() / "blocks")
     pipe.set_epoch(0)
     assert list(DataLoader(pipe, None, num_workers=2, multiprocessing_context="fork")) == rows
 

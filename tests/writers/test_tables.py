@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 import shardpipe as sp
 from shardpipe.block import Columns, Dense, Objects, Ragged
+from shardpipe.chunk import Chunk
 from shardpipe.writers import tables
-from shardpipe.writers.write import write_outputs
+from shardpipe.writers.formats import Target
 
 both = pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 
@@ -105,6 +106,10 @@ def test_bare_values_tuples_and_missing_keys(tmp_path, suffix):
     with pytest.raises(TypeError, match="some outputs are dicts"):
         again([{"a": 1}, None], tmp_path / f"d.{suffix}")
     assert again([], tmp_path / f"d.{suffix}") == []
+
+
+def write_outputs(blocks, path, **options):
+    return Target(path, options).write((Chunk(b, int, str, None) for b in blocks), overwrite=False)
 
 
 @both

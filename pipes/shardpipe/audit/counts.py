@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.audit.trace import Route, branches, onward, pieces
+from shardpipe.audit.trace import Route, branches, label_of, onward, pieces
 from shardpipe.block import Ints
-from shardpipe.node import At, Choice, Node
+from shardpipe.node import At, Node
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
 from shardpipe.stages.datapipes import Mux
@@ -158,9 +158,9 @@ class Counts:
                 self._open[route].add(at.positions.numpy(), self._rank)
             return
         for number, own, _, _ in branches(node, self._firsts(node, at)):
-            if isinstance(node, Choice) and node.labels[number]:
+            if label := label_of(node, number):
                 shares = self.mixes.setdefault((route, repr(node)), defaultdict(Counter))
-                shares[node.labels[number]][self._rank] += len(own.positions)
+                shares[label][self._rank] += len(own.positions)
             self.add(node.inputs[number], own, onward(node, route, number))
 
     def _firsts(self, node: Node, at: At) -> At:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.audit.trace import branches
+from shardpipe.audit.trace import branches, label_of, name_of
 from shardpipe.block import Block, Objects, Ragged
-from shardpipe.node import At, Choice, Node, RowStage, Work, stage
+from shardpipe.node import At, Node, RowStage, Work, stage
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.bucket import LengthBatch, StreamedLengthBatch
 from shardpipe.stages.combine import Zip
@@ -34,13 +34,12 @@ class Traced(RowStage):
 def _origins(node: Node, at: At, label: str) -> list[Any]:
     """For each output a dict, or lists of them nested as its batches and packs are."""
     if not node.inputs:
-        name = label or repr(node).partition("(")[0]
+        name = name_of(node, label)
         places = map(node.origin, at.positions.tolist())
         return [{"source": name, "file": file or "", "row": row} for file, row in places]
     found: list[Any] = [[] for _ in at.positions]
     for number, own, owners, grouped in branches(node, at):
-        name = label or (node.labels[number] if isinstance(node, Choice) else "")
-        inner = _origins(node.inputs[number], own, name)
+        inner = _origins(node.inputs[number], own, label_of(node, number, label))
         for owner, origin in zip(owners(np.arange(len(inner))).tolist(), inner, strict=True):
             if grouped or isinstance(node, Zip):
                 found[owner].append(origin)

@@ -52,12 +52,20 @@ def onward(node: Node, route: Route, number: int) -> Route:
 
 
 def sources(node: Node, route: Route = (), label: str = "") -> Iterator[tuple[Route, str, Node]]:
-    """Each source with its name: the one that a mix gave it, or else its reader's."""
     if not node.inputs:
-        yield route, label or repr(node).partition("(")[0], node
+        yield route, name_of(node, label), node
     for number, source in enumerate(node.inputs):
-        own = label or (node.labels[number] if isinstance(node, Choice) else "")
-        yield from sources(source, onward(node, route, number), own)
+        yield from sources(source, onward(node, route, number), label_of(node, number, label))
+
+
+def name_of(source: Node, label: str) -> str:
+    """The name that a mix gave it, or else its reader's."""
+    return label or repr(source).partition("(")[0]
+
+
+def label_of(node: Node, number: int, outer: str = "") -> str:
+    """The name that the outermost mix gave this input, if any did."""
+    return outer or (node.labels[number] if isinstance(node, Choice) else "")
 
 
 def pieces(node: Node, start: int, stop: int, epoch: int) -> Iterator[At]:

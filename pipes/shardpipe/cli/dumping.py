@@ -22,7 +22,9 @@ from shardpipe.pipe import Pipe
 from shardpipe.runtime.rehearse import alone, first_chunks
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.sections import converted
+from shardpipe.writers import formats
 from shardpipe.writers.jsonl import to_lines
+from shardpipe.writers.write import check_not_input
 
 _SHOWN_OUTPUTS = 20
 _PAGE_LINES = 500
@@ -77,9 +79,9 @@ def dump(
         closing(_limited(run, limit, step, advance)) as chunks,
     ):
         if output:
-            from shardpipe.writers.write import write_outputs
-
-            write_outputs(chunks, output, overwrite=overwrite, plan=run.plan, **options)
+            file = formats.Target(output, options)
+            check_not_input(run.plan, [file.path])
+            file.write(chunks, overwrite)
         elif not as_table:
             _print_lines(console, chunks)
         elif _print_table(console, chunks, run, bool(state)) == limit != size and capped:

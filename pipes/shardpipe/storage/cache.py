@@ -120,11 +120,11 @@ def usage() -> dict[str, int]:
     return {name: sum(s.st_size for _, s in _listed(folder() / name)) for name in SECTIONS}
 
 
-def clear(*sections: str) -> None:
-    """Remove these sections, or all. Whatever else the folder holds stays."""
-    for name in sections or SECTIONS:
+def clear() -> None:
+    """Remove the sections. Whatever else the folder holds stays."""
+    for name in SECTIONS:
         with suppress(FileNotFoundError):
-            shutil.rmtree(folder() / SECTIONS[SECTIONS.index(name)])
+            shutil.rmtree(folder() / name)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any, BinaryIO
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -21,6 +22,10 @@ COMPRESSIONS = {
 # A file is refused once it has grown past both of these.
 FREE_BYTES = 2**28
 MOST_GROWTH = 500
+
+
+def codec(compression: str) -> ModuleType:
+    return import_module(_ZSTD if compression == "zstd" else compression)
 
 
 class _Readable(io.RawIOBase):
@@ -85,8 +90,7 @@ class Decompressed(_Over):
 
     def __init__(self, raw: BinaryIO, compression: str, path: str) -> None:
         self._raw, self._path, self._compression, self._at = raw, path, compression, 0
-        module = import_module(_ZSTD if compression == "zstd" else compression)
-        options = {}
+        module, options = codec(compression), {}
         if compression == "zstd":  # files made with --long need the largest window
             options["options"] = {module.DecompressionParameter.window_log_max: 31}
         self._stream = module.open(raw, "rb", **options)

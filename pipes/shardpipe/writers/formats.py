@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from shardpipe.chunk import Chunk
 from shardpipe.runtime.sections import converted
 from shardpipe.storage.drafts import drafted, sweep, synced
-from shardpipe.storage.streams import _ZSTD, COMPRESSIONS
+from shardpipe.storage.streams import COMPRESSIONS, codec
 from shardpipe.writers.sink import Sink
 
 _SINKS = {
@@ -66,8 +66,7 @@ class Target:
             if self._compression == "gzip":  # with no name or time, so that reruns are equal
                 out = stack.enter_context(gzip.GzipFile("", "wb", 6, handle, mtime=0))
             elif self._compression:
-                module = import_module(_ZSTD if self._compression == "zstd" else self._compression)
-                out = stack.enter_context(module.open(handle, "wb"))
+                out = stack.enter_context(codec(self._compression).open(handle, "wb"))
             sink = stack.enter_context(closing(self._kind(out, **self.options)))
             if known:
                 sink.adopt(known)

@@ -6,16 +6,12 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from shardpipe.block import Block
-from shardpipe.chunk import Chunk
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node
 from shardpipe.runtime.digest import code_of, described, digest
@@ -66,31 +62,6 @@ def write(
         numbers = _by_mark(parts, plan, epoch, rows or ENDLESS, share)
     parts.end()
     return [str(path) for path in map(parts.path, numbers) if path.exists()]
-
-
-def write_outputs(
-    outputs: Iterable[Chunk | Block],
-    path: str | os.PathLike[str],
-    *,
-    overwrite: bool = False,
-    plan: Node | None = None,
-    **options: Any,
-) -> str:
-    """Write these outputs to one file, which must not be among those that `plan` reads."""
-    target = Target(path, options)
-    if plan:
-        check_not_input(plan, [target.path])
-    return target.write(_chunks(outputs), overwrite)
-
-
-def _chunks(outputs: Iterable[Chunk | Block]) -> Iterator[Chunk]:
-    before = 0
-    for each in filter(len, outputs):
-        if isinstance(each, Block):
-            where = partial(lambda start, row: f"output {start + row}", before)
-            each = Chunk(each, before.__add__, where, partial(torch.arange, len(each)))
-        yield each
-        before += len(each)
 
 
 def _lossless(node: Node) -> Node:
