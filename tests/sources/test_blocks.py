@@ -98,6 +98,13 @@ def test_a_random_order_is_served_from_the_disk(path, decoded, monkeypatch, cach
     assert decoded.value <= 3 * TOTAL and any((cache_folder / "blocks").iterdir())
 
 
+def test_passes_that_repeat_an_epoch_write_nothing_to_the_disk(path, decoded, cache_folder):
+    source = sp.read_parquet(path)
+    for _ in range(3):  # each derived pipe starts at epoch 0, as in a validation loop
+        assert ids(source) == list(range(TOTAL))
+    assert not (cache_folder / "blocks").exists()
+
+
 @pytest.mark.parametrize(("lanes", "budget"), [(4, decoding.BUDGET), (64, 60_000)])
 def test_few_blocks_are_held(path, decoded, monkeypatch, lanes, budget):
     monkeypatch.setattr(decoding, "BUDGET", budget)

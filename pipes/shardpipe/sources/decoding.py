@@ -72,7 +72,7 @@ class Decoder:
     """Decodes a piece when asked, in the caller's thread."""
 
     def __init__(self, tables: Tables) -> None:
-        self.tables = tables
+        self.tables, self._decodes = tables, tables.decodes
 
     def get(self, needed: list[int], epoch: int) -> Iterator[Piece]:
         # The processes of a pool each get rows of all the open blocks. And with no cursor
@@ -93,8 +93,8 @@ class Decoder:
             return found
         block = int(tables.owners[piece])
         first, stop = tables.pieces_of(block)
-        last, count = tables.decodes.get(piece, (epoch, 0))
-        tables.decodes[piece] = epoch, (count := 1 + count * (last == epoch))
+        last, count = self._decodes.get(piece, (epoch, 0))
+        self._decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
             data = cache.shared(f"table 4 {tables.form} {block}", partial(self._write, block))
@@ -125,6 +125,7 @@ class Schedule(Decoder):
 
     def __init__(self, tables: Tables) -> None:
         super().__init__(tables)
+        self._decodes = {}  # another pass over the same epoch is no coming back
         remote = any(file.remote for file in tables.files)
         threads = REQUESTS if remote else default_threads()
         self.name = f"shardpipe-{id(self):x}"  # of its threads
