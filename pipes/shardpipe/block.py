@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise, repeat
@@ -19,7 +19,7 @@ from torch import Tensor
 Ints: TypeAlias = NDArray[np.int64]
 
 
-class Block(ABC):
+class Block:  # no ABC, whose isinstance is several times slower
     """A sequence of rows. How rows are cut into blocks never shows in any output."""
 
     __slots__ = ()
@@ -61,7 +61,7 @@ class Block(ABC):
 
     def form(self) -> Hashable:
         """Equal for blocks that `joined` can put end to end."""
-        return type(self)
+        return (type(self),)
 
     @classmethod
     @abstractmethod

@@ -13,6 +13,13 @@ from torch.utils.data import get_worker_info
 
 _MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
 _THREAD_NAME = "shardpipe-crew"
+_PID = os.getpid()
+
+
+def may_use_openmp() -> bool:
+    """It hangs after a fork, and would start a team for each of a pool's threads."""
+    forked = os.getpid() != _PID or multiprocessing.parent_process()
+    return not forked and threading.current_thread() is threading.main_thread()
 
 
 def default_threads() -> int:

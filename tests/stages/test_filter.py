@@ -2,9 +2,9 @@ import gc
 import weakref
 
 import pytest
-from reference import assert_resumes
 
 import shardpipe as sp
+from reference import assert_resumes
 
 
 def halve(row):

@@ -31,7 +31,6 @@ _UNSEEN = (
     *("inputs", "site", "target", "threads", "limit", "forked"),  # where and how it runs
     *("given", "peers", "by_hand"),  # which rank runs it
     *("learned", "tables", "schedule", "stores", "passes"),  # what it remembers
-    *("first_state", "last_state", "restored"),
 )
 _STEP_BYTES = 2**24
 

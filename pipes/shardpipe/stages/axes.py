@@ -14,6 +14,7 @@ from shardpipe.index import Layout
 from shardpipe.index.int_tuple import modes_of
 from shardpipe.node import Node, shown, stage
 from shardpipe.stages.columns import Selection
+from shardpipe.stages.planes import contiguous
 from shardpipe.stages.samples import ShapeStage, arrays_of, label, written
 from shardpipe.stages.sharding import Share
 
@@ -57,7 +58,7 @@ class Rearrange(AxisStage):
         left, right = self.pattern.split("->")
         try:
             pattern = f"samples_in_block {left} -> samples_in_block {right}"
-            return einops.rearrange(samples, pattern, **self.sizes).contiguous()
+            return contiguous(einops.rearrange(samples, pattern, **self.sizes))
         except einops.EinopsError as error:
             add_context(error, f"a sample of {label(name)} has shape {tuple(samples.shape[1:])}")
             raise

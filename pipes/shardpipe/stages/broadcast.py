@@ -15,7 +15,8 @@ from shardpipe.block import Block
 from shardpipe.errors import add_context, function, name_of
 from shardpipe.index import Dim, broadcast_args, match_levels
 from shardpipe.node import Node, shown, stage
-from shardpipe.stages.chains import Chain, chain_of, is_closed
+from shardpipe.stages.chains import Chain, chain_of, recorded
+from shardpipe.stages.planes import contiguous
 from shardpipe.stages.samples import ROW, ShapeStage, label, tensor_of, written
 from shardpipe.stages.transfer import Target, sent, with_tensors
 
@@ -29,10 +30,18 @@ class Dims(NamedTuple):
     result: Axes
 
 
-class _Plan(NamedTuple):
+@dataclass
+class _Plan:
     have: list[list[Dim]]  # each operand's axes
     want: list[Dim]  # what the function sees: the result's axes, then those that it must reduce
     result: list[int | None]  # the result's shape, with None for an axis that no operand has
+
+    @cached_property
+    def moves(self) -> list[tuple[Shape, Shape]]:
+        """Each operand's full shape, and the order that its samples' axes are wanted in."""
+        orders = ([own.index(dim) + 1 for dim in self.want if dim in own] for own in self.have)
+        shapes = (tuple(dim.size for dim in own) for own in self.have)
+        return [(shape, (0, *order)) for shape, order in zip(shapes, orders, strict=True)]
 
 
 class _Ready(NamedTuple):
@@ -68,9 +77,11 @@ class BroadcastMap(ShapeStage):
         names = ("..." if name is ROW else repr(name) for name in self._columns)
         return shown("broadcast_map", name_of(self.fn), *names, dims=self.dims)
 
-    @property
+    @cached_property
     def slice_bytes(self) -> int:
-        return 2**23 if is_closed(self.fn) else 0  # a chain has no temporaries to keep in the cache
+        """A chain has no temporaries, and keeps to the cache by itself."""
+        lone = len(self._places) == 1
+        return 2**25 if lone and recorded(self.fn, self.operands, self._places[0]) else 0
 
     @cached_property
     def _columns(self) -> list[Hashable]:
@@ -180,13 +191,13 @@ def _aligned(samples: Tensor, plan: _Plan | None, number: int, copy: bool = True
     """One operand, as (samples, ...), with the axes that the function sees."""
     if not plan or not (have := plan.have[number]):  # with axes, a scalar would promote dtypes
         return samples
-    own, outer = [dim for dim in plan.want if dim in have], Dim("", len(samples))
-    samples = samples.expand(-1, *(dim.size for dim in have))
-    samples = samples.permute(0, *(have.index(dim) + 1 for dim in own))
+    sizes, order = plan.moves[number]
+    samples = (samples if samples.shape[1:] == sizes else samples.expand(-1, *sizes)).permute(order)
     if copy:  # laid out in the result's order while still narrow, so that later loops are linear
-        samples = samples.contiguous()
-    if len(own) == len(plan.want):
+        samples = contiguous(samples)
+    if len(have) == len(plan.want):
         return samples
+    own, outer = [dim for dim in plan.want if dim in have], Dim("", len(samples))
     return match_levels(samples, [outer, *own], [outer, *plan.want])
 
 

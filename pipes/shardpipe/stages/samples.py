@@ -31,7 +31,8 @@ class ShapeStage(RowStage):
         raise NotImplementedError
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return halving(lambda start, stop: self.shaped(blocks[0].cut(start, stop)), len(blocks[0]))
+        block, count = blocks[0], len(blocks[0])
+        return halving(lambda a, b: self.shaped(block.cut(a, b) if b - a < count else block), count)
 
     def computed(
         self,

@@ -34,6 +34,8 @@ def sent(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     results = list(tensors)
     groups: dict[torch.dtype, list[int]] = {}
     for number, tensor in enumerate(tensors):
+        if tensor.device == device:
+            continue
         if device.type == "cpu" or not _is_plain(tensor):
             results[number] = tensor.to(device)
         elif hasattr(tensor.untyped_storage(), "staged"):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,10 +10,9 @@ import torch
 
 from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ragged
+from shardpipe.cores import may_use_openmp
 from shardpipe.node import RowStage, Work, stage
 from shardpipe.stages.transfer import Target, sent
-
-_PID = os.getpid()
 
 
 @stage
@@ -43,12 +39,6 @@ class Widen(RowStage):
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if not ids.is_cpu:
             return Dense(ids.long())
-        if _may_use_openmp():  # torch's kernel is the faster
+        if may_use_openmp():  # torch's kernel is the faster
             return Dense(torch.from_numpy(buffers.empty(ids.shape, np.int64)).copy_(ids))
         return Dense(torch.from_numpy(buffers.widened(ids.numpy())))
-
-
-def _may_use_openmp() -> bool:
-    """It hangs after a fork, and would start a team for each of a pool's threads."""
-    forked = os.getpid() != _PID or multiprocessing.parent_process()
-    return not forked and threading.current_thread() is threading.main_thread()

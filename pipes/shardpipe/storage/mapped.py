@@ -14,15 +14,20 @@ from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from shardpipe import buffers
 from shardpipe.block import Ints, offsets_of
+from shardpipe.cores import may_use_openmp
 from shardpipe.storage.paths import File
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
 _WIDE = 256  # bytes; the misses of narrower rows overlap by themselves
+_SHARED_BYTES = 2**19  # less is not worth waking threads for
 
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -39,6 +44,7 @@ class MappedFiles:
         self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
         self._memory: mmap.mmap | None = None
         self._versions: list[tuple[int, int]] = []
+        self._unfolded: dict[tuple[mmap.mmap, int], Tensor] = {}  # the key keeps it mapped
         self._disk_reads = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +62,7 @@ class MappedFiles:
                 )
             versions.append((status.st_ino, status.st_mtime_ns))
         if versions != self._versions:
-            self._memory, self._versions = self._map(), versions
+            self._memory, self._versions, self._unfolded = self._map(), versions, {}
 
     def memory(self) -> mmap.mmap:
         if self._memory is None:
@@ -68,8 +74,25 @@ class MappedFiles:
         """A copy of `width` bytes from each offset, as (offsets, width)."""
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
+        large = width >= _WIDE and len(offsets) * width >= _SHARED_BYTES
+        if large and torch.get_num_threads() > 1 and may_use_openmp():
+            self._request(offsets, offsets + width)
+            rows, index = buffers.empty((len(offsets), width), np.uint8), torch.from_numpy(offsets)
+            # Each of torch's threads waits for its own cache misses and page faults.
+            torch.index_select(self._windows(width), 0, index, out=torch.from_numpy(rows))
+            return rows
         (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
         return gather(self.memory(), offsets, width)
+
+    def _windows(self, width: int) -> Tensor:
+        """The `width` bytes at every offset. Nothing may write to them."""
+        memory = self.memory()
+        if (windows := self._unfolded.get((memory, width))) is None:
+            # By address, because torch has no tensor over read-only memory.
+            whole = (ctypes.c_uint8 * len(memory)).from_address(_address(memory))
+            windows = torch.frombuffer(whole, dtype=torch.uint8).unfold(0, width, 1)
+            self._unfolded = {(memory, width): windows}
+        return windows
 
     def approach(self, starts: Ints, stops: Ints) -> None:
         """Make these spans quick to copy one by one."""
@@ -114,6 +137,10 @@ def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.u
     return windows[offsets].view(np.uint8).reshape(-1, width)
 
 
+def _address(memory: mmap.mmap) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+
 def map_file(handle: IO[bytes], size: int) -> mmap.mmap | bytes:
     """The first `size` bytes of an open file. They outlive the handle and the file's name."""
     if not size:
@@ -128,7 +155,7 @@ def _reserve(size: int) -> mmap.mmap:
 
 
 def _place(handle: IO[bytes], memory: mmap.mmap, start: int, stop: int) -> None:
-    address = np.frombuffer(memory, np.uint8).ctypes.data + start
+    address = _address(memory) + start
     flags = mmap.MAP_SHARED | _MAP_FIXED
     if _mmap(address, stop - start, mmap.PROT_READ, flags, handle.fileno(), 0) != address:
         code = ctypes.get_errno()
