@@ -61,7 +61,7 @@ class Block:  # no ABC, whose isinstance is several times slower
 
     def form(self) -> Hashable:
         """Equal for blocks that `joined` can put end to end."""
-        return (type(self),)
+        return type(self)  # type: ignore[return-value]
 
     @classmethod
     @abstractmethod

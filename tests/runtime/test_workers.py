@@ -331,13 +331,3 @@ def test_ranks_started_with_a_pipe_do_not_share_its_epoch(method):
         rank.join()
     assert seen == [expected[1:]] * 2
     assert list(pipe) == expected[1]
-
-
-def test_small_tensors_leave_a_worker_whole_and_large_ones_shared():
-    columns = {"n": torch.arange(6), "flags": torch.arange(6) > 2, "big": torch.rand(6, 2**16)}
-    columns["half"] = torch.rand(6, 2, 3).bfloat16()
-    pipe = sp.from_arrays(**columns).batch(2).collate().map(lambda b: b | {"sum": b["n"].sum()})
-    batches = list(DataLoader(pipe, None, num_workers=2))
-    torch.testing.assert_close(batches, list(pipe))
-    assert {name for name, tensor in batches[0].items() if tensor.is_shared()} == {"big"}
-    assert batches[0]["n"].add_(1).tolist() == [1, 2]

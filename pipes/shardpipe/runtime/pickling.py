@@ -18,12 +18,10 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
 from shardpipe.node import Node
 from shardpipe.runtime.task import Failure
-
-_WHOLE_BYTES = 2**18
+from shardpipe.stages.transfer import is_plain
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -91,8 +89,10 @@ class _MessagePickler(_Pickler):
         self._numbers = numbers
 
     def reducer_override(self, value: Any) -> Any:
-        if _is_bytes(value):  # torch would send all of the storage that a slice views, and slowly
-            return _tensor, (pickle.PickleBuffer(_bytes(value)), value.dtype, tuple(value.shape))
+        # torch would send all of the storage that a slice views, and slowly.
+        if is_plain(value) and value.numel():
+            data = pickle.PickleBuffer(bytes_of(value))
+            return tensor_from, (data, value.dtype, tuple(value.shape))
         elif isinstance(value, Node):
             return _node, (self._numbers[id(value)],)
         elif isinstance(value, type) and "<locals>" in value.__qualname__:
@@ -136,34 +136,14 @@ def _finished(result: Any) -> Future[Any]:
     return future
 
 
-def _is_bytes(value: Any) -> bool:
-    """Whether it is a tensor that its bytes, dtype and shape describe."""
-    if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided:
-        return False
-    return bool(value.numel()) and not (
-        value.requires_grad or value.is_quantized or value.is_nested
-    )
-
-
-def _bytes(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Of a plain tensor that is not empty."""
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     flat = flat if flat.stride() == (1,) else flat.clone().as_strided_(flat.shape, (1,))
     return flat.view(torch.uint8).numpy().data
 
 
-def send_small_tensors_whole() -> None:
-    """For a DataLoader's worker. Sharing a tensor's memory takes a millisecond, however small."""
-    ForkingPickler.register(Tensor, _small_whole)
-
-
-def _small_whole(tensor: Tensor) -> Any:
-    small = _is_bytes(tensor) and tensor.nbytes <= _WHOLE_BYTES
-    if small and tensor.is_contiguous() and not tensor.is_shared():
-        return _tensor, (bytearray(_bytes(tensor)), tensor.dtype, tuple(tensor.shape))
-    return reduce_tensor(tensor)
-
-
-def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def tensor_from(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 

@@ -18,14 +18,14 @@ from torch.utils.data import get_worker_info
 from shardpipe.chunk import in_pieces
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node, positions
-from shardpipe.runtime import saving
+from shardpipe.runtime import parcels, saving
 from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.callers import read_ahead, split_by_accelerate
 from shardpipe.runtime.explain import explain
 from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.lightning import catch_up
-from shardpipe.runtime.pickling import Portable, send_small_tensors_whole
+from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.progress import counted, progress_bar
 from shardpipe.runtime.run import Pass, fetch
 from shardpipe.runtime.state import Place
@@ -143,14 +143,16 @@ class Session:
                 ledger.put(start)  # a pass that is refused costs no epoch
             raise
         if worker:
-            send_small_tensors_whole()
+            parcels.send_by_parcel()
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         _running.add(chunks)
+        leaving = worker and getattr(get_worker_info().dataset, "_session", None) is self  # type: ignore[union-attr]
         pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
+                rows = list(map(parcels.marked, rows)) if leaving else rows
                 run.before, run.mark, run.used = (run.mark, run.used), chunk.mark, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
                     ledger.latest = run

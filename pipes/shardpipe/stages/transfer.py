@@ -36,7 +36,7 @@ def sent(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     for number, tensor in enumerate(tensors):
         if tensor.device == device:
             continue
-        if device.type == "cpu" or not _is_plain(tensor):
+        if device.type == "cpu" or not is_plain(tensor):
             results[number] = tensor.to(device)
         elif hasattr(tensor.untyped_storage(), "staged"):
             results[number] = _uploaded(tensor, device)
@@ -67,7 +67,7 @@ def sent_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tenso
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:
     """A large tensor in memory that `sent` need not copy first. Any thread may call this."""
-    if not _is_plain(tensor) or tensor.nbytes < _STAGED_BYTES or not tensor.is_contiguous():
+    if not is_plain(tensor) or tensor.nbytes < _STAGED_BYTES or not tensor.is_contiguous():
         return tensor
     buffer = _buffer(tensor.nbytes, torch.uint8, device)
     # torch's copy would start a team of threads for each of ours.
@@ -77,10 +77,10 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
     return buffer.view(tensor.dtype).view(tensor.shape)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its bytes are on the host, and are all that there is to move."""
-    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and tensor.is_cpu and not tensor.requires_grad
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor on the host that its bytes, dtype and shape describe."""
+    dense = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+    return dense and value.is_cpu and not (value.requires_grad or value.is_quantized)
 
 
 def _buffer(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
