@@ -42,7 +42,7 @@ class Flow:
     epoch: int
     pools: Pools
     in_worker: bool = False
-    limit: int = 2**13
+    limit: int = 2**12  # more small objects would not stay in the cache
     prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
     forgiving: SkipErrors | None = None  # likewise
     skips: Skips = field(default_factory=Skips)

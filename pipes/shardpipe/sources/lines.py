@@ -105,8 +105,10 @@ class ReadText(_Lines):
         require_columns(self.columns, ["text"], "read_text")
 
     def parse(self, records: Records) -> Block:
+        with suppress(UnicodeDecodeError):  # it will come again, with its place
+            return Columns({"text": Objects([line.decode() for line in _data(records)])})
         try:
-            return Columns({"text": Objects(each(bytes.decode, list(_data(records))))})
+            return Columns({"text": Objects(each(bytes.decode, records.data()))})
         except Interrupted as stop:
             stop.cause.add_note("  the file must be UTF-8")
             raise Interrupted(Columns({"text": stop.done}), stop.cause) from None

@@ -59,14 +59,14 @@ class Records:
 
     def _located(
         self, owners: Ints | slice, starts: Ints, stops: Ints
-    ) -> tuple[Iterator[Buffer], list[int], list[int]]:
+    ) -> tuple[Iterator[Buffer], Sequence[int], Sequence[int]]:
         shifts = self.shifts[owners]
         lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
         if self.mapped:
             self.mapped.approach(lows, highs)
-            return repeat(self.buffers[0], len(lows)), lows.tolist(), highs.tolist()
+            return repeat(self.buffers[0], len(lows)), lows.data, highs.data
         which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
-        return map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist()
+        return map(self.buffers.__getitem__, which), lows.data, highs.data
 
 
 class Spans:
