@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.runtime import flow
+from shardpipe.runtime import slicing
 from shardpipe.sources import blocks, decoding, gathering
 from shardpipe.sources.parquet import Parquet
 from webserver import serving
@@ -46,7 +46,7 @@ def decoded(monkeypatch, cache_folder):
     monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
     monkeypatch.setattr(decoding, "_AHEAD_PIECES", 2)
     monkeypatch.setattr(gathering, "_RUN_BYTES", 2**13)
-    monkeypatch.setattr(flow, "_located_rows", lambda nodes: 256)
+    monkeypatch.setattr(slicing, "_HOST_ROWS", 256)
     return count
 
 
@@ -92,7 +92,7 @@ def test_one_pass_decodes_each_block_once(path, decoded, monkeypatch, run, piece
 
 
 def test_a_random_order_is_served_from_the_disk(path, decoded, monkeypatch, cache_folder):
-    monkeypatch.setattr(flow, "_located_rows", lambda nodes: 20)
+    monkeypatch.setattr(slicing, "_HOST_ROWS", 20)
     order = torch.randperm(TOTAL)[:1000]
     assert ids(sp.read_parquet(path).reindex(order)) == order.tolist()
     assert decoded.value <= 3 * TOTAL and any((cache_folder / "blocks").iterdir())

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.audit.trace import branches, label_of, name_of
+from shardpipe.audit.trace import branches, label_of
 from shardpipe.block import Block, Objects, Ragged
 from shardpipe.node import At, Node, RowStage, Work, stage
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.bucket import LengthBatch, StreamedLengthBatch
 from shardpipe.stages.combine import Zip
 from shardpipe.stages.order import Slice
-from shardpipe.stages.origin import ORIGIN, WithOrigin
+from shardpipe.stages.origin import ORIGIN, WithOrigin, origins_of
 from shardpipe.stages.sharding import ShardingFilter
 from shardpipe.stages.skip import SkipErrors
 
@@ -34,9 +34,7 @@ class Traced(RowStage):
 def _origins(node: Node, at: At, label: str) -> list[Any]:
     """For each output a dict, or lists of them nested as its batches and packs are."""
     if not node.inputs:
-        name = name_of(node, label)
-        places = map(node.origin, at.positions.tolist())
-        return [{"source": name, "file": file or "", "row": row} for file, row in places]
+        return origins_of(node, at.positions, label)
     found: list[Any] = [[] for _ in at.positions]
     for number, own, owners, grouped in branches(node, at):
         inner = _origins(node.inputs[number], own, label_of(node, number, label))

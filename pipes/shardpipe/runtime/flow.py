@@ -3,36 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise, repeat
-from typing import NamedTuple
 
-from torch import Tensor
-
-from shardpipe.block import Block
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.index.hashing import combine
 from shardpipe.node import Node, positions
-from shardpipe.pace import BURST_ROWS, Pace
 from shardpipe.runtime.failures import Skips, fail
-from shardpipe.runtime.locate import Forgiving, locate, over, row_keys
+from shardpipe.runtime.locate import locate, over, row_keys
 from shardpipe.runtime.pools import Pools
-from shardpipe.runtime.task import Given, Step, Task
+from shardpipe.runtime.slicing import Slicer, located_rows
+from shardpipe.runtime.task import NOTHING, Given, Task
 from shardpipe.runtime.topology import as_every_worker
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.skip import Holed, SkipErrors
 from shardpipe.stages.split import Turns
 
-
-class _Job(NamedTuple):
-    """A task, and the means to describe its outputs as a chunk does."""
-
-    task: Task
-    mark: Callable[[int], Mark]
-    where: Callable[[int], str]
-    keys: Callable[[], Tensor]
+# A task, and a chunk with no rows that can say where its outputs stand.
+_Job = tuple[Task, Chunk]
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,7 @@ class Flow:
         if epoch is not None:
             return replace(self, epoch=epoch).open(node, mark)
         if node.indexed:
-            return self._run(self._located(node, mark or 0), list(node.walk()), node.fan)
+            return self._run(self._located(node, mark or 0), list(node.walk()))
         if isinstance(node, Prefetch) and self.pools.get(node):
             limit = min(self.limit, max((node.buffer_size or 2**20) // 2, 1) * node.fan)
             chunks = replace(self, prefetch=node, limit=limit).open(node.input, mark)
@@ -66,7 +56,7 @@ class Flow:
                 (stage for stage in stages if isinstance(stage, SkipErrors)), self.forgiving
             )
             chunks = replace(self, forgiving=skip).open(source, mark)
-            return self._run(_mapped(stages, chunks), stages, node.fan)
+            return self._run(_mapped(stages, chunks), stages)
         if isinstance(node, Turns) and self.in_worker:
             return self._repeated(node.stream(self, mark))
         return node.stream(self, mark)
@@ -82,66 +72,23 @@ class Flow:
             at = positions(start, min(stop, size), self.epoch)
             task = locate(node, at, self.forgiving)
             task.announce()
-            waiting.append(
-                _Job(task, start.__add__, task.where, cache(partial(row_keys, node, at)))
-            )
+            keys = cache(partial(row_keys, node, at))
+            waiting.append((task, Chunk(NOTHING.block, start.__add__, task.where, keys)))
             if len(waiting) > early:
                 yield waiting.popleft()
         yield from waiting
 
-    def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node], fan: int) -> Iterator[Chunk]:
-        """Run jobs in slices. Pools get their parts of the next slices before these are due."""
-        calls_user = any(node.calls_user for node in nodes)
-        outer = self.prefetch if calls_user else None
-        pooled = {node: pool for node in (*nodes, outer) if node and (pool := self.pools.get(node))}
-        workers = max((pool.workers for pool in pooled.values()), default=0)
-        pieces = max(workers, 1) if calls_user else 1
-        most = (self.limit if calls_user else _located_rows(nodes)) // fan
-        burst = BURST_ROWS * pieces // fan
-        if calls_user and not all(pool.processes for pool in pooled.values()):
-            most = min(most, burst)  # leaving a pass has to wait for what threads have begun
-        buffered = 0  # outputs
-        for node in pooled:
-            if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
-                buffered = max(buffered, node.buffer_size * node.fan // fan)
-                most = min(most, max(node.buffer_size // 2, workers) * node.fan // fan)
-        pace = Pace(most, burst if calls_user else None, max(node.slice_bytes for node in nodes))
-
-        # A process has its next job waiting, and a user's function varies in its time.
-        uneven = calls_user or any(pool.processes for pool in pooled.values())
-        wanted = 2 * workers if uneven else workers + 1  # jobs ahead
-
-        def submit(node: Node, task: Task) -> Task:
-            pool = pooled.get(node)
-            return pool.submit(task, min(pieces, pool.workers)) if pool else task
-
-        def slices() -> Iterator[tuple[_Job, int, Task]]:
-            for job in jobs:
-                start = 0
-                while start < job.task.count:
-                    task = job.task.cut(start, min(start + pace.size, job.task.count))
-                    if outer:
-                        task = Step(outer, task.count, [task], [None])
-                    if self.forgiving:
-                        task = Forgiving(self.forgiving.allowance, task.count, task)
-                    yield job, start, task.launched(submit) if pooled else task
-                    start += task.count
-
-        def enough(counts: list[int]) -> bool:
-            if not (calls_user or pace.measured):  # or all the pool's first slices would be tiny
-                return True
-            split = sum(min(pieces, outputs * fan) for outputs in counts)
-            return sum(counts) >= buffered and len(counts) > 1 and split >= wanted
-
-        for job, start, task in _ahead(slices(), enough) if pooled else slices():
+    def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node]) -> Iterator[Chunk]:
+        slicer = Slicer(nodes, self.pools, self.limit, self.prefetch, self.forgiving)
+        for task, places, start in slicer.slices(jobs):
             block, weight, failure = task.run()
             if isinstance(block, Holed):
-                yield from self.skips.passed(_chunk(job, start, block), block)
+                yield from self.skips.passed(places.part(block, start), block)
             elif len(block):
-                yield _chunk(job, start, block)
+                yield places.part(block, start)
             if failure:
-                fail(failure, failure.place or job.where(start + len(block)))
-            pace.record(task.count, weight)
+                fail(failure, failure.place or places.where(start + len(block)))
+            slicer.pace.record(task.count, weight)
 
     def _repeated(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         for number in count():
@@ -152,14 +99,9 @@ class Flow:
             yield chunk
 
 
-def _located_rows(nodes: Iterable[Node]) -> int:
-    """Enough to hide the fixed cost of each tensor operation, which is more on a device."""
-    return 2**18 if any(node.device for node in nodes) else 2**15
-
-
 def _job_sizes(node: Node) -> Iterator[int]:
     """The first jobs are small where locating is dear, so that the first output comes soon."""
-    most = max(_located_rows(node.walk()) // node.fan, 1)
+    most = max(located_rows(node.walk()) // node.fan, 1)
     dear = [
         n.size or 1
         for n in node.walk()
@@ -179,28 +121,4 @@ def _mapped(stages: Sequence[Node], chunks: Iterator[Chunk]) -> Iterator[_Job]:
         keys = cache(chunk.keys)
         for node in stages:
             task = over(node, task, keys)
-        yield _Job(task, chunk.mark, chunk.where, keys)
-
-
-def _chunk(job: _Job, start: int, block: Block) -> Chunk:
-    _, mark, where, keys = job
-    stop = start + len(block)
-    return Chunk(
-        block, lambda i: mark(start + i), lambda i: where(start + i), lambda: keys()[start:stop]
-    )
-
-
-def _ahead(
-    slices: Iterator[tuple[_Job, int, Task]], enough: Callable[[list[int]], bool]
-) -> Iterator[tuple[_Job, int, Task]]:
-    """Stay ahead of the consumer. An error upstream waits for its turn."""
-    waiting: deque[tuple[_Job, int, Task]] = deque()
-    try:
-        for item in slices:
-            waiting.append(item)
-            while waiting and enough([task.count for _, _, task in waiting][1:]):
-                yield waiting.popleft()
-    except Exception:
-        yield from waiting
-        raise
-    yield from waiting
+        yield task, Chunk(NOTHING.block, chunk.mark, chunk.where, keys)

@@ -3,10 +3,12 @@
 import io
 import itertools
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 import turboloader
 import webdataset
 from PIL import Image
@@ -57,6 +59,23 @@ def plan(shards: list[str]) -> sp.Pipe:
     return sp.read_tar(shards).shuffle().decode().batch(BATCH).collate()
 
 
+def bare(jpegs: list[bytes]) -> Batches:
+    """The least that exact decoding can cost: two threads, on bytes that are in memory."""
+    rng, images = np.random.default_rng(0), np.zeros((PICTURES, SIDE, SIDE, 3), np.uint8)
+
+    def decode(jobs) -> None:
+        for data, image in jobs:
+            simplejpeg.decode_jpeg(data, buffer=image)
+
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            jobs = iter([(jpegs[i], images[n]) for n, i in enumerate(rng.permutation(PICTURES))])
+            other = pool.submit(decode, jobs)
+            decode(jobs)
+            other.result()
+            yield from np.split(images, PICTURES // BATCH)
+
+
 def turbo(joined: str, workers: int) -> Batches:
     """It is spared the stacking and the classes, and its fast inverse DCT is up to 3 levels off."""
     with turboloader.DataLoader(joined, BATCH, num_workers=workers, shuffle=True) as loader:
@@ -82,8 +101,9 @@ def run(folder: Path) -> list[Result]:
         *(Contender("TurboLoader", partial(turbo, joined, n), f"{n} workers") for n in (2, 4)),
         *with_workers("WebDataset", partial(web_dataset, shards)),
     ]
+    ways = our_ways(partial(plan, shards), lambda pipe: (batch["jpg"] for batch in epochs(pipe)))
     return race(
-        our_ways(partial(plan, shards), lambda loader: (batch["jpg"] for batch in epochs(loader))),
+        [*ways, Contender("a bare loop", partial(bare, jpegs), "no files, outside the target")],
         peers,
         check=partial(check, jpegs),
         target=1.3,
