@@ -148,6 +148,11 @@ class Node:
         return self.identity or f"{type(self).__name__.lower()}()"
 
     @property
+    def called(self) -> str:
+        """The name in that call, such as "read_tar"."""
+        return repr(self).partition("(")[0]
+
+    @property
     def identity(self) -> str | None:
         """What it adds to the data or the order. A state fits the plans that agree on these."""
         return None

@@ -53,14 +53,9 @@ def onward(node: Node, route: Route, number: int) -> Route:
 
 def sources(node: Node, route: Route = (), label: str = "") -> Iterator[tuple[Route, str, Node]]:
     if not node.inputs:
-        yield route, name_of(node, label), node
+        yield route, label or node.called, node
     for number, source in enumerate(node.inputs):
         yield from sources(source, onward(node, route, number), label_of(node, number, label))
-
-
-def name_of(source: Node, label: str) -> str:
-    """The name that a mix gave it, or else its reader's."""
-    return label or repr(source).partition("(")[0]
 
 
 def label_of(node: Node, number: int, outer: str = "") -> str:

@@ -237,7 +237,9 @@ class Step(Task):
             return self.part_of[0].where(int(self.part_of[1][row]))
         if not self.inputs:
             position = int(self.at.positions[row])
-            return Where.of(self.node.where(position), self._name, *self.node.origin(position))
+            return Where.of(
+                self.node.where(position), self.node.called, *self.node.origin(position)
+            )
         texts, places = [], []
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
             low, high = (row, row + 1) if bounds is None else map(int, bounds[row : row + 2])
@@ -254,10 +256,6 @@ class Step(Task):
         if self.node.one_to_one and not self.part_of and not self.node.reads_positions:
             return self.inputs[0].origins()
         return Task.origins(self)
-
-    @property
-    def _name(self) -> str:
-        return repr(self.node).partition("(")[0]
 
     def announce(self) -> None:
         if not self.inputs:

@@ -41,7 +41,7 @@ class WithOrigin(RowStage):
 
 def origins_of(source: Node, positions: Tensor, label: str = "") -> list[dict[str, Any]]:
     """The origins of some of a source's rows. It is asked once for each file that has any."""
-    name, rows = label or repr(source).partition("(")[0], positions.numpy(force=True)
+    name, rows = label or source.called, positions.numpy(force=True)
     places: Iterable[tuple[str | None, int]]
     if type(source).origin is Node.origin:
         return [{"source": name, "file": "", "row": row} for row in rows.tolist()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -76,7 +76,8 @@ class Shuffle(Node):
                 window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
                 key = extend(self._key(flow.epoch), number)
                 order = permute(torch.arange(used, len(window)), len(window), key)
-                yield window.take(order.numpy(), partial(_window_mark, window, number, used))
+                marks = partial(_window_mark, window.mark, len(window), number, used)
+                yield window.take(order.numpy(), marks)
                 number, used = number + 1, 0
 
 
@@ -151,10 +152,10 @@ def _in_storage_order(node: Node) -> Node:
     return node
 
 
-def _window_mark(window: Chunk, number: int, used: int, count: int) -> Mark:
-    if used + count == len(window):
-        return [number + 1, 0, window.mark(len(window))]
-    return [number, used + count, window.mark(0)]
+def _window_mark(
+    mark: Callable[[int], Mark], size: int, number: int, used: int, count: int
+) -> Mark:
+    return [number + 1, 0, mark(size)] if used + count == size else [number, used + count, mark(0)]
 
 
 @stage
