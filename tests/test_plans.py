@@ -4,9 +4,12 @@ import itertools
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
+import shardpipe as sp
 from reference import assert_resumes, build, is_streamed, leaves, meaning, random_plan, saved, shift
 
 
@@ -152,3 +155,23 @@ def test_workers_change_no_row(streams):
             assert list(loader) == expected[skipped:], plan
         else:
             assert Counter(leaves(list(loader))) == Counter(leaves(expected[skipped:])), plan
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_torchs_default_device_changes_nothing(streams):
+    def more():
+        words = sp.arange(40).map(lambda n: {"input_ids": np.arange(n % 7 + 1)})
+        grids = sp.from_arrays(x=np.ones((4, 4, 6), np.float32))
+        return [
+            words.shuffle().pack(8).map(lambda row: row["input_ids"].tolist()),
+            sp.mix([sp.arange(5), sp.arange(9).filter(bool)], [1, 2]).header(9),
+            sp.mix([sp.arange(5).shuffle()] * 2, {0: [1, 2], 4: [1, 0]}).header(9),
+            sp.arange(9).filter(bool).random_map(lambda n, rng: rng.random()).enumerate(),
+            grids.tile((2, 3)).broadcast_map(lambda x, c: x + c, "x", [1, 2, 3]).map(repr),
+        ]
+
+    plans = [random_plan(random.Random(seed), streams=streams) for seed in range(60)]
+    pipes = list(map(build, plans))  # their own tensors are on the host
+    expected = list(map(list, [*map(build, plans), *more()]))
+    with torch.device("meta"):
+        assert list(map(list, [*pipes, *more()])) == expected

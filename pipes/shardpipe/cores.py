@@ -7,19 +7,43 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import get_worker_info
 
 _MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
 _THREAD_NAME = "shardpipe-crew"
-_PID = os.getpid()
+_PID, _FORKED_FLAG = os.getpid(), 0x40  # PF_FORKNOEXEC
+_started = False
 
 
-def may_use_openmp() -> bool:
-    """It hangs after a fork, and would start a team for each of a pool's threads."""
-    forked = os.getpid() != _PID or multiprocessing.parent_process()
-    return not forked and threading.current_thread() is threading.main_thread()
+def start_openmp() -> bool:
+    """Whether torch's threads may be used here, which the caller is then taken to do.
+
+    They hang after a fork, and each of a pool's threads would start a team of its own.
+    """
+    global _started
+    allowed = not _forked(os.getpid()) and threading.current_thread() is threading.main_thread()
+    _started |= allowed
+    return allowed
+
+
+def join_openmp() -> bool:
+    """The same for work that gains little. A user's fork would be safe until they have run."""
+    return _started and torch.get_num_threads() > 1 and start_openmp()
+
+
+@cache
+def _forked(pid: int) -> bool:
+    with suppress(OSError):  # Linux knows even of a fork that came before this module's import
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        if int(flags) & _FORKED_FLAG:
+            return True
+    return pid != _PID or multiprocessing.parent_process() is not None
 
 
 def default_threads() -> int:

@@ -66,6 +66,13 @@ class Blocks(NamedTuple):
     nbytes: int  # about the memory that the largest takes once read
 
 
+class Transient(dict[Any, Any]):
+    """What one process keeps. A pickle holds none of it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transient, ()
+
+
 class Work(Protocol):
     """What `apply` may know about the outputs that it is making."""
 
@@ -431,7 +438,7 @@ def rebuilt(node: Node, change: Callable[[Node], Node]) -> Node:
 
 
 def positions(start: int, stop: int, epoch: int) -> At:
-    return At(torch.arange(start, stop), epoch)
+    return At(torch.arange(start, stop, device="cpu"), epoch)
 
 
 def shown(name: str, *args: Any, **options: Any) -> str:

@@ -1,5 +1,7 @@
 """Lightning with torch's and torchdata's own loaders, in one process."""
 
+import pickle
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -83,5 +85,20 @@ def test_loaders_that_cannot_tell_a_streams_place_are_refused(fits, tmp_path):
     (pipe := stream()).set_epoch(1)
     told = fits.fit(pipe.loader(batch_size=3), tmp_path / "step=2.ckpt", max_epochs=1)[1]
     assert rows_of(told) == rows_of(unbroken[8:])
+
+
+def test_a_batch_that_is_read_ahead_bars_only_a_resume_inside_an_epoch(fits, tmp_path, caplog):
+    def fit(checkpoint=None, **options):
+        return fits.fit(StatefulDataLoader(stream(), 3), checkpoint, max_epochs=2, **options)[1]
+
+    unbroken = fit(callbacks=fits.saves(tmp_path))
+    assert "would lose that batch" in caplog.text
+    assert fit(tmp_path / "epoch=0.ckpt") == unbroken[8:]
     with pytest.raises(RuntimeError, match=r"would lose that batch.*pipe\.loader"):
-        fits.fit(StatefulDataLoader(stream(), 3))
+        fit(tmp_path / "step=2.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+def test_a_trainer_pickles_after_its_fit(fits):
+    trainer, _ = fits.fit(DataLoader(fits.rows(), 3), max_steps=2)
+    assert pickle.loads(pickle.dumps(trainer)).global_step == 2

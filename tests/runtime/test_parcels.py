@@ -75,3 +75,8 @@ def test_a_parcel_that_is_never_taken_holds_up_no_other():
     assert ForkingPickler.loads(ForkingPickler.dumps(lost)).take().tobytes() == b"a" * 100
     with pytest.raises(OSError, match="no longer"):
         lost.take()
+
+
+def test_a_collate_fn_sees_plain_lists():
+    loader = DataLoader(batches(4), None, num_workers=1, collate_fn=lambda b: type(b["text"]))
+    assert list(loader) == [list, list]

@@ -1,6 +1,7 @@
 """`prefetch` on real threads and processes."""
 
 import gc
+import gzip
 import itertools
 import multiprocessing
 import os
@@ -337,3 +338,31 @@ def test_open_files_reach_a_process_as_files(tmp_path):
     archives = sp.from_sequence([tmp_path / "a.tar"]).open_files("b").filter(bool)
     contents = archives.load_from_tar().map(lambda file: file.read(), 1)
     assert [data for _, data in contents.prefetch(processes=1)] == [b"a\nb"]
+
+
+@pytest.mark.parametrize(
+    ("data", "opener"),
+    [
+        (b"a\rb\rc\r\nd\n", lambda path: open(path, newline="")),  # noqa: SIM115
+        (b"a\rb\r\nd", lambda path: open(path, newline="\r")),  # noqa: SIM115
+        (b"a\rb\nc", lambda path: open(path, "rb")),  # noqa: SIM115
+        (b"", open),
+        (b"line\n" * 5000 + b"\xff", open),
+        (gzip.compress(b"line\n" * 50000)[:-9], gzip.open),
+    ],
+    ids=range(6),
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_file_gives_the_same_lines_and_error_from_a_process(tmp_path, data, opener):
+    def lines(pipe):
+        found = []
+        try:
+            found.extend(pipe)
+        except (EOFError, UnicodeDecodeError) as error:
+            found.append(type(error))
+        return found
+
+    (tmp_path / "x").write_bytes(data)
+    pipe = sp.from_sequence([tmp_path / "x"]).flatmap(opener)
+    assert lines(pipe.prefetch(processes=1)) == lines(pipe)
+    gc.collect()

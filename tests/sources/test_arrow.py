@@ -145,3 +145,28 @@ def test_damage(tmp_path, damage, cause):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises((ValueError, OSError), match=rf"a\.arrow.*{cause}"):
         sp.read_arrow(path)
+
+
+class Unhashable(pa.ExtensionType):
+    def __init__(self):
+        super().__init__(pa.int32(), "tests.unhashable")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, data):
+        return cls()
+
+
+def test_a_users_extension_type_reads_as_its_storage(tmp_path):
+    column = pa.ExtensionArray.from_storage(Unhashable(), pa.array([3, 4], pa.int32()))
+    batch = pa.record_batch({"a": [1, 2], "t": column})
+    for name in "01":
+        with pa.ipc.new_file(tmp_path / f"{name}.arrow", batch.schema) as file:
+            file.write_batch(batch)
+    pa.register_extension_type(Unhashable())
+    try:
+        assert list(sp.read_arrow(tmp_path)) == [{"a": 1, "t": 3}, {"a": 2, "t": 4}] * 2
+    finally:
+        pa.unregister_extension_type("tests.unhashable")

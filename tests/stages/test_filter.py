@@ -1,4 +1,5 @@
 import gc
+import random
 import weakref
 
 import pytest
@@ -68,3 +69,9 @@ def test_a_place_to_resume_from_holds_no_row():
     rows = [weakref.ref(row) for batch in pipe for row in batch]
     gc.collect()
     assert len(rows) == 10 and not any(row() for row in rows)
+
+
+def test_a_forked_map_answers_for_its_own_draws():
+    first, _ = sp.arange(9).map(lambda _: random.random()).filter(bool).fork(2)
+    with pytest.raises(RuntimeError, match=r"(?s)draws random numbers.*in map\("):
+        list(first)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardpipe as sp
+from shardpipe import cores
 from shardpipe.storage import mapped
 
 
@@ -83,6 +84,7 @@ def test_wide_rows_are_the_same_on_any_number_of_threads(tmp_path, threads):
     values = np.random.default_rng(0).integers(256, size=(2, 1000, 1001), dtype="u1")
     pipe, before = None, torch.get_num_threads()
     torch.set_num_threads(threads)
+    assert cores.start_openmp()
     try:
         for rows in values:  # the second file takes the first one's place
             np.save(tmp_path / "new.npy", rows)
@@ -91,3 +93,9 @@ def test_wide_rows_are_the_same_on_any_number_of_threads(tmp_path, threads):
             assert np.array_equal(pipe[0], rows[::-1])
     finally:
         torch.set_num_threads(before)
+
+
+def test_huge_rows_of_a_huge_file(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "u1", (2**15 + 1, 2**24))[-1, :2] = 7, 9
+    assert sp.read_npy(tmp_path / "x.npy")[-1][:3].tolist() == [7, 9, 0]  # the rest is a hole
+    (tmp_path / "x.npy").unlink()

@@ -183,5 +183,5 @@ def layout(console: Console, text: str, as_json: bool) -> None:
     made = Layout(shape, *stride)
     facts = {"shape": made.shape, "stride": made.stride, "size": made.size()}
     if as_json and made.size() <= _LISTED_OFFSETS:
-        facts["offsets"] = made(torch.arange(made.size())).tolist()  # type: ignore[assignment]
+        facts["offsets"] = made(torch.arange(made.size(), device="cpu")).tolist()  # type: ignore[assignment]
     console.report(facts, made, as_json)

@@ -32,7 +32,7 @@ def broadcast_args(s0: Tensor | Sequence[int], s1: Tensor | Sequence[int]) -> Te
 
 
 def _shape_tensor(name: str, shape: Tensor | Sequence[int]) -> Tensor:
-    tensor = torch.as_tensor(shape)
+    tensor = shape if isinstance(shape, Tensor) else torch.tensor(shape, device="cpu")
     if tensor.ndim != 1:
         raise ValueError(f"{name} must have rank 1, got a tensor of shape {tuple(tensor.shape)}")
     if is_int(tensor):

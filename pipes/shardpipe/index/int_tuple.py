@@ -249,8 +249,8 @@ def crd2crd(crd: IndexTuple, dst_shape: IntTuple, src_shape: IntTuple | None = N
             raise ValueError(f"crd2crd: joining {crd} into one mode of {dst_shape} needs src_shape")
         return crd2idx(crd, src_shape)
     crd = _index(crd)
-    beyond = torch.as_tensor(crd >= dst_shape)
-    if not beyond.is_meta and beyond.any():
+    beyond = crd >= dst_shape
+    if beyond if isinstance(beyond, bool) else not beyond.is_meta and beyond.any():
         raise ValueError(f"crd2crd: coordinate {crd} is outside a mode of size {dst_shape}")
     return crd
 

@@ -37,7 +37,7 @@ class Mixture:
             table.append((light, heavy, *_pattern(Fraction(a, a + b))))
             depths.append(max(depths[light], depths[heavy]) + 1)
         self._root, self._depth = heap[0][1], depths[heap[0][1]]
-        self._table = torch.tensor(table).T.contiguous()  # (5, nodes)
+        self._table = torch.tensor(table, device="cpu").T.contiguous()  # (5, nodes)
 
     def _lighter(self, node: Tensor, t: Tensor, key: Key, ahead: int) -> list[Tensor]:
         """How many of a node's first t positions go to its lighter child, up to t + ahead."""
@@ -67,8 +67,8 @@ class Mixture:
 
     def counts(self, t: Tensor, key: Tensor) -> Tensor:
         """How many of the first t positions each source has, as (sources, len(t))."""
-        counts = torch.zeros(self._table.shape[1], len(t), dtype=torch.int64)
-        counts[self._root], nodes = t, torch.tensor([self._root])
+        counts = torch.zeros(self._table.shape[1], len(t), dtype=torch.int64, device="cpu")
+        counts[self._root], nodes = t, torch.tensor([self._root], device="cpu")
         while len(nodes := nodes[nodes >= self.sources]):
             (light,) = self._lighter(nodes[:, None], counts[nodes], key, 0)
             children = self._table[:2, nodes]

@@ -144,7 +144,7 @@ class Permutation:
 
     def _apply(self, index: int | Tensor, inverse: bool) -> int | Tensor:
         if not isinstance(index, Tensor):
-            return int(self._apply(torch.tensor([operator.index(index)]), inverse))
+            return int(self._apply(torch.tensor([operator.index(index)], device="cpu"), inverse))
         if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
             raise TypeError(f"Permutation takes integer positions, got {index.dtype}")
         index = index.long()

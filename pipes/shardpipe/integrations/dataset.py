@@ -68,7 +68,9 @@ class View(Dataset[T]):
             for node in self._plan.walk():
                 node.prepare()
             self._prepared_by = os.getpid()
-        positions = torch.tensor([index % size for index in numbers], dtype=torch.int64)
+        positions = torch.tensor(
+            [index % size for index in numbers], dtype=torch.int64, device="cpu"
+        )
         block = fetch(self._plan, At(positions, int(self._epoch)))
         return list(delivered((row for row in block.rows()), self._plan))
 

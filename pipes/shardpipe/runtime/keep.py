@@ -19,7 +19,7 @@ from shardpipe.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Interrupted, Where, integer
 from shardpipe.index.hashing import extend
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Work, stage
+from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Transient, Work, stage
 from shardpipe.runtime.locate import locate
 from shardpipe.typed import interleaved, rebuilt, typed
 
@@ -41,17 +41,10 @@ def _whole(block: Block) -> Block:
     return _copied(block, np.arange(len(block)))
 
 
-class _Stores(dict[Hashable, Any]):
-    """Shared by a node's copies, and left out of pickles."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Stores, ()
-
-
 @stage
 class _Kept(Node):
     limit: int  # bytes
-    stores: _Stores = field(default_factory=_Stores)
+    stores: Transient = field(default_factory=Transient)
 
     def __post_init__(self) -> None:
         if self.input.size == ENDLESS:
@@ -164,7 +157,7 @@ class KeptRows(_Kept):
         return interleaved(parts, (~fresh).astype(np.int64))
 
     def where(self, position: int) -> str:
-        return locate(self.input, At(torch.tensor([position]), 0)).where(0)
+        return locate(self.input, At(torch.tensor([position], device="cpu"), 0)).where(0)
 
     def _again(self, positions: Ints) -> Block:
         block, _, failure = locate(self.input, At(torch.from_numpy(positions), 0)).run()
@@ -239,7 +232,7 @@ def _mark(start: int, before: Mark, count: int) -> Mark:
 
 
 def _keys(keys: Tensor, epoch: int) -> Tensor:
-    return torch.as_tensor(extend(keys, epoch))
+    return extend(keys, epoch)
 
 
 def _where(start: int, row: int) -> str:

@@ -23,6 +23,8 @@ from multiprocessing.reduction import DupFd
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakMethod, WeakSet, WeakValueDictionary
 
+from torch.utils.data import default_convert
+
 from shardpipe.runtime.callers import launching
 from shardpipe.runtime.state import Place
 from shardpipe.runtime.topology import find_worker
@@ -37,6 +39,7 @@ class Launch(NamedTuple):
     """What a parent tells the workers that it starts."""
 
     rows: int = 1  # the DataLoader's batch size
+    as_is: bool = False  # whether the pipe's outputs leave the workers, unseen by a user's code
     objection: str | None = None
 
 
@@ -77,10 +80,11 @@ class _Process:
             self.launched.add(iterator)
             session: Any = getattr(loader.dataset, "_session", None)
             if isinstance(getattr(session, "_ledger", None), Ledger):
-                name, rows = (thread, self.births[thread]), loader.batch_size or 1
-                session.launch((*name, 1), rows)
+                name = thread, self.births[thread]
+                launch = Launch(loader.batch_size or 1, loader.collate_fn is default_convert)
+                session.launch((*name, 1), launch)
                 if loader.persistent_workers:
-                    _before_later_passes(iterator, lambda n: session.launch((*name, n), rows))
+                    _before_later_passes(iterator, lambda n: session.launch((*name, n), launch))
         return thread, self.births[thread]
 
     def shared_file(self) -> int:

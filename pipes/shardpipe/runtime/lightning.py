@@ -6,6 +6,7 @@ its own count of steps, which was saved in steps of the old size, reaches the lo
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from operator import length_hint
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from shardpipe.node import ENDLESS
+from shardpipe.node import ENDLESS, Transient
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.callers import LIGHTNING, called_from, locals_of
 from shardpipe.runtime.run import Pass
@@ -45,7 +46,9 @@ def catch_up(session: Session) -> str | None:
         ledger.put(Place(epoch))
     if loader is not None and not hasattr(loader, "state_dict"):
         _add_to_checkpoints(loop.epoch_loop.batch_progress, session, key, loader)
-    return objection or _read_ahead(loop._data_fetcher, session, loader)
+    return objection or _read_ahead(
+        loop, session, loader, resuming=bool(setup and run and loop.restarting)
+    )
 
 
 def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
@@ -126,7 +129,7 @@ def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -
         saved = state_at(session, run)
         return saved if outputs < size + rows else None  # or the loop has cycled the loader
 
-    states = vars(batches).setdefault("shardpipe", {})
+    states = vars(batches).setdefault("shardpipe", Transient())
     states[key], batches.state_dict = state, partial(_with_states, batches, states)
 
 
@@ -145,8 +148,9 @@ def _in_order(session: Session, loader: Any) -> bool:
     return ordered and not Binding(session.plan, session._ranks, worker).dealt
 
 
-def _read_ahead(fetcher: Any, session: Session, loader: Any) -> str | None:
+def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:
     """The loop reads a batch ahead of a loader with no `len`, which torchdata's counts as used."""
+    fetcher, epochs = loop._data_fetcher, loop.epoch_progress.current
     hidden = getattr(loader, "num_workers", 0) or _rows(loader) > 1  # the pipe cannot take it back
     ahead = hidden and getattr(fetcher, "prefetch_batches", 0) and called_from("torchdata")
     if not ahead or length_hint(loader, -1) >= 0:
@@ -154,10 +158,16 @@ def _read_ahead(fetcher: Any, session: Session, loader: Any) -> str | None:
     if session.plan.size == ENDLESS:  # it has no last batch to look out for
         fetcher.prefetch_batches = 0
         return None
-    return (
-        "Lightning reads a batch ahead of a StatefulDataLoader that has no len(), so each resume "
-        "would lose that batch. Give it pipe.loader(...), with the same arguments"
+    problem = (
+        "Lightning reads a batch ahead of a StatefulDataLoader that has no len(), so a resume "
+        "inside an epoch would lose that batch. Give it pipe.loader(...), with the same arguments"
     )
+    over = loop.epoch_loop.batch_progress.is_last_batch
+    if resuming and epochs.started > epochs.processed and not over:
+        return f"{problem}, and start from the end of an epoch"
+    if not epochs.processed and loop.trainer.checkpoint_callbacks:
+        logging.getLogger("shardpipe").warning("%s", problem)
+    return None
 
 
 def _loader(loop: Any, session: Session) -> tuple[str, Any]:

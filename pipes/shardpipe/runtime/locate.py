@@ -167,7 +167,7 @@ def _absorbing(node: Node, task: Task) -> Step:
 def row_keys(node: Node, at: At) -> Tensor:
     """A hash of each output's epoch and place in the order that the ranks share."""
     if not node.keeps_order:
-        return torch.as_tensor(combine(at.epoch, node.salt, at.positions))
+        return extend(combine(at.epoch, node.salt), at.positions)
     keys = torch.empty_like(at.positions)
     if isinstance(node, Choice):
         for number, (rows, own) in node.routes(at)[1].items():

@@ -13,7 +13,6 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
-from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,5 +136,7 @@ def marked(output: Any) -> Any:
     """The output, with its long lists of text set apart to go by parcel."""
     if type(output) is dict:
         return {name: marked(value) for name, value in output.items()}
-    text = type(output) is list and output and type(output[0]) in (str, bytes)
-    return _Texts(output) if text and sum(map(length_hint, output)) >= _LEAST else output
+    if type(output) is list and output and type(output[0]) in (str, bytes):
+        alike = set(map(type, output)) <= {str, bytes}
+        return _Texts(output) if alike and sum(map(len, output)) >= _LEAST else output
+    return output

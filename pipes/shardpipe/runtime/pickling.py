@@ -10,10 +10,11 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import Arena
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import torch
@@ -107,13 +108,10 @@ class _MessagePickler(_Pickler):
         elif isinstance(value, Iterator) and hasattr(value, "close"):  # a generator or a file
             items: list[Any] = []
             try:
-                if hasattr(value, "read"):
-                    data = value.read()
-                    return (io.StringIO if isinstance(data, str) else io.BytesIO), (data,)
                 items.extend(value)
             except Exception as error:
-                return _failing, (items, _sendable(error))
-            return iter, (items,)
+                return _Failing, (items, _sendable(error))
+            return _as_file(value, items) or (iter, (items,))
         return super().reducer_override(value)
 
 
@@ -147,9 +145,30 @@ def tensor_from(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-def _failing(items: list[Any], error: Exception) -> Iterator[Any]:
-    yield from items
-    raise error
+def _as_file(file: Any, lines: list[Any]) -> Any:
+    """How to make a file in memory that gives what this one gave, by line or whole."""
+    if not (hasattr(file, "readline") and set(map(type, lines)) <= {bytes, str}):
+        return None
+    whole = (lines[0][:0] if lines else file.read(0)).join(lines)
+    ways = [(io.StringIO, (whole, newline)) for newline in ("\n", "")]
+    if isinstance(whole, bytes):
+        return (io.BytesIO, (whole,)) if list(io.BytesIO(whole)) == lines else None
+    return next((way for way in ways if list(io.StringIO(*way[1])) == lines), None)
+
+
+@dataclass
+class _Failing:
+    """What a generator or a file gave before its error."""
+
+    items: list[Any]
+    error: Exception
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.items
+        raise self.error
+
+    def read(self, size: int = -1) -> NoReturn:
+        raise self.error
 
 
 def _sendable(error: Exception) -> Any:

@@ -87,7 +87,7 @@ class Preview:
                 return Outcome(node.apply([copies], None))
             return Outcome(Ragged(copies, np.array([0, count])))
         if isinstance(node, _STATELESS):
-            keys = torch.zeros(1, dtype=torch.int64)
+            keys = torch.zeros(1, dtype=torch.int64, device="cpu")
             tasks = [Given(block, 1) for block in blocks]
             return Step(node, 1, tasks, [None] * len(tasks), positions(0, 1, 0), keys).run()
         if blocks and type(node).apply is Node.apply:

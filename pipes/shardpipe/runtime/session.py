@@ -101,12 +101,12 @@ class Session:
         self._ledger.latest = None
         return delivered(self._outputs(self._ledger.open(), objection), self.plan)
 
-    def launch(self, claim: tuple[int, int, int], rows: int) -> None:
+    def launch(self, claim: tuple[int, int, int], launch: Launch) -> None:
         """A DataLoader's workers are to begin a pass. An error here would not be heard."""
         objection = self._catch_up()
         with suppress(ValueError):  # the workers will meet it too
             objection = objection or self._objection(self._ledger.peek())
-        self._ledger.hand_over(claim, Launch(rows, objection))
+        self._ledger.hand_over(claim, launch._replace(objection=objection))
 
     def _catch_up(self) -> str | None:
         return None if get_worker_info() or NESTED.get() else catch_up(self)
@@ -147,12 +147,11 @@ class Session:
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         _running.add(chunks)
-        leaving = worker and getattr(get_worker_info().dataset, "_session", None) is self  # type: ignore[union-attr]
         pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
-                rows = list(map(parcels.marked, rows)) if leaving else rows
+                rows = list(map(parcels.marked, rows)) if launch.as_is else rows
                 run.before, run.mark, run.used = (run.mark, run.used), chunk.mark, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
                     ledger.latest = run

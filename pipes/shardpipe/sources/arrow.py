@@ -39,14 +39,14 @@ class Arrow(Tables):
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
         self._open: dict[int, list[pa.RecordBatch]] = {}
         # Where the files agree, one cast after the gather does for all the batches.
-        stored = {schema.field(name) for _, schema in schemas for name in self.schema.names}
-        self._alike = len(stored) == len(self.schema) and not any(
+        stored, *others = ([own.field(name) for name in self.schema.names] for _, own in schemas)
+        self._alike = all(own == stored for own in others) and not any(
             word in str(field.type) for field in stored for word in ("dictionary", "_view")
         )
         self._addresses: Addresses | None = None
         if self.mapped:
             self.packing = Packing(self.schema, gathered=False)
-            if len({schema for _, schema in schemas}) == 1:
+            if all(schema == schemas[0][1] for _, schema in schemas):
                 self._addresses = Addresses(index, schemas[0][1])
 
     def __getstate__(self) -> dict[str, Any]:

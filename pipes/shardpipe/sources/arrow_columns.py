@@ -40,6 +40,11 @@ def plain(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def distinct(schemas: Sequence[tuple[str, pa.Schema]]) -> list[tuple[str, pa.Schema]]:
+    """The first file with each schema. A user's extension type need not be hashable."""
+    return list({each[1].serialize().to_pybytes(): each for each in schemas[::-1]}.values())
+
+
 def common_schema(
     schemas: Sequence[tuple[str, pa.Schema]], columns: Sequence[str] | None
 ) -> pa.Schema:
@@ -48,7 +53,7 @@ def common_schema(
     if not names:
         raise ValueError(f"{first} has no columns")
     found: dict[str, tuple[str, pa.DataType]] = {}
-    for path, schema in {schema: (path, schema) for path, schema in schemas[::-1]}.values():
+    for path, schema in distinct(schemas):
         if not columns and (odd := {*names} ^ {*schema.names}):
             has, lacks = (first, path) if min(odd) in names else (path, first)
             raise ValueError(

@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 from shardpipe.block import Objects
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Where, add_context
-from shardpipe.index.hashing import combine
+from shardpipe.index.hashing import combine, extend
 from shardpipe.node import Flow, Node, Size, stage
 from shardpipe.pace import Pace
 from shardpipe.seeding import drawing_nothing
@@ -230,4 +230,4 @@ def _where(seen: int, row: int) -> str:
 
 
 def _keys(epoch: int, seen: int, count: int, salt: int) -> Tensor:
-    return torch.as_tensor(combine(epoch, salt, torch.arange(seen, seen + count)))
+    return extend(combine(epoch, salt), torch.arange(seen, seen + count, device="cpu"))

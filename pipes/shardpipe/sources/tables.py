@@ -7,20 +7,14 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
 from shardpipe.block import Block, Ints, join
-from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.node import At, Blocks, Node, Size, Transient, Work, stage
 from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, is_scan
 from shardpipe.storage.paths import check_local
-
-
-class _ByProcess(dict[int, Gatherer]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ByProcess, ()
 
 
 @stage
@@ -84,9 +78,9 @@ class ReadTables(Node):
         return self.tables.files[number].path, position - int(self.borders[number])
 
     @cached_property
-    def _passes(self) -> _ByProcess:
+    def _passes(self) -> dict[int, Gatherer]:
         """Each pass runs its own copy of the node."""
-        return _ByProcess()
+        return Transient()
 
     def prepare(self) -> None:
         check_local(self.tables.files)

@@ -222,7 +222,7 @@ def _planned(dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ..
     operands = "; ".join(map("{} has {}{}".format, labels, names, shapes))
     if dims is None:
         try:
-            reduce(broadcast_args, map(torch.tensor, shapes))
+            reduce(broadcast_args, shapes, torch.tensor((), device="cpu"))
         except ValueError as error:
             raise ValueError(f"{operands}: {error}. Name the axes with dims=") from None
         return None
@@ -256,7 +256,7 @@ def _constant(value: Any, number: int) -> Any:
     if _is_column(value) or type(value) in (bool, int, float, complex):
         return value
     if isinstance(value, list | tuple):  # NumPy would make float64 of it, and so of the result
-        return torch.tensor(value)
+        return torch.tensor(value, device="cpu")
     return tensor_of(value, f"broadcast_map's operand {number}").detach().clone()
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardpipe import buffers
+from shardpipe.cores import start_openmp
 from shardpipe.stages import planes
 
 Steps = tuple[tuple[Any, ...], ...]  # the name of a Tensor method, and its arguments
@@ -62,6 +63,7 @@ class Chain:
 
     def _on_host(self, samples: Tensor) -> Tensor:
         """In pieces that stay in the cores' caches from the first step to the last."""
+        start_openmp()
         memory = buffers.empty(samples.shape, _DTYPES[self.dtype])
         result = torch.from_numpy(memory)
         count = -(-memory.nbytes // (_PIECE_BYTES * torch.get_num_threads()))
@@ -117,7 +119,7 @@ def _rescaled(steps: Steps, scales: Tensor) -> Steps:
     for number, (method, other) in enumerate(steps):
         constant = torch.as_tensor(other, dtype=torch.float32, device="cpu")
         size = constant.abs()
-        if not ((size == 0) | ((size > 2**-60) & (size < 2.0**60))).all():  # it might overflow
+        if not ((size == 0) | ((size > 2**-60) & (size < 2**53))).all():  # or it might not be exact
             break
         done.append((method, constant / scales if method == "mul" else constant * scales))
         if method in ("mul", "div"):

@@ -263,7 +263,7 @@ class _Column:
         elif not (_is_number(example) or isinstance(example, Tensor | np.ndarray | list)):
             return values
         inner = replace(self, ragged="pad" if self.ragged == "pad" else "equal")
-        flat = inner.of_rows(items) if items else torch.empty(0, dtype=torch.int64)
+        flat = inner.of_rows(items) if items else torch.empty(0, dtype=torch.int64, device="cpu")
         if not isinstance(flat, Tensor):
             return values
         return self._sequences(flat, np.array(list(map(len, values))))

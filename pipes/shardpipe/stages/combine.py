@@ -72,7 +72,7 @@ def _end_to_end(parts: Sequence[Ints]) -> Ints:
 
 
 def _keys_of_part(chunk: Chunk, number: int) -> Tensor:
-    return torch.as_tensor(extend(chunk.keys(), number))
+    return extend(chunk.keys(), number)
 
 
 def concatenated(nodes: Sequence[Node]) -> Concat:

@@ -112,7 +112,7 @@ def _items(chunk: Chunk, block: Block, first: int, used: int, offsets: Ints) -> 
 
     def keys() -> Tensor:
         parents, ordinals = address(np.arange(len(block)))
-        return torch.as_tensor(extend(chunk.keys()[parents], torch.from_numpy(ordinals)))
+        return extend(chunk.keys()[parents], torch.from_numpy(ordinals))
 
     return Chunk(block, mark, lambda i: chunk.where(int(address(i)[0])), keys)
 

@@ -52,4 +52,4 @@ class Filler(Node):
 def _flagged(block: Block, flag: bool) -> Block:
     if isinstance(block, Ragged) and not block.stacked:  # batches by length: flag each row
         return Ragged(_flagged(block.values, flag), block.offsets)
-    return flagged(block, torch.full((len(block),), flag))
+    return flagged(block, torch.full((len(block),), flag, device="cpu"))

@@ -78,7 +78,7 @@ class Judge(Map):
         """A map just upstream runs in the same loop, and no list is made of what is dropped."""
         first = self.input
         plain = type(first) is Map and not (first.selection.inputs or self.selection.inputs)
-        return plain and first.forked == self.forked
+        return plain and not (first.forked or self.forked)  # whose draws are blamed by stage
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         block, failure = blocks[0], None

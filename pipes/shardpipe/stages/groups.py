@@ -262,7 +262,9 @@ class Grouped(Node):
             parts += [(own[owners], pulled) for owners, pulled in found]
         owners, pulled = map(np.concatenate, zip(*parts, strict=True))
         by_owner = owners.argsort(kind="stable")
-        epoch = at.epoch if isinstance(at.epoch, int) else torch.as_tensor(epochs[owners[by_owner]])
+        epoch = (
+            at.epoch if isinstance(at.epoch, int) else torch.from_numpy(epochs[owners[by_owner]])
+        )
         offsets = offsets_of(np.bincount(owners, minlength=len(outputs)))
         return [Pull(At(torch.from_numpy(pulled[by_owner]), epoch), offsets)]
 

@@ -208,7 +208,7 @@ def _placed(error: Exception, source: Node, row: int) -> Exception:
 
 def place_of(node: Node, position: int) -> str:
     """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
-    at = At(torch.tensor([position]), 0)
+    at = At(torch.tensor([position], device="cpu"), 0)
     while node.inputs:
         if isinstance(node, Choice):
             which, at = node.choose(at)

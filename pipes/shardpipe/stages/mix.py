@@ -66,7 +66,9 @@ class Mix(Choice):
         latest: dict[int, Chunk] = {}  # the rows last taken from each source
         left = np.zeros(len(self.inputs), np.int64)
         while True:
-            planned = self.schedule.draw(torch.arange(position, position + _PLANNED))[0].numpy()
+            planned = self.schedule.draw(torch.arange(position, position + _PLANNED, device="cpu"))[
+                0
+            ].numpy()
             while len(planned):
                 if (first := int(planned[0])) not in cursors:
                     chunks = flow.open(self.inputs[first], marks.get(self.labels[first]))
@@ -108,7 +110,7 @@ class Mix(Choice):
 
     def _keys(self, parts: dict[int, Chunk], order: Ints) -> Tensor:
         keys = [extend(part.keys(), combine(*self.labels[s].encode())) for s, part in parts.items()]
-        return torch.cat([torch.as_tensor(each) for each in keys])[torch.from_numpy(order)]
+        return torch.cat(list(keys))[torch.from_numpy(order)]
 
     def notes(self, ranks: int) -> list[str]:
         weights = self.schedule.weights[-1][1]

@@ -51,7 +51,7 @@ def _fail(error: OSError) -> NoReturn:
 
 def list_files(root: Any, masks: str | list[str], recursive: bool, abspath: bool) -> Iterator[str]:
     root = os.path.abspath(root) if abspath else os.fspath(root)
-    masks = [masks or "*"] if isinstance(masks, str) else masks
+    masks = [masks or "*"] if isinstance(masks, str) else masks or ["*"]
     matches = re.compile("|".join(map(fnmatch.translate, masks))).match
     if os.path.isfile(root):
         yield from [root] * bool(matches(os.path.basename(root)))

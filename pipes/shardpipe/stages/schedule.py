@@ -83,10 +83,14 @@ class Schedule:
     def draw(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's source, by its number in `names`, and its row in that source."""
         sources, rows = torch.empty_like(positions), torch.empty_like(positions)
-        numbers = torch.bucketize(positions, torch.tensor(self._starts()), right=True) - 1
+        numbers = (
+            torch.bucketize(positions, torch.tensor(self._starts(), device="cpu"), right=True) - 1
+        )
         if self.earlier and (own := numbers < 0).any():
             source, rows[own] = self.earlier.draw(positions[own])
-            sources[own] = torch.tensor(list(map(self.names.index, self.earlier.names)))[source]
+            sources[own] = torch.tensor(
+                list(map(self.names.index, self.earlier.names)), device="cpu"
+            )[source]
         for number in range(max(int(numbers.min()), 0), int(numbers.max()) + 1):
             segment, own = self._segment(number), numbers == number
             lane, t = positions[own] % self.lanes, (positions[own] - segment.start) // self.lanes
@@ -109,9 +113,9 @@ class Schedule:
         return [self.since, *(start for start, _ in self.weights if start > self.since)]
 
     def _counts(self, segment: _Segment, position: int) -> Tensor:
-        lane = torch.arange(self.lanes)
+        lane = torch.arange(self.lanes, device="cpu")
         t = (position - 1 - lane) // self.lanes - (segment.start - 1 - lane) // self.lanes
-        key = torch.as_tensor(extend(combine(self.seed, segment.start), lane))
+        key = extend(combine(self.seed, segment.start), lane)
         return segment.counts + segment.mixture.counts(t.clamp(min=0), key)
 
     def _shares(self, position: int) -> list[Fraction]:
@@ -133,7 +137,9 @@ class Schedule:
             ideal = [i + s * (start - last.start) for i, s in zip(last.ideal, shares, strict=True)]
         else:
             before = self.earlier.drawn(self.since) if self.earlier else {}
-            counts = torch.tensor([before.get(name, [0] * self.lanes) for name in self.names])
+            counts = torch.tensor(
+                [before.get(name, [0] * self.lanes) for name in self.names], device="cpu"
+            )
             ideal = list(map(Fraction, counts.sum(1).tolist()))
         shares = self._shares(start)
         if later:  # make up for the rounding so far, or it would add up over a long schedule

@@ -75,7 +75,7 @@ class Shuffle(Node):
             for start in range(0, len(chunk), self.buffer_size):
                 window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
                 key = extend(self._key(flow.epoch), number)
-                order = permute(torch.arange(used, len(window)), len(window), key)
+                order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
                 marks = partial(_window_mark, window.mark, len(window), number, used)
                 yield window.take(order.numpy(), marks)
                 number, used = number + 1, 0
@@ -130,7 +130,7 @@ class BlockShuffle(Shuffle):
 
 def _block_order(stored: Blocks, key: int) -> Ints:
     count = len(stored.offsets) - 1
-    return permute(torch.arange(count), count, key).numpy() if count else np.arange(0)
+    return permute(torch.arange(count, device="cpu"), count, key).numpy() if count else np.arange(0)
 
 
 def shuffled(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
@@ -183,7 +183,7 @@ class Split(Node):
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         seen, inner = mark or (0, None)
         for chunk in flow.open(self.input, inner):
-            rows = torch.arange(seen, min(seen + len(chunk), self.total))
+            rows = torch.arange(seen, min(seen + len(chunk), self.total), device="cpu")
             drawn = permute(rows, self.total, combine(self.seed, _SPLIT), inverse=True).numpy()
             kept = np.flatnonzero((self.start <= drawn) & (drawn < self.stop))
             if len(kept):

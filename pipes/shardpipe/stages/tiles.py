@@ -124,7 +124,9 @@ class Tile(Node):
                 assert isinstance(values, Dense)
                 parts = self._unread.crops(name, values.tensor, starts, self.grid.size)
             elif isinstance(values, Dense):
-                parts = crops(values.tensor, torch.arange(len(block)), starts, self.grid.size)
+                parts = crops(
+                    values.tensor, torch.arange(len(block), device="cpu"), starts, self.grid.size
+                )
             else:
                 pairs = zip(values.rows(), starts.tolist(), strict=True)
                 parts = join([crop(value, (), at, self.grid.size) for value, at in pairs])
@@ -161,7 +163,7 @@ class Tile(Node):
                 for name in names:  # so that repeating the row does not copy the whole sample
                     rest = written(rest, name, Objects([None]))
                 while used < count:
-                    tiles = torch.arange(used, min(used + pace.size, count))
+                    tiles = torch.arange(used, min(used + pace.size, count), device="cpu")
                     starts, first = grid.starts(tiles), torch.zeros_like(tiles)
                     block = rest.take(first.numpy())
                     for name, value in zip(names, whole, strict=True):

@@ -10,7 +10,7 @@ import torch
 
 from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, Ragged
-from shardpipe.cores import may_use_openmp
+from shardpipe.cores import start_openmp
 from shardpipe.node import RowStage, Work, stage
 from shardpipe.stages.transfer import Target, sent
 
@@ -39,6 +39,6 @@ class Widen(RowStage):
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if not ids.is_cpu:
             return Dense(ids.long())
-        if may_use_openmp():  # torch's kernel is the faster
+        if start_openmp():  # torch's kernel is the faster
             return Dense(torch.from_numpy(buffers.empty(ids.shape, np.int64)).copy_(ids))
         return Dense(torch.from_numpy(buffers.widened(ids.numpy())))

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from shardpipe import buffers
 from shardpipe.block import Ints, offsets_of
-from shardpipe.cores import may_use_openmp
+from shardpipe.cores import join_openmp
 from shardpipe.storage.paths import File
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
@@ -75,7 +75,7 @@ class MappedFiles:
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
         large = width >= _WIDE and len(offsets) * width >= _SHARED_BYTES
-        if large and torch.get_num_threads() > 1 and may_use_openmp():
+        if large and _can_unfold(self.memory(), width) and join_openmp():
             self._request(offsets, offsets + width)
             rows, index = buffers.empty((len(offsets), width), np.uint8), torch.from_numpy(offsets)
             # Each of torch's threads waits for its own cache misses and page faults.
@@ -133,8 +133,15 @@ def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.u
     if width in (1, 2, 4, 8) and not np.bitwise_or.reduce(offsets) % width:  # twice as fast
         words = np.frombuffer(memory, f"u{width}", len(memory) // width)
         return words.take(offsets >> (width.bit_length() - 1)).view(np.uint8).reshape(-1, width)
+    if not _can_unfold(memory, width):
+        return np.stack([np.frombuffer(memory, np.uint8, width, at) for at in offsets.tolist()])
     windows: NDArray[Any] = np.ndarray(len(memory) - width + 1, f"V{width}", memory, 0, (1,))
     return windows[offsets].view(np.uint8).reshape(-1, width)
+
+
+def _can_unfold(memory: mmap.mmap | bytes, width: int) -> bool:
+    """Whether an array can count the bytes of a window at every offset."""
+    return len(memory) * width < 2**63
 
 
 def _address(memory: mmap.mmap) -> int:

@@ -127,7 +127,7 @@ def _dtype(tensor: Tensor) -> str:
 
 
 def _buffer(tensor: Tensor) -> pa.Buffer:
-    flat = on_host(tensor).reshape(-1) if tensor.numel() else torch.empty(0)
+    flat = on_host(tensor).reshape(-1) if tensor.numel() else torch.empty(0, device="cpu")
     return pa.py_buffer(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
 
 
