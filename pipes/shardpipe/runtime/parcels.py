@@ -25,7 +25,7 @@ from shardpipe import buffers
 from shardpipe.runtime.pickling import bytes_of, tensor_from
 from shardpipe.stages.transfer import is_plain
 
-_LEAST, _MOST = 2**14, 2**30  # bytes in a parcel
+_LEAST, _MOST = 2**14, 2**25  # bytes in a parcel; copying more would hold up the receiver
 _PIPED = 2**18  # where there are no parcels, a tensor up to this size is quicker by value
 _FREE = bytes(16)
 
