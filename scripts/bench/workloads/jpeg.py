@@ -60,7 +60,7 @@ def plan(shards: list[str]) -> sp.Pipe:
 
 
 def bare(jpegs: list[bytes]) -> Batches:
-    """The least that exact decoding can cost: two threads, on bytes that are in memory."""
+    """Two threads that only decode, from bytes that are in memory."""
     rng, images = np.random.default_rng(0), np.zeros((PICTURES, SIDE, SIDE, 3), np.uint8)
 
     def decode(jobs) -> None:
