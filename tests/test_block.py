@@ -24,3 +24,9 @@ def test_joining_cutting_and_taking_keep_the_rows_in_order():
         assert block.rows() == list(range(20))
         index = [rng.randrange(20) for _ in range(9)]
         assert block.take(np.array(index)).cut(2, 7).rows() == index[2:7]
+
+
+def test_a_column_of_ints_loops_as_its_rows_wherever_it_lies():
+    for offset in 0, 1:
+        tensor = torch.frombuffer(bytearray(65), dtype=torch.int64, count=8, offset=offset)
+        assert list(Dense(tensor.copy_(torch.arange(8))[::2]).lazily()) == [0, 2, 4, 6]

@@ -135,7 +135,8 @@ class Dense(Block):
 
     def lazily(self) -> Sequence[Any]:
         plain = self.tensor.ndim == 1 and self.tensor.dtype == torch.int64
-        return array.data if plain and (array := _on_host(self.tensor)) is not None else self.rows()
+        array = _on_host(self.tensor) if plain else None
+        return array.data if array is not None and array.flags.aligned else self.rows()
 
     def cut(self, start: int, stop: int) -> Block:
         return Dense(self.tensor[start:stop])

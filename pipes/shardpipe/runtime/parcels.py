@@ -59,7 +59,7 @@ class _Depot:
         self._path = f"/proc/{os.getpid()}/fd/{self._file}"
         self._places = defaultdict[int, deque[int]](deque)  # by their size, the oldest first
         # The parent must be able to look into this process, as this one can into the parent.
-        os.listdir(f"/proc/{os.getppid()}/fd")
+        os.readlink(f"/proc/{os.getppid()}/exe")
         if not os.path.samestat(os.stat(self._path), os.fstat(self._file)):
             raise OSError("/proc is another namespace's")
 

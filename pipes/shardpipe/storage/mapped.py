@@ -75,18 +75,17 @@ class MappedFiles:
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
         large = width >= _WIDE and len(offsets) * width >= _SHARED_BYTES
-        if large and _can_unfold(self.memory(), width) and join_openmp():
+        if large and _can_unfold(memory := self.memory(), width) and join_openmp():
             self._request(offsets, offsets + width)
             rows, index = buffers.empty((len(offsets), width), np.uint8), torch.from_numpy(offsets)
             # Each of torch's threads waits for its own cache misses and page faults.
-            torch.index_select(self._windows(width), 0, index, out=torch.from_numpy(rows))
+            torch.index_select(self._windows(memory, width), 0, index, out=torch.from_numpy(rows))
             return rows
         (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
         return gather(self.memory(), offsets, width)
 
-    def _windows(self, width: int) -> Tensor:
-        """The `width` bytes at every offset. Nothing may write to them."""
-        memory = self.memory()
+    def _windows(self, memory: mmap.mmap, width: int) -> Tensor:
+        """The `width` bytes at every offset. The caller holds `memory`, and writes nothing."""
         if (windows := self._unfolded.get((memory, width))) is None:
             # By address, because torch has no tensor over read-only memory.
             whole = (ctypes.c_uint8 * len(memory)).from_address(_address(memory))
