@@ -47,7 +47,7 @@ CLEAN = 'a,code\n1,00123\n2,"x,""y"""\n'
         ('"Title\n' + CLEAN, {"skip": 1}),
         (CLEAN[7:], {"names": ["a", "code"]}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (gzip.compress(CLEAN.encode()), {"suffix": ".csv.gz"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"suffix": ".csv.gz"}),
     ],
 )
 def test_ordinary_files(read, text, options):
