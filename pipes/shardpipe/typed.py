@@ -134,6 +134,12 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Its values in row-major order; a view where they already lie so on the host."""
+    flat = on_host(tensor).reshape(-1) if tensor.numel() else torch.empty(0, device="cpu")
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
 def numbers(tensor: Tensor) -> np.ndarray[Any, Any]:
     """The values in NumPy, which holds bfloat16 and float8 exactly as float32."""
     if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double):

@@ -22,9 +22,7 @@ from shardpipe.pipe import Pipe
 from shardpipe.runtime.rehearse import alone, first_chunks
 from shardpipe.runtime.run import Pass
 from shardpipe.runtime.sections import converted
-from shardpipe.writers import formats
 from shardpipe.writers.jsonl import to_lines
-from shardpipe.writers.write import check_not_input
 
 _SHOWN_OUTPUTS = 20
 _PAGE_LINES = 500
@@ -79,8 +77,10 @@ def dump(
         closing(_limited(run, limit, step, advance)) as chunks,
     ):
         if output:
+            from shardpipe.writers import formats, write  # which would slow every other dump
+
             file = formats.Target(output, options)
-            check_not_input(run.plan, [file.path])
+            write.check_not_input(run.plan, [file.path])
             file.write(chunks, overwrite)
         elif not as_table:
             _print_lines(console, chunks)

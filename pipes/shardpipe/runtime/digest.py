@@ -23,7 +23,7 @@ from shardpipe.runtime.session import Session
 from shardpipe.stages.device import Move, Staging
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import Unsharded
-from shardpipe.typed import on_host
+from shardpipe.typed import bytes_of
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
 # Fields of nodes that shape no output. One that is missing here costs a rebuild, never old rows.
@@ -168,7 +168,7 @@ def _array(array: Any, above: dict[int, int]) -> Iterator[Any]:
     starts = range(0, array.shape[0], step) if array.shape else ()
     for part in (array[at : at + step] for at in starts) if array.shape else [array]:
         if isinstance(part, Tensor):
-            yield on_host(part).reshape(-1).view(torch.uint8).numpy()
+            yield bytes_of(part)
         elif (part := np.asanyarray(part)).dtype.hasobject or np.ma.isMaskedArray(part):
             yield from _pieces(part.tolist(), above)
         else:

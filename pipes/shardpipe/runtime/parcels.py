@@ -22,8 +22,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from shardpipe import buffers
-from shardpipe.runtime.pickling import bytes_of, tensor_from
+from shardpipe.runtime.pickling import tensor_from
 from shardpipe.stages.transfer import is_plain
+from shardpipe.typed import bytes_of
 
 _LEAST, _MOST = 2**14, 2**25  # bytes in a parcel; copying more would hold up the receiver
 _PIPED = 2**18  # where there are no parcels, a tensor up to this size is quicker by value

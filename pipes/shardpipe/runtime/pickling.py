@@ -23,6 +23,7 @@ from torch import Tensor
 from shardpipe.node import Node
 from shardpipe.runtime.task import Failure
 from shardpipe.stages.transfer import is_plain
+from shardpipe.typed import bytes_of
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -134,13 +135,6 @@ def _finished(result: Any) -> Future[Any]:
     return future
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a plain tensor that is not empty."""
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.clone().as_strided_(flat.shape, (1,))
-    return flat.view(torch.uint8).numpy().data
-
-
 def tensor_from(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
@@ -150,9 +144,9 @@ def _as_file(file: Any, lines: list[Any]) -> Any:
     if not (hasattr(file, "readline") and set(map(type, lines)) <= {bytes, str}):
         return None
     whole = (lines[0][:0] if lines else file.read(0)).join(lines)
-    ways = [(io.StringIO, (whole, newline)) for newline in ("\n", "")]
     if isinstance(whole, bytes):
         return (io.BytesIO, (whole,)) if list(io.BytesIO(whole)) == lines else None
+    ways = [(io.StringIO, (whole, newline)) for newline in ("\n", "")]
     return next((way for way in ways if list(io.StringIO(*way[1])) == lines), None)
 
 

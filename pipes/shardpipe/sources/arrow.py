@@ -11,7 +11,13 @@ import pyarrow as pa
 
 from shardpipe.block import Block, Ints, offsets_of
 from shardpipe.sources.addresses import Addresses, places_of
-from shardpipe.sources.arrow_columns import common_schema, conformed, is_list, list_lengths
+from shardpipe.sources.arrow_columns import (
+    common_schema,
+    conformed,
+    distinct,
+    is_list,
+    list_lengths,
+)
 from shardpipe.sources.blocks import Tables, reading, stored_schemas
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, is_scan, pick
@@ -39,14 +45,15 @@ class Arrow(Tables):
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
         self._open: dict[int, list[pa.RecordBatch]] = {}
         # Where the files agree, one cast after the gather does for all the batches.
-        stored, *others = ([own.field(name) for name in self.schema.names] for _, own in schemas)
+        kinds = [schema for _, schema in distinct(schemas)]
+        stored, *others = ([own.field(name) for name in self.schema.names] for own in kinds)
         self._alike = all(own == stored for own in others) and not any(
             word in str(field.type) for field in stored for word in ("dictionary", "_view")
         )
         self._addresses: Addresses | None = None
         if self.mapped:
             self.packing = Packing(self.schema, gathered=False)
-            if all(schema == schemas[0][1] for _, schema in schemas):
+            if all(schema == schemas[0][1] for schema in kinds):
                 self._addresses = Addresses(index, schemas[0][1])
 
     def __getstate__(self) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Chain:
 
     def _on_host(self, samples: Tensor) -> Tensor:
         """In pieces that stay in the cores' caches from the first step to the last."""
-        start_openmp()
+        start_openmp()  # these steps do, so the next gathers may join in
         memory = buffers.empty(samples.shape, _DTYPES[self.dtype])
         result = torch.from_numpy(memory)
         count = -(-memory.nbytes // (_PIECE_BYTES * torch.get_num_threads()))

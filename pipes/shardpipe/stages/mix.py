@@ -66,9 +66,8 @@ class Mix(Choice):
         latest: dict[int, Chunk] = {}  # the rows last taken from each source
         left = np.zeros(len(self.inputs), np.int64)
         while True:
-            planned = self.schedule.draw(torch.arange(position, position + _PLANNED, device="cpu"))[
-                0
-            ].numpy()
+            positions = torch.arange(position, position + _PLANNED, device="cpu")
+            planned = self.schedule.draw(positions)[0].numpy()
             while len(planned):
                 if (first := int(planned[0])) not in cursors:
                     chunks = flow.open(self.inputs[first], marks.get(self.labels[first]))
@@ -110,7 +109,7 @@ class Mix(Choice):
 
     def _keys(self, parts: dict[int, Chunk], order: Ints) -> Tensor:
         keys = [extend(part.keys(), combine(*self.labels[s].encode())) for s, part in parts.items()]
-        return torch.cat(list(keys))[torch.from_numpy(order)]
+        return torch.cat(keys)[torch.from_numpy(order)]
 
     def notes(self, ranks: int) -> list[str]:
         weights = self.schedule.weights[-1][1]

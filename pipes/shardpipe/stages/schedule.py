@@ -83,14 +83,12 @@ class Schedule:
     def draw(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's source, by its number in `names`, and its row in that source."""
         sources, rows = torch.empty_like(positions), torch.empty_like(positions)
-        numbers = (
-            torch.bucketize(positions, torch.tensor(self._starts(), device="cpu"), right=True) - 1
-        )
+        starts = torch.tensor(self._starts(), device="cpu")
+        numbers = torch.bucketize(positions, starts, right=True) - 1
         if self.earlier and (own := numbers < 0).any():
             source, rows[own] = self.earlier.draw(positions[own])
-            sources[own] = torch.tensor(
-                list(map(self.names.index, self.earlier.names)), device="cpu"
-            )[source]
+            renamed = list(map(self.names.index, self.earlier.names))
+            sources[own] = torch.tensor(renamed, device="cpu")[source]
         for number in range(max(int(numbers.min()), 0), int(numbers.max()) + 1):
             segment, own = self._segment(number), numbers == number
             lane, t = positions[own] % self.lanes, (positions[own] - segment.start) // self.lanes

@@ -27,7 +27,7 @@ from shardpipe import media
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
 from shardpipe.nullable import ListWithNulls, Nullable, nullable
 from shardpipe.sources.arrow_columns import list_lengths, to_block
-from shardpipe.typed import interleaved, on_host, typed
+from shardpipe.typed import bytes_of, interleaved, on_host, typed
 from shardpipe.writers.arrow_columns import TEXTS, lists, to_arrow
 
 _MOST_PARTS = 16
@@ -66,7 +66,8 @@ def _encoded(block: Block) -> tuple[pa.Array, Any]:
         case Dense() if block.tensor.numel() or block.tensor.ndim == 1:
             tensor = on_host(block.tensor)
             width = tensor.shape[1:].numel() * tensor.element_size()
-            array = pa.Array.from_buffers(pa.binary(width), len(block), [None, _buffer(tensor)])
+            data = pa.py_buffer(bytes_of(tensor))
+            array = pa.Array.from_buffers(pa.binary(width), len(block), [None, data])
             return array, ["dense", _dtype(tensor), tensor.shape[1:]]
         case Columns() if {*map(type, block.columns)} <= {str, int}:
             arrays, forms = zip(*map(_encoded, block.columns.values()), strict=True)
@@ -126,11 +127,6 @@ def _dtype(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _buffer(tensor: Tensor) -> pa.Buffer:
-    flat = on_host(tensor).reshape(-1) if tensor.numel() else torch.empty(0, device="cpu")
-    return pa.py_buffer(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
-
-
 def _tensor(dtype: str, shape: list[int], data: Any) -> Tensor:
     kind = vars(torch)[dtype]
     if not len(data):
@@ -171,7 +167,7 @@ _CLASSES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda x: [list(x), np.dtype(x.dtype).str, x.item_shape],
         lambda x: ListWithNulls(*x),
     ),
-    Tensor: (lambda x: [_dtype(x), [*x.shape], _buffer(x).to_pybytes()], lambda x: _tensor(*x)),
+    Tensor: (lambda x: [_dtype(x), [*x.shape], bytes(bytes_of(x))], lambda x: _tensor(*x)),
     np.ndarray: (_npy, _from_npy),
     np.generic: (_npy, lambda data: _from_npy(data)[()]),
     datetime.date: (str, datetime.date.fromisoformat),
