@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pyarrow as pa
@@ -118,6 +118,8 @@ class Gatherer:
                     self.schedule.used(Groups(self._tables.starts, run[: self._used]).counts())
                 self._in_step, self._used = False, 0
                 self._waiting.clear()
+                # A gather that ran later would decode again what the callers have used by then.
+                wait([future for *_, future in self._begun if not future.cancel()])
                 self._begun.clear()
                 return None
         return pa.concat_batches(parts) if len(parts) > 1 else parts[0]
