@@ -72,10 +72,13 @@ class Block:  # no ABC, whose isinstance is several times slower
 class Objects(Block):
     """Any Python objects. A shuffle, a shard and a filter in a row pick from the list only once."""
 
-    __slots__ = ("_index", "_items")
+    __slots__ = ("_index", "_items", "_made_of", "_text")
 
-    def __init__(self, items: list[Any], index: Ints | None = None) -> None:
-        self._items, self._index = items, index
+    def __init__(
+        self, items: list[Any], index: Ints | None = None, *, made_of: int = 0, text: bool = False
+    ) -> None:
+        """A source may know how many bytes they were `made_of`, and that they are all `text`."""
+        self._items, self._index, self._made_of, self._text = items, index, made_of, text
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Objects, (self.rows(),)
@@ -102,13 +105,20 @@ class Objects(Block):
         return Objects(self._items, index if self._index is None else self._index[index])
 
     def nbytes(self) -> int:
-        return _weigh(self._items, depth=5) * len(self) // max(len(self._items), 1)
+        if self._text:
+            return self._made_of + 48 * len(self._items)
+        estimate = _weigh(self._items, depth=5) * len(self) // max(len(self._items), 1)
+        return max(estimate, self._made_of)
 
     def is_text(self) -> bool:
+        if self._text:
+            return True
         kind = type(self._items[0]) if self._items else None
         return kind in (str, bytes) and countOf(map(type, self.rows()), kind) == len(self)
 
     def weight(self) -> int:
+        if self._text:
+            return self.nbytes()
         # Thousands of live containers would set off full collections, of a tenth of a second each.
         return max(self.nbytes(), 1024 * len(self) * any(map(gc.is_tracked, self._items[:1])))
 

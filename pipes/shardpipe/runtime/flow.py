@@ -89,6 +89,7 @@ class Flow:
             if failure:
                 fail(failure, failure.place or places.where(start + len(block)))
             slicer.pace.record(task.count, weight)
+            del block  # the next slice can have its memory, which is still in the cache
 
     def _repeated(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         for number in count():

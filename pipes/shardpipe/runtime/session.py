@@ -156,6 +156,7 @@ class Session:
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
                     ledger.latest = run
                     yield row
+                del chunk, rows  # as in `Flow`
         finally:
             chunks.close()
             if bar is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache, partial
 from itertools import islice, repeat
@@ -75,7 +75,7 @@ def _scan(file: File, *, skip_blanks: bool) -> Scanned:
     )
 
 
-def _data(records: Records) -> Iterable[bytes]:
+def _parsed(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
     """Short lines that follow one another are copied together, and split."""
     first, last = records.starts[0] + records.shifts[0], records.stops[-1] + records.shifts[-1]
     if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * (len(records) - 1):
@@ -84,8 +84,8 @@ def _data(records: Records) -> Iterable[bytes]:
         if (gaps == len(end)).all():
             lines = records.buffers[0][first:last].split(end)
             if len(lines) == len(records):
-                return lines
-    return records.lazily()
+                return list(map(parse, lines))
+    return records.parsed(parse)
 
 
 @stage
@@ -106,7 +106,7 @@ class ReadText(_Lines):
 
     def parse(self, records: Records) -> Block:
         with suppress(UnicodeDecodeError):  # it will come again, with its place
-            return Columns({"text": Objects([line.decode() for line in _data(records)])})
+            return Columns({"text": Objects(_parsed(records, bytes.decode), made_of=records.nbytes, text=True)})
         try:
             return Columns({"text": Objects(each(bytes.decode, records.data()))})
         except Interrupted as stop:
@@ -132,7 +132,7 @@ class ReadJsonl(_Lines):
 
     @property
     def slice_bytes(self) -> int:
-        return 2**19  # parsed rows are visited again, and should still be in the core's cache
+        return 2**20  # parsed rows are visited again, and should still be in the core's cache
 
     def checked(self) -> ReadJsonl:
         """A row may lack a column, but a name that no early row has is taken for a slip."""
@@ -150,13 +150,13 @@ class ReadJsonl(_Lines):
     def parse(self, records: Records) -> Block:
         names = self.columns
         try:
-            rows = list(map(_decoder(names), _data(records)))
+            rows = _parsed(records, _decoder(names))
         except (ValueError, RecursionError):
             try:
                 rows = each(partial(_value, names=names), records.data())
             except Interrupted as stop:
                 raise Interrupted(self._block(stop.done.rows()), stop.cause) from None
-        return self._block(rows)
+        return self._block(rows) if names else Objects(rows, made_of=records.nbytes)
 
     def _block(self, rows: list[Any]) -> Block:
         if not self.columns:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, repeat
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -19,18 +19,18 @@ from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import File, check_local, fingerprint
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
+T = TypeVar("T")
 MOST_RECORD_BYTES = 2**30
 _PARSED_BYTES = 2**23
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Records:
     """Some records, ready to be copied out. Offsets count a file's bytes once decompressed."""
 
+    index: Indexes
     numbers: Ints  # (records,): the file that each is in
     rows: Ints  # (records,): its number there
-    starts: Ints
-    stops: Ints
     buffers: Sequence[Buffer]
     which: Ints  # (records,): its buffer
     shifts: Ints  # (records,): from an offset in its file to one in its buffer
@@ -39,34 +39,45 @@ class Records:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def starts(self) -> Ints:
+        return self.index.gather("starts", self.numbers, self.rows)
+
+    @cached_property
+    def stops(self) -> Ints:
+        return self.index.gather("stops", self.numbers, self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.stops - self.starts).sum())
+
     def cut(self, start: int, stop: int) -> Records:
-        arrays = "numbers", "rows", "starts", "stops", "which", "shifts"
+        arrays = "numbers", "rows", "which", "shifts"
         return replace(self, **{name: getattr(self, name)[start:stop] for name in arrays})
 
     def data(self) -> list[bytes]:
         """The bytes of each."""
         return self.parts(slice(None), self.starts, self.stops)
 
-    def lazily(self) -> Iterator[bytes]:
-        """The same one at a time, so that each is still in the cache when it is parsed."""
-        buffers, lows, highs = self._located(slice(None), self.starts, self.stops)
-        return (buffer[low:high] for buffer, low, high in zip(buffers, lows, highs, strict=True))
+    def parsed(self, parse: Callable[[bytes], T]) -> list[T]:
+        """`parse` of each one's bytes, while they are still in the cache."""
+        located = self._located(slice(None), self.starts, self.stops)
+        return [parse(buffer[low:high]) for buffer, low, high in located]
 
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
         """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
-        buffers, lows, highs = self._located(owners, starts, stops)
-        return [buffer[low:high] for buffer, low, high in zip(buffers, lows, highs, strict=True)]
+        return [buffer[low:high] for buffer, low, high in self._located(owners, starts, stops)]
 
     def _located(
         self, owners: Ints | slice, starts: Ints, stops: Ints
-    ) -> tuple[Iterator[Buffer], Sequence[int], Sequence[int]]:
+    ) -> Iterator[tuple[Buffer, int, int]]:
         shifts = self.shifts[owners]
         lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
         if self.mapped:
             self.mapped.approach(lows, highs)
-            return repeat(self.buffers[0], len(lows)), lows.data, highs.data
+            return zip(repeat(self.buffers[0]), lows.tolist(), highs.tolist())
         which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
-        return map(self.buffers.__getitem__, which), lows.data, highs.data
+        return zip(map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist(), strict=True)
 
 
 class Spans:
@@ -105,16 +116,15 @@ class Spans:
 
     def read(self, positions: Ints) -> Records:
         numbers, rows = self.place(positions)
-        starts, stops = (self.index.gather(name, numbers, rows) for name in ("starts", "stops"))
         mapped = None if self.shelf else self.mapped
         if not self.shelf:
             buffers: list[Buffer] = [self.mapped.memory()]
-            which, shifts = np.zeros_like(rows), self.mapped.starts[numbers]
+            which, shifts = np.zeros(len(rows), np.int64), self.mapped.starts[numbers]
         else:
             blocks = self.blocks_of(positions)
             buffers, which = self.shelf.get(blocks)
             shifts = -self.shelf.starts[blocks]
-        return Records(numbers, rows, starts, stops, buffers, which, shifts, mapped)
+        return Records(self.index, numbers, rows, buffers, which, shifts, mapped)
 
 
 @stage

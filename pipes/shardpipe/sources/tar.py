@@ -101,13 +101,19 @@ class ReadTar(ReadSpans):
         fields, size = self.spans.index.info[records.numbers[0]]["fields"], len(records)
         names = self.columns or ("__key__", *fields)
         kept = [i for i, name in enumerate(fields) if name in names]
-        members = records.rows * len(fields) + np.array(kept, np.int64)[:, None]  # (kept, records)
-        data = self._data(records, slice(None), members)
-        columns: dict[str, list[Any]] = (
-            {"__key__": self._keys(records)} if "__key__" in names else {}
-        )
-        columns |= {fields[i]: data[k * size : (k + 1) * size] for k, i in enumerate(kept)}
-        return Columns({name: Objects(columns.get(name) or [None] * size) for name in names})
+        bounds = self.spans.index.runs("bounds", records.numbers, records.rows, 2 * len(fields)).T
+        starts, stops = bounds[::2], bounds[1::2]  # (fields, records)
+        if len(kept) < len(fields):
+            starts, stops = starts[kept], stops[kept]
+        data, nbytes = records.parts(slice(None), starts, stops), (stops - starts).sum(1).tolist()
+        columns = {
+            fields[i]: Objects(data[k * size : (k + 1) * size], made_of=nbytes[k], text=True)
+            for k, i in enumerate(kept)
+        }
+        if "__key__" in names:
+            keys = self._keys(records)
+            columns.setdefault("__key__", Objects(keys, made_of=size * len(keys[0]), text=True))
+        return Columns({name: columns.get(name) or Objects([None] * size) for name in names})
 
     def _rows(self, records: Records) -> Block:
         (names, table, firsts), (counts, members) = self._fields, self._runs("members", records)
@@ -117,7 +123,8 @@ class ReadTar(ReadSpans):
             kept = np.isin(codes, [i for i, name in enumerate(names) if name in self.columns])
             owners, members, codes = owners[kept], members[kept], codes[kept]
             counts = np.bincount(owners, minlength=len(records))
-        data = self._data(records, owners, members)
+        bounds = self.spans.index.runs("bounds", records.numbers[owners], members, 2)
+        data = records.parts(owners, *bounds.T)
         pairs = zip(map(names.__getitem__, codes.tolist()), data, strict=True)
         rows: list[dict[str, Any]] = [
             dict([("__key__", key), *islice(pairs, size)])
@@ -127,19 +134,13 @@ class ReadTar(ReadSpans):
             [{k: row.get(k) for k in self.columns} for row in rows] if self.columns else rows
         )
 
-    def _data(self, records: Records, owners: Ints | slice, members: Ints) -> list[bytes]:
-        items = np.add.outer(_PAIR, 2 * members)
-        return records.parts(
-            owners, *self.spans.index.gather("bounds", records.numbers[owners], items)
-        )
-
     def _keys(self, records: Records) -> list[str]:
-        numbers, gather = records.numbers, self.spans.index.gather
+        numbers, index = records.numbers, self.spans.index
         if size := _shared(self._key_sizes, records):
-            text = gather("keys", numbers, records.rows * size + np.arange(size)[:, None]).T
+            text = index.runs("keys", numbers, records.rows, size)
         else:
             sizes, letters = self._runs("key_offsets", records)
-            text = gather("keys", numbers.repeat(sizes), letters)
+            text = index.gather("keys", numbers.repeat(sizes), letters)
         return _text(text.tobytes()).split("\0")[:-1]
 
     def _runs(self, name: str, records: Records) -> tuple[Ints, Ints]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, compress, pairwise
 from numbers import Number
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import Node, RowStage, Work, shown, stage
 from shardpipe.nullable import ListWithNulls, Nullable, unmixed, with_nulls
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
+
+_DTYPES: dict[type, type] = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 @stage
@@ -61,13 +64,13 @@ class _Column:
         names = list(names)
         for option in "pad", "fill_null":
             given = getattr(self, option)
-            if isinstance(given, Mapping) and (unknown := given.keys() - set(names)):
+            if isinstance(given, dict) and (unknown := given.keys() - set(names)):
                 raise KeyError(f"{option}= names {unknown.pop()!r}, but {self} has only {names}")
         return [
             _Column(
                 self.ragged,
-                self.pad.get(name, 0) if isinstance(self.pad, Mapping) else self.pad,
-                self.fill_null.get(name) if isinstance(self.fill_null, Mapping) else self.fill_null,
+                self.pad.get(name, 0) if isinstance(self.pad, dict) else self.pad,
+                self.fill_null.get(name) if isinstance(self.fill_null, dict) else self.fill_null,
                 (*self.path, name),
             )
             for name in names
@@ -112,6 +115,8 @@ class _Column:
         if block.is_text():
             return Objects(Ragged(block, offsets).rows())
         if isinstance(block, Objects):
+            if len(offsets) > 2 and (typed := _alike(block.rows(), offsets)):
+                return Objects(self.of_runs(typed, offsets).rows())
             return Objects(each(self.of_rows, Ragged(block, offsets).rows()))
         if not isinstance(block, Columns):
             runs = [block.cut(start, stop) for start, stop in pairwise(offsets.tolist())]
@@ -302,6 +307,23 @@ class _Column:
             valid = np.array([value is not None for value in values])
             return spread(stacked, valid, self.checked("fill_null", stacked.dtype))
         return self.of_rows([fill if value is None else value for value in values])
+
+
+def _alike(rows: list[Any], offsets: Ints) -> Block | None:
+    """The rows of several batches as columns or a tensor, if each batch would come out the same."""
+    firsts, kind = offsets[:-1].tolist(), type(rows[0]) if rows else None
+    if kind not in (dict, *_DTYPES) or countOf(map(type, rows), kind) < len(rows):
+        return None
+    if len({*firsts, len(rows)}) < len(offsets):  # an empty batch
+        return None
+    with suppress(KeyError, OverflowError):  # its own batch will meet it again
+        if kind is not dict:
+            return Dense(torch.from_numpy(np.fromiter(rows, _DTYPES[kind], len(rows))))
+        names = list(rows[0])
+        ordered = all(list(rows[first]) == names for first in firsts)
+        if names and ordered and countOf(map(len, rows), len(names)) == len(rows):
+            return Columns({name: Objects([row[name] for row in rows]) for name in names})
+    return None
 
 
 def _is_number(value: Any) -> bool:

@@ -92,6 +92,13 @@ class Indexes:
         places: Ints = self._places[name][numbers] + items
         return self._view(name)[places]
 
+    def runs(self, name: str, numbers: Ints, rows: Ints, size: int) -> NDArray[Any]:
+        """The same for an array whose rows have `size` items, as (rows, size)."""
+        view, starts = self._view(name), self._places[name][numbers] + rows * size
+        step, width = view.itemsize, size * view.itemsize
+        windows: NDArray[Any] = np.ndarray(len(view) - size + 1, f"V{width}", view, 0, (step,))
+        return windows[starts].view(view.dtype).reshape(-1, size)
+
     def _view(self, name: str) -> NDArray[Any]:
         if not self._views:
             self._open()
