@@ -18,15 +18,15 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _LEAST <= size <= _MOST:
         return np.empty(shape, dtype)
-    memory = None
+    memory, room = None, 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
     with suppress(IndexError):
         for _ in range(len(_spare)):
-            if size <= len(spare := _spare.pop()) < 2 * size:
+            if len(spare := _spare.pop()) == room:
                 memory = spare
                 break
             _spare.appendleft(spare)
     if memory is None:
-        memory = np.empty(size, np.uint8)
+        memory = np.empty(room, np.uint8)
     # Through a memoryview, every view that NumPy makes of the array keeps `whole` alive.
     whole = np.frombuffer(memory.data[:size], dtype)
     weakref.finalize(whole, _keep, memory).atexit = False

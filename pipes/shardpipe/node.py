@@ -283,6 +283,10 @@ class Node:
         """The slice size that it wants, or 0 for the usual. The largest wish in a plan wins."""
         return 0
 
+    def weight(self, block: Block) -> int:
+        """What these outputs count for towards that size, if it is `weighed`."""
+        return block.weight()
+
     def prepare(self) -> None:
         """Get ready for a pass, or raise."""
 

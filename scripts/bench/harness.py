@@ -101,10 +101,10 @@ def _running(contender: Contender) -> Iterator[Batches]:
     gc.collect()  # some loaders stop their workers only when collected
 
 
-def _rate(batches: Batches) -> float:
+def _rate(batches: Batches, seconds: float) -> float:
     next(batches)  # imports and the start of workers are not timed
     rows, elapsed, start = 0, 0.0, time.perf_counter()
-    while elapsed < SECONDS:
+    while elapsed < seconds:
         rows += len(next(batches))
         elapsed = time.perf_counter() - start
     return rows / elapsed
@@ -118,8 +118,12 @@ def race(
     target: float,
     unit: str = "rows",
     rounds: int | None = None,
+    stretch: int = 1,
 ) -> list[Result]:
-    """Median rates. The first of `ours` has to reach `target` times the fastest peer."""
+    """Median rates. The first of `ours` has to reach `target` times the fastest peer.
+
+    A round lasts `stretch` times the usual, where a few batches made ahead would sway it.
+    """
     samples: dict[Contender, list[float]] = {contender: [] for contender in (*ours, *peers)}
     for contender in samples:
         with _running(contender) as batches:
@@ -129,7 +133,7 @@ def race(
         print(f"  round {repeat + 1} of {rounds}", file=sys.stderr, flush=True)
         for contender, rates in samples.items():
             with _running(contender) as batches:
-                rates.append(_rate(batches))
+                rates.append(_rate(batches, stretch * SECONDS))
     return judge(ours, peers, samples, target, unit)
 
 

@@ -67,7 +67,9 @@ class Slicer:
         for whole, label in jobs:
             start = 0
             while start < whole.count:
-                task = whole.cut(start, min(start + self.pace.size, whole.count))
+                # Equal slices, since a small last one would cost as much to set up.
+                slices = -(-(left := whole.count - start) // self.pace.size)
+                task = whole.cut(start, start - (-left // slices))
                 if self._outer:
                     task = Step(self._outer, task.count, [task], [None])
                 if self._forgiving:

@@ -182,7 +182,7 @@ class Step(Task):
         holed = Holed in map(type, blocks)
         block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
         if self.node.weighed:
-            weight = max(weight, block.weight())
+            weight = max(weight, self.node.weight(block))
         return Outcome(block, weight, failed or failure)
 
     def _apply(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:

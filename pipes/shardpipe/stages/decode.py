@@ -21,7 +21,7 @@ from shardpipe.nullable import Nullable
 from shardpipe.sources.memory import block_of
 
 _MOST_SHARED = 2**30  # bytes in one buffer of images
-_SLICE_BYTES = 2**25
+_SLICE_BYTES, _SLICE_ROWS = 2**25, 2**11
 _LEAST_THREADED = 48 * 48  # pixels; a smaller JPEG takes less time than passing the GIL on
 _STRUCT = {"bytes", "path"}  # a Hugging Face image
 
@@ -42,6 +42,14 @@ class Decode(RowStage):
     def slice_bytes(self) -> int:
         # The threads meet after each slice, and wait while the next is read.
         return _SLICE_BYTES if self._crew.threads > 1 else 0
+
+    def weight(self, block: Block) -> int:
+        """Stacked images count for half, as their memory is reused. Small rows need no long run."""
+        if not (most := self.slice_bytes):
+            return block.weight()
+        parts = block.columns.values() if isinstance(block, Columns) else [block]
+        stacked = sum(part.nbytes() for part in parts if isinstance(part, Dense))
+        return max(block.weight() - stacked // 2, len(block) * most // _SLICE_ROWS)
 
     def finish(self) -> None:
         self._crew.close()

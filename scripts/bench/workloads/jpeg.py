@@ -108,4 +108,5 @@ def run(folder: Path) -> list[Result]:
         check=partial(check, jpegs),
         target=1.3,
         unit="images",
+        stretch=4,
     )
