@@ -39,6 +39,32 @@ def test_python_rows_collate_as_torch(row):
         assert type(batches[0]) is type(expected[0])
 
 
+@pytest.mark.parametrize("odd", [1.5, True, {"b": 1, "a": 2}, {"a": 1.5, "b": 2}, {"c": 1}])
+def test_a_batch_of_python_rows_owes_nothing_to_its_neighbours(odd):
+    rows = [{"a": i, "b": -i} if isinstance(odd, dict) else i for i in range(400)]
+    rows[200:204] = [odd] * 4
+    batches = list(sp.from_sequence(rows).batch(4).collate())
+    expected = [default_collate(rows[i : i + 4]) for i in range(0, 400, 4)]
+    assert repr(batches) == repr(expected)  # which shows dtypes and the order of keys
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        ({"a": 2**63}, "too large"),
+        ({"a": None}, "column 'a' has a None"),
+        ({"b": 1}, "rows with"),
+        ({"a": 1, "b": 1}, "rows with"),
+    ],
+)
+def test_a_bad_python_row_costs_no_earlier_batch(odd, message):
+    rows, got = [{"a": i} for i in range(400)], []
+    rows[201] = odd
+    with pytest.raises(Exception, match=f"(?s){message}.*row 200"):
+        got.extend(batch["a"].tolist() for batch in sp.from_sequence(rows).batch(4).collate())
+    assert got == np.arange(200).reshape(-1, 4).tolist()
+
+
 def test_text_stays_in_lists():
     assert sp.from_sequence([("a", b"x"), ("b", b"y")]).batch(2).collate()[0] == [
         ["a", "b"],

@@ -80,6 +80,7 @@ def test_a_path_is_followed_as_the_system_follows_it():
         ("d", FileNotFoundError, r"d holds no \.bin file"),
         ([], ValueError, "empty"),
         ({"d"}, TypeError, "sorted"),
+        ({"d": "a.bin"}, TypeError, "a list of them, got {'d'"),
         (None, TypeError, "got None"),
         ("memory://a.bin", FileNotFoundError, r"memory://.*a\.bin"),
     ],

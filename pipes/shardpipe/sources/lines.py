@@ -106,7 +106,9 @@ class ReadText(_Lines):
 
     def parse(self, records: Records) -> Block:
         with suppress(UnicodeDecodeError):  # it will come again, with its place
-            return Columns({"text": Objects(_parsed(records, bytes.decode), made_of=records.nbytes, text=True)})
+            return Columns(
+                {"text": Objects(_parsed(records, bytes.decode), made_of=records.nbytes, text=True)}
+            )
         try:
             return Columns({"text": Objects(each(bytes.decode, records.data()))})
         except Interrupted as stop:

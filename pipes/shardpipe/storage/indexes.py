@@ -24,7 +24,7 @@ from shardpipe.block import Ints
 from shardpipe.cores import default_threads
 from shardpipe.storage import cache
 from shardpipe.storage.drafts import drafted, synced
-from shardpipe.storage.mapped import MappedFiles
+from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import File, version_of
 from shardpipe.storage.remote import REQUESTS
 
@@ -94,10 +94,9 @@ class Indexes:
 
     def runs(self, name: str, numbers: Ints, rows: Ints, size: int) -> NDArray[Any]:
         """The same for an array whose rows have `size` items, as (rows, size)."""
-        view, starts = self._view(name), self._places[name][numbers] + rows * size
-        step, width = view.itemsize, size * view.itemsize
-        windows: NDArray[Any] = np.ndarray(len(view) - size + 1, f"V{width}", view, 0, (step,))
-        return windows[starts].view(view.dtype).reshape(-1, size)
+        kind = self._view(name).dtype
+        offsets = (self._places[name][numbers] + rows * size) * kind.itemsize
+        return gather(self._views[1].data, offsets, size * kind.itemsize).view(kind)
 
     def _view(self, name: str) -> NDArray[Any]:
         if not self._views:

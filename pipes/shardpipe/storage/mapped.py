@@ -11,7 +11,7 @@ import os
 import resource
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from shardpipe.block import Ints, offsets_of
 from shardpipe.cores import join_openmp
 from shardpipe.storage.paths import File
 
+Memory: TypeAlias = mmap.mmap | bytes | memoryview
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
@@ -128,7 +129,7 @@ class MappedFiles:
         return memory
 
 
-def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.uint8]:
+def gather(memory: Memory, offsets: Ints, width: int) -> NDArray[np.uint8]:
     if width in (1, 2, 4, 8) and not np.bitwise_or.reduce(offsets) % width:  # twice as fast
         words = np.frombuffer(memory, f"u{width}", len(memory) // width)
         return words.take(offsets >> (width.bit_length() - 1)).view(np.uint8).reshape(-1, width)
@@ -138,7 +139,7 @@ def gather(memory: mmap.mmap | bytes, offsets: Ints, width: int) -> NDArray[np.u
     return windows[offsets].view(np.uint8).reshape(-1, width)
 
 
-def _can_unfold(memory: mmap.mmap | bytes, width: int) -> bool:
+def _can_unfold(memory: Memory, width: int) -> bool:
     """Whether an array can count the bytes of a window at every offset."""
     return len(memory) * width < 2**63
 

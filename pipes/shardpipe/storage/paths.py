@@ -122,7 +122,7 @@ def entries(paths: Paths) -> list[str]:
     """What the user gave, as a list of paths, patterns and URLs."""
     if isinstance(paths, set | frozenset):
         raise TypeError("a set's order differs between processes; pass sorted(paths)")
-    if not isinstance(paths, str | os.PathLike | Iterable):
+    if isinstance(paths, Mapping) or not isinstance(paths, str | os.PathLike | Iterable):
         raise TypeError(f"expected a path, a pattern or a list of them, got {paths!r}")
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
