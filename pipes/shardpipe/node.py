@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import (
     Any,
     ClassVar,
@@ -29,6 +28,7 @@ from shardpipe.block import Block, Ints, beside
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import call_site
 from shardpipe.index.hashing import Key
+from shardpipe.lazy import cached_property
 
 # So large that no stage's arithmetic makes it look finite. A size of None is unknown.
 ENDLESS = 2**1000

@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from types import ModuleType
@@ -21,6 +20,7 @@ from typing import Any
 import click
 
 from shardpipe.cli.columns import Kept
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, rebuilt
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.bind import Binding

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import field
-from functools import cached_property, partial
+from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from shardpipe.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Interrupted, Where, integer
 from shardpipe.index.hashing import extend
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Transient, Work, stage
 from shardpipe.runtime.locate import locate
 from shardpipe.typed import interleaved, rebuilt, typed

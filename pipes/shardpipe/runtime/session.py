@@ -7,7 +7,7 @@ import copy
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.chunk import in_pieces
 from shardpipe.errors import integer
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, Node, positions
 from shardpipe.runtime import parcels, saving
 from shardpipe.runtime.agreement import Agreement, rank_filters

@@ -7,7 +7,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache
 from operator import getitem
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from shardpipe.block import Block, Columns, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, add_context
+from shardpipe.lazy import cached_property
 from shardpipe.node import Blocks
 from shardpipe.sources.arrow_columns import conformed
 from shardpipe.sources.decoding import Decoder

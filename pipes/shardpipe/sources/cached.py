@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 import torch
 
 from shardpipe.block import Block, Columns, Dense, Ints, offsets_of
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import list_lengths
 from shardpipe.sources.gathering import Groups, pick

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardpipe.block import Block, Columns, Ints, Objects
 from shardpipe.errors import Interrupted, each
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Node, Size, Work, stage
 from shardpipe.sources.spans import require_columns
 from shardpipe.storage.paths import File, fingerprint, version_of

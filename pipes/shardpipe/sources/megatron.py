@@ -6,12 +6,12 @@ import posixpath
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardpipe.block import Block, Columns, Ints, Ragged, offsets_of
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, stage
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import ReadSpans, Records

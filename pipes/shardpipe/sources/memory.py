@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from shardpipe.block import Block, Columns, Dense, Objects, beside
 from shardpipe.errors import each
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, Size, Work, stage
 
 DEVICE_SLICE_BYTES = 2**26  # a slice's Python takes as long as the device does for many MB

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -19,6 +18,7 @@ from pyarrow import types
 from shardpipe import buffers
 from shardpipe.block import Block, Columns, Dense, join, offsets_of
 from shardpipe.errors import Interrupted, each
+from shardpipe.lazy import cached_property
 from shardpipe.nullable import nullable
 from shardpipe.sources.arrow_columns import (
     is_number,

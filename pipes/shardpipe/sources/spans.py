@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise, repeat
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from shardpipe.block import Block, Ints, join, offsets_of
 from shardpipe.errors import Interrupted
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.indexes import Indexes, Scanned, indexed

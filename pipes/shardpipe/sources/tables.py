@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import islice
 
 from shardpipe.block import Block, Ints, join
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Transient, Work, stage
 from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch
 from shardpipe.block import Block, Ints, Ragged, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.errors import integer
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, Work, shown, stage
 
 

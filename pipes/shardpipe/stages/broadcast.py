@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from shardpipe.block import Block
 from shardpipe.errors import add_context, function, name_of
 from shardpipe.index import Dim, broadcast_args, match_levels
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, shown, stage
 from shardpipe.stages.chains import Chain, chain_of, recorded
 from shardpipe.stages.planes import contiguous

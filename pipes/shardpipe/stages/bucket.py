@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from shardpipe.block import Block, Ints, Ragged, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Interrupted, add_context, integer
+from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Node, Size, Work, shown, stage
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.fitting import Plan, by_length

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.index.hashing import Key, extend, wrap
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Choice, Flow, Node, Pull, Size, Work, shown, stage
 from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.lanes import Lanes, blocks_of

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.block import Block, Columns, Dense, join, part_order
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.fixed import ReadNpy
 from shardpipe.sources.memory import FromArrays, block_of, indexed

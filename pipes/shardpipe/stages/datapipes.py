@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from inspect import unwrap
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.utils.data.datapipes.iter import Grouper
 
 from shardpipe.block import Block, Dense, Ints
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Choice, Node, Pull, RowStage, Size, Work, rebuilt, stage
 from shardpipe.sources.memory import Arange
 from shardpipe.stages.batch import Batch

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardpipe import media
 from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.cores import Crew
 from shardpipe.errors import Interrupted, add_context, integer
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, RowStage, Work, shown, stage
 from shardpipe.nullable import Nullable
 from shardpipe.sources.memory import block_of

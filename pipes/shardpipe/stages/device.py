@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.block import Block
 from shardpipe.cores import default_threads
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, RowStage, Work, stage
 from shardpipe.sources.memory import DEVICE_SLICE_BYTES
 from shardpipe.stages import cuda

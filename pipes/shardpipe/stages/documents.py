@@ -6,7 +6,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from shardpipe.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.errors import Interrupted, each
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Node, Pull, Work, stage
 from shardpipe.stages.columns import column
 from shardpipe.stages.combine import Concat

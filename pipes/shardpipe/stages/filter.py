@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self, final
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from shardpipe.block import Block, Ints, Objects, join
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Interrupted
+from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Work, stage
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.rows import Map

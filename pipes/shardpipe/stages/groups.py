@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 
 from shardpipe.block import Ints, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark, regroup
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, shown, stage
 from shardpipe.stages.fitting import Plan
 from shardpipe.stages.lanes import Lanes, blocks_of

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 
 from shardpipe.block import Ints, offsets_of
 from shardpipe.index.hashing import extend
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Node, Pull, stage
 from shardpipe.stages.sharding import ShardingFilter
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from shardpipe.chunk import Chunk, Mark
+from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Node, Remainder, stage
 from shardpipe.stages.order import Slice
 from shardpipe.stages.sharding import Share

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardpipe.block import Ints, join, offsets_of, part_order
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import Where, integer
 from shardpipe.index.hashing import combine, extend
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Choice, Flow, Node, Size, stage
 from shardpipe.stages.combine import Cycle
 from shardpipe.stages.cursor import Cursor

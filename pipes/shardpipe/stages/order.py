@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from shardpipe.block import Ints
 from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import integer
 from shardpipe.index import Layout
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, stage
 from shardpipe.stages.lanes import blocks_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardpipe.block import Block, Ints, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark, joined
 from shardpipe.errors import add_context, integer
 from shardpipe.index.hashing import extend
+from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Node, Size, Work, shown, stage
 from shardpipe.stages.documents import (
     Documents,

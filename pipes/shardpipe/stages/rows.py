@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.utils.data import default_collate
 from shardpipe.block import Block
 from shardpipe.errors import name_of
 from shardpipe.index.hashing import combine
+from shardpipe.lazy import cached_property
 from shardpipe.node import RowStage, Work, shown, stage
 from shardpipe.seeding import kept_generators, seed_generators
 from shardpipe.stages.columns import Selection

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from shardpipe.errors import integer
 from shardpipe.index.hashing import combine, extend
 from shardpipe.index.mixture import Mixture
+from shardpipe.lazy import cached_property
 
 # As JSON holds it: pairs of a first position and each source's weight from there on.
 Weights: TypeAlias = list[list[Any]]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import integer
+from shardpipe.lazy import cached_property
 from shardpipe.node import Node, RowStage, shown, stage
 
 Uneven: TypeAlias = Literal["drop", "pad", "allow"]

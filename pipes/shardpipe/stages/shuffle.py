@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from numbers import Real
 
@@ -18,6 +18,7 @@ from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.errors import integer
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, rebuilt, shown, stage
 from shardpipe.stages.lanes import Lanes, blocks_of, lanes_for, within_blocks
 

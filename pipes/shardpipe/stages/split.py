@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from shardpipe.block import Block, Dense
 from shardpipe.chunk import Chunk, Mark, regroup
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Flow, Node, Pull, RowStage, Size, Work, shown, stage
 from shardpipe.stages.columns import Selection
 from shardpipe.stages.lanes import split_notes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from shardpipe.chunk import Chunk, Mark
 from shardpipe.errors import add_context, integer
 from shardpipe.index.hashing import extend
 from shardpipe.index.int_tuple import idx2crd
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, Work, positions, shown, stage
 from shardpipe.pace import Pace
 from shardpipe.sources.fixed import ReadNpy, ReadTokens

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from shardpipe.block import Block, Ints, Ragged, offsets_of
 from shardpipe.chunk import Chunk, Mark, joined
 from shardpipe.errors import Interrupted, add_context, integer
 from shardpipe.index import Layout
+from shardpipe.lazy import cached_property
 from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, Work, shown, stage
 from shardpipe.pace import Pace
 from shardpipe.stages.collate import Collate
