@@ -11,8 +11,9 @@ from shardpipe.sources.spans import ReadSpans
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(monkeypatch, tmp_path):
     """The positions of each slice that a reader is asked for."""
+    monkeypatch.chdir(tmp_path)
     asked, apply = [], ReadSpans.apply
 
     def noted(self, blocks, work):

@@ -51,7 +51,8 @@ def test_a_batch_of_python_rows_owes_nothing_to_its_neighbours(odd):
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ({"a": 2**63}, "too large"),
+        ({"a": 2**63}, "column 'a' has 9223372036854775808, which is too large"),
+        ({"a": "x"}, "column 'a' has the number 200 and also 'x'"),
         ({"a": None}, "column 'a' has a None"),
         ({"b": 1}, "rows with"),
         ({"a": 1, "b": 1}, "rows with"),
@@ -63,6 +64,13 @@ def test_a_bad_python_row_costs_no_earlier_batch(odd, message):
     with pytest.raises(Exception, match=f"(?s){message}.*row 200"):
         got.extend(batch["a"].tolist() for batch in sp.from_sequence(rows).batch(4).collate())
     assert got == np.arange(200).reshape(-1, 4).tolist()
+
+
+@pytest.mark.parametrize("rows", [[2**53 + 1, 0.5], [[0.5], [1, -(2**53) - 1]]])
+def test_an_int_among_floats_is_never_rounded(rows):
+    with pytest.raises(ValueError, match="9007199254740993 would be rounded"):
+        sp.from_sequence(rows).batch(2).collate(ragged="pad")[0]
+    assert sp.from_sequence([2**60, 0.5]).batch(2).collate()[0].tolist() == [2**60, 0.5]
 
 
 def test_text_stays_in_lists():

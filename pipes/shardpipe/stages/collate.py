@@ -5,10 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, compress, pairwise
 from numbers import Number
-from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,6 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import Node, RowStage, Work, shown, stage
 from shardpipe.nullable import ListWithNulls, Nullable, unmixed, with_nulls
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
-
-_DTYPES: dict[type, type] = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 @stage
@@ -55,13 +52,18 @@ class _Column:
     pad: Any
     fill_null: Any
     path: tuple[Any, ...] = ()
+    _inner: dict[tuple[Any, ...], list[_Column]] = field(default_factory=dict, init=False)
 
     def __str__(self) -> str:
         return f"column {'.'.join(map(str, self.path))!r}" if self.path else "the batch"
 
     def inner(self, names: Iterable[Any]) -> list[_Column]:
         """The columns within this one. A dict of options is by name, as deep as the rows go."""
-        names = list(names)
+        if (known := self._inner.get(key := tuple(names))) is None:
+            known = self._inner[key] = self._within(list(key))
+        return known
+
+    def _within(self, names: list[Any]) -> list[_Column]:
         for option in "pad", "fill_null":
             given = getattr(self, option)
             if isinstance(given, dict) and (unknown := given.keys() - set(names)):
@@ -115,8 +117,6 @@ class _Column:
         if block.is_text():
             return Objects(Ragged(block, offsets).rows())
         if isinstance(block, Objects):
-            if len(offsets) > 2 and (typed := _alike(block.rows(), offsets)):
-                return Objects(self.of_runs(typed, offsets).rows())
             return Objects(each(self.of_rows, Ragged(block, offsets).rows()))
         if not isinstance(block, Columns):
             runs = [block.cut(start, stop) for start, stop in pairwise(offsets.tolist())]
@@ -192,12 +192,12 @@ class _Column:
     def of_rows(self, values: list[Any]) -> Any:
         """As `default_collate`, but refusing what it would drop, round or fail on unnamed."""
         first, types = values[0], set(map(type, values))
+        if types == {dict}:
+            return self._of_mappings(values, plain=True)
         if types == {bytes} or types == {str}:
             return values
-        if types == {int} or types == {bool}:
-            return torch.from_numpy(np.array(values, np.int64 if types == {int} else bool))
-        if types <= {int, float, bool} and float in types:
-            return torch.from_numpy(np.array(values, np.float64))
+        if types <= {int, float, bool}:
+            return self._of_numbers(values, types)
         if types == {Tensor} and not self.ragged:
             with suppress(RuntimeError):  # of shapes that differ, which are named below
                 return default_collate(values)
@@ -210,7 +210,10 @@ class _Column:
         if isinstance(first, str | bytes):
             return values
         if isinstance(first, Mapping):
-            return self._of_mappings(values, plain=types == {dict})
+            return self._of_mappings(values)
+        if _is_number(first) and not types.isdisjoint((str, bytes, list, dict)):
+            odd = next(value for value in values if not _is_number(value))
+            raise TypeError(f"{self} has the number {first!r} and also {odd!r:.60}")
         if not isinstance(first, Tensor | np.ndarray | list | tuple):
             return default_collate(values)
         if self.ragged and types == {list} and (lists := self._of_lists(values)) is not None:
@@ -231,6 +234,18 @@ class _Column:
         columns = map(list, zip(*values, strict=True))
         parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
+
+    def _of_numbers(self, values: list[Any], types: set[type]) -> Tensor:
+        dtype = np.float64 if float in types else np.int64 if int in types else np.bool_
+        if float in types and int in types:
+            odd = next((v for v in values if type(v) is int and float(v) != v), 0)
+            if odd:
+                raise ValueError(f"{self} has floats, among which {odd} would be rounded")
+        try:
+            return torch.from_numpy(np.array(values, dtype))
+        except OverflowError:
+            odd = max(values, key=abs)
+            raise OverflowError(f"{self} has {odd}, which is too large for int64") from None
 
     def _filled(self, row: ListWithNulls) -> Tensor:
         self.need_fill()
@@ -307,23 +322,6 @@ class _Column:
             valid = np.array([value is not None for value in values])
             return spread(stacked, valid, self.checked("fill_null", stacked.dtype))
         return self.of_rows([fill if value is None else value for value in values])
-
-
-def _alike(rows: list[Any], offsets: Ints) -> Block | None:
-    """The rows of several batches as columns or a tensor, if each batch would come out the same."""
-    firsts, kind = offsets[:-1].tolist(), type(rows[0]) if rows else None
-    if kind not in (dict, *_DTYPES) or countOf(map(type, rows), kind) < len(rows):
-        return None
-    if len({*firsts, len(rows)}) < len(offsets):  # an empty batch
-        return None
-    with suppress(KeyError, OverflowError):  # its own batch will meet it again
-        if kind is not dict:
-            return Dense(torch.from_numpy(np.fromiter(rows, _DTYPES[kind], len(rows))))
-        names = list(rows[0])
-        ordered = all(list(rows[first]) == names for first in firsts)
-        if names and ordered and countOf(map(len, rows), len(names)) == len(rows):
-            return Columns({name: Objects([row[name] for row in rows]) for name in names})
-    return None
 
 
 def _is_number(value: Any) -> bool:
