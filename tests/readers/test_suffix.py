@@ -50,6 +50,26 @@ def test_no_format_is_guessed(tmp_path, names, words):
         sp.read(tmp_path)
 
 
+def test_papers_in_a_folder_are_no_rows_unless_named(tmp_path):
+    for name in "a.txt", "notice-1.txt", "README.txt", "LICENSE.txt", "Thumbs.db":
+        (tmp_path / name).write_text(name)
+    assert [row["text"] for row in sp.read(tmp_path)] == ["a.txt", "notice-1.txt"]
+    assert len(sp.read([tmp_path / "a.txt", tmp_path / "README.txt"])) == 2
+    (tmp_path / "b.jpg").write_text("b.jpg")
+    assert [row["data"] for row in sp.read(tmp_path)] == [b"a.txt", b"b.jpg", b"notice-1.txt"]
+    assert len(sp.read_files(tmp_path)) == 6
+
+
+def test_a_description_beside_json_lines_is_no_row(tmp_path):
+    (tmp_path / "a.jsonl").write_text("1\n")
+    (tmp_path / "b.json").write_text("2\n3\n")
+    assert list(sp.read(tmp_path)) == [1, 2, 3]
+    (tmp_path / "meta.json").write_text('{"rows": 3}')
+    with pytest.raises(ValueError, match=r"meta\.json is one JSON value"):
+        sp.read(tmp_path)
+    assert list(sp.read([tmp_path / "a.jsonl", tmp_path / "meta.json"])) == [1, {"rows": 3}]
+
+
 def test_a_missing_path_is_named_as_given(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing'"):
         sp.read(tmp_path / "nothing")

@@ -120,6 +120,8 @@ def test_stated_types(read):
     assert (batch["b"].dtype, batch["b"].tolist()) == (torch.float32, [0, 0.5])
     with pytest.raises(ValueError, match=r"line 3, column 'b'.*0\.5"):
         list(read(text, types={"b": int}))
+    with pytest.raises(ValueError, match=r"read_csv\(types\).*float16"):
+        read(text, types={"b": "float16"})
     for options in {"types": {"d": int}}, {"types": {"a": list}}, {"names": "a"}, {"quote": ""}:
         with pytest.raises(ValueError, match=r"no column 'd'|read_csv\((types|names|quote)\)"):
             read(text, **options)

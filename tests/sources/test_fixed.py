@@ -1,5 +1,6 @@
 """Files of arrays and of tokens."""
 
+import os
 import shutil
 import struct
 import subprocess
@@ -212,3 +213,16 @@ raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_tokens_are_read_after_a_fork():
     write("t.bin", np.arange(2**19).astype("u2"))
     assert subprocess.run([sys.executable, "-c", AFTER_FORK]).returncode == 0
+
+
+def test_an_array_saved_again_is_never_read_by_its_old_header(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(4))
+    pipe = sp.read_npy(path)
+    assert list(pipe) == [0, 1, 2, 3]
+    np.save(path, np.arange(4) + 1)
+    assert list(pipe) == [1, 2, 3, 4]
+    for number, other in enumerate([np.arange(4) + 0.5, np.arange(4).reshape(2, 2)]):
+        np.save(path, other)
+        os.utime(path, (number, number))  # a clock's tick may be longer than this test
+        with pytest.raises(OSError, match=r"a\.npy has another header"):
+            list(pipe)

@@ -5,6 +5,7 @@ import decimal
 import json
 import shutil
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -163,10 +164,37 @@ def test_long_filters_are_told_apart(tmp_path):
     assert [ids(first), ids(second)] == lists
 
 
-@pytest.mark.parametrize("filters", [[("nope", "=", 1)], [("x", "=", "a")], "x > 1", []])
+@pytest.mark.parametrize(
+    "filters",
+    [[("nope", "=", 1)], [("x", "=", "a")], "x > 1", [], {"x": 1}, [[("x", "!=", None)]]],
+)
 def test_bad_filters(hive, filters):
     with pytest.raises(ValueError, match=r"cannot use filters=.*'x': 'int64'"):
         sp.read_parquet(hive, filters=filters)
+
+
+def test_filters_that_would_mislead(tmp_path):
+    path = write(tmp_path / "a.parquet", id=[1, 2**60 + 1], text=["e", "en"])
+    with pytest.raises(ValueError, match="letters of 'en'"):
+        sp.read_parquet(path, filters=[("text", "in", "en")])
+    with pytest.raises(ValueError, match=r"cannot test .*a\.parquet for \(id > 1\.5\)"):
+        sp.read_parquet(path, filters=[("id", ">", 1.5)])
+
+
+@pytest.mark.parametrize("labels", [range(100, 150), range(7, -143, -3)])
+def test_a_named_index_of_pandas_is_a_column_however_it_is_stored(tmp_path, labels):
+    frame = pd.DataFrame({"x": range(50)}, pd.RangeIndex(labels, name="id"))
+    frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=8)
+    assert pq.read_schema(path).names == ["x"]
+    rows = [{"x": x, "id": label} for x, label in enumerate(labels)]
+    assert list(sp.read_parquet(path)) == rows
+    assert sorted(sp.read_parquet(path).shuffle(), key=lambda row: row["x"]) == rows
+    assert ids(sp.read_parquet(path, columns=["id"])) == list(labels)
+    assert list(sp.read_parquet(path, filters=[("id", "=", labels[20])])) == [rows[20]]
+    pq.write_table(pq.read_table(path)[:3], tmp_path / "cut.parquet")  # with the note on 50 rows
+    frame.rename_axis(None).to_parquet(tmp_path / "unnamed.parquet")
+    for name in "cut", "unnamed":
+        assert sp.read_parquet(tmp_path / f"{name}.parquet")[1] == {"x": 1}
 
 
 def test_state_follows_moved_data_and_not_other_filters(hive, tmp_path):

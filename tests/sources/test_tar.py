@@ -145,10 +145,28 @@ def test_zeros_in_place_of_whole_members_are_noticed(tmp_path):
     path = write(tmp_path / "a.tar", *(f"{key}.txt" for key in range(12)))
     whole = path.read_bytes()
     # A lost sector, and a download that stopped in a file of its final size.
-    for rest in bytes(4096) + whole[8192:], bytes(2**23):
+    for rest in bytes(4096) + whole[8192:], bytes(len(whole) - 4096), bytes(2**23):
         path.write_bytes(whole[:4096] + rest)
         with pytest.raises(ValueError, match=r"zeros in place of a header.* at byte 4096"):
             sp.read_tar(path)
+
+
+@pytest.mark.parametrize("record", [512, 10240, 2**16, 2**20])
+def test_the_padding_of_a_last_record_is_no_damage(tmp_path, record):
+    for count in range(1, 12):
+        path = write(tmp_path / f"{count}.tar", *(f"{key}.txt" for key in range(count)))
+        bare = path.read_bytes()[: 1024 * (count + 1)]
+        path.write_bytes(bare + bytes(-len(bare) % record))
+        assert len(sp.read_tar(path)) == count
+
+
+def test_a_shard_that_gives_nothing_says_why(tmp_path):
+    assert list(sp.read_tar(write(tmp_path / "empty.tar"))) == []
+    with pytest.raises(ValueError, match=r"a\.tar has members such as 'one' but no sample"):
+        sp.read_tar(write(tmp_path / "a.tar", "one", "two"))
+    (tmp_path / "zeros.tar").write_bytes(bytes(2**20))
+    with pytest.raises(ValueError, match="zeros in place of a header"):
+        sp.read_tar(tmp_path / "zeros.tar")
 
 
 def test_a_huge_extended_header_is_refused(tmp_path):

@@ -89,3 +89,9 @@ def test_finding_nothing_is_an_error(paths, kind, message):
     make("d/README")
     with pytest.raises(kind, match=message):
         found(paths)
+
+
+def test_a_named_pipe_is_refused():
+    os.mkfifo("a.bin")
+    with pytest.raises(ValueError, match=r"a\.bin is a pipe"):
+        found("a.bin")

@@ -9,7 +9,9 @@ import shutil
 import tarfile
 import threading
 import traceback
+from pathlib import Path
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -164,6 +166,58 @@ def test_a_secret_reaches_the_server_and_nothing_else(server, cache_folder):
     shown += [path.read_bytes() for path in cache_folder.glob("*/*")]
     assert SECRET not in repr(shown)
     assert {path for _, path, _ in server.requests} == {f"/a.jsonl?token={SECRET}"}
+
+
+@pytest.mark.parametrize("query", ["token=", "name=UTF-8''a b.csv&to=a@b&sig="])
+def test_a_url_as_people_paste_it_keeps_its_secret(server, tmp_path, cache_folder, caplog, query):
+    caplog.set_level(logging.DEBUG)
+    (tmp_path / "my rows.jsonl").write_bytes(TEXT)
+    server.faulty, server.faults = ("GET",), [503]
+    pipe = sp.read(f"{server.url}/my rows.jsonl?{query}{SECRET}").with_origin()
+    with pytest.raises(FileNotFoundError, match=r"no rows\.jsonl") as error:
+        sp.read_jsonl(f"{server.url}/no rows.jsonl?{query}{SECRET}")
+    shown = [next(iter(pipe)), pipe.state_dict(), pipe.explain(), error.value, caplog.text]
+    shown += [path.read_bytes() for path in cache_folder.glob("*/*")]
+    assert "my rows.jsonl" in repr(shown) and SECRET not in repr(shown)
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda url: {"train": f"{url}?token={SECRET}"},
+        lambda url: Path(f"{url}?token={SECRET}".replace("//", f"//me:{SECRET}@")),
+        lambda url: f"{url.removeprefix('http://')}?token={SECRET}",
+        lambda url: f"{url.replace('http', 'HTTP')}?{SECRET}",
+        lambda url: f"{url.replace('http', 'htps')}?token={SECRET}",
+        lambda url: url.replace("//", f"//me:two {SECRET}@") + ".gone",
+    ],
+)
+def test_a_slip_in_a_url_shows_no_secret(server, slip):
+    with pytest.raises((OSError, TypeError, ValueError), match=r"a\.jsonl") as error:
+        sp.read_jsonl(slip(f"{server.url}/a.jsonl"))
+    assert SECRET not in str(error.value)
+
+
+@pytest.mark.parametrize("url", [f"key:a/{SECRET}@bucket/data", f"bucket/a.jsonl?token={SECRET}"])
+def test_a_slip_in_an_s3_url_shows_no_secret_and_is_not_tried_again(s3, url):
+    with pytest.raises(OSError, match="s3://bucket/") as error:
+        sp.read(f"s3://{url}", storage_options=s3)
+    assert SECRET not in str(error.value) and "tried" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://host:80/a@b.txt", "http://[::1]:80/a@b", "hf://datasets/a/b@main/?.txt"]
+)
+def test_what_is_no_secret_stays(url):
+    assert remote.redacted(url) == url
+
+
+def test_a_remote_name_that_exists_is_no_pattern():
+    for name in "b[1]", "b1":
+        with fsspec.open(f"memory://brackets/{name}.txt", "w") as file:
+            file.write(name)
+    assert list(sp.read("memory://brackets/b[1].txt")) == [{"text": "b[1]"}]
+    assert list(sp.read("memory://brackets/b[12].txt")) == [{"text": "b1"}]
 
 
 def test_rows_before_a_lost_file_are_delivered(server, tmp_path):

@@ -17,7 +17,7 @@ from shardpipe.sources.memory import by_name
 from shardpipe.sources.spans import chosen
 from shardpipe.sources.tar import ReadTar
 from shardpipe.stages.widen import Widen
-from shardpipe.storage.paths import Options, Paths, find_files
+from shardpipe.storage.paths import Options, Paths, entries, find_files
 
 
 def read_npy(
@@ -56,8 +56,8 @@ def read_jsonl(
     """
     from shardpipe.sources.lines import ReadJsonl
 
-    files = find_files(path, suffixes("read_jsonl"), storage_options)
-    return Pipe(ReadJsonl.over(files, columns).checked())
+    files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
+    return Pipe(ReadJsonl.over(files, columns).checked(given))
 
 
 def read_text(

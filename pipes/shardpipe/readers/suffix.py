@@ -12,7 +12,16 @@ from typing import Any
 from shardpipe.media import IMAGE_EXTENSIONS
 from shardpipe.pipe import Pipe
 from shardpipe.sources.megatron import partner
-from shardpipe.storage.paths import File, Options, Paths, entries, find_files, suffixed
+from shardpipe.storage.paths import (
+    File,
+    Found,
+    Options,
+    Paths,
+    entries,
+    find_files,
+    is_named,
+    suffixed,
+)
 
 _SUFFIXES = {
     "read_parquet": "parquet parq pq",
@@ -31,6 +40,7 @@ _SUFFIXES = {
 _READERS = {suffix: reader for reader, text in _SUFFIXES.items() for suffix in text.split()}
 _SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
 _PAPERS = ("readme", "license", "licence", "notice")
+_PAPER = re.compile(rf"({'|'.join(_PAPERS)})(\.(txt|text|md|rst))?|thumbs\.db|desktop\.ini", re.I)
 
 
 def suffixes(reader: str) -> tuple[str, ...]:
@@ -52,8 +62,19 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
         inspect.signature(reader).bind(paths, **options)
     except TypeError as error:
         raise TypeError(f"these files are for {name}, and {error}") from None
-    pipe: Pipe[Any] = reader(paths, **options)
+    papered = name in ("read_text", "read_files")  # the others' suffixes keep papers out
+    given = _without_papers(paths, name, options.get("storage_options")) if papered else paths
+    pipe: Pipe[Any] = reader(given, **options)
     return pipe
+
+
+def _without_papers(paths: list[str], reader: str, options: Options) -> Found:
+    """One that the user has named stays."""
+    files = find_files(paths, ("",) if reader == "read_files" else suffixes(reader), options)
+    papers = [f for f in files if _PAPER.fullmatch(posixpath.basename(f.plain_path))]
+    dropped = {file.path for file in papers if not is_named(file, paths)}
+    kept = [file for file in files if file.path not in dropped]
+    return Found(kept or files)
 
 
 def reader_of(paths: list[str], options: Options = None) -> str:

@@ -113,7 +113,8 @@ def _stated(name: str, kind: Any) -> pa.DataType:
         if isinstance(kind, pa.DataType):
             return kind
         plain = str(kind).removeprefix("torch.") if isinstance(kind, torch.dtype) else kind
-        if plain is not None and is_number(stated := pa.from_numpy_dtype(np.dtype(plain))):
+        stated = pa.null() if plain is None else pa.from_numpy_dtype(np.dtype(plain))
+        if is_number(stated) and stated != pa.float16():  # which Arrow cannot parse
             return stated
     except (TypeError, pa.ArrowException):
         pass

@@ -16,6 +16,7 @@ from pyarrow import csv
 from shardpipe.errors import integer
 from shardpipe.sources.spans import chosen
 from shardpipe.storage.paths import File
+from shardpipe.storage.streams import check_unpacked
 
 _BLOCK_BYTES = 2**22  # part of what decides the order of a shuffle
 _MOST_RECORD_BYTES = 2**26
@@ -130,7 +131,7 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
     records, quote = dialect.records(file), (dialect.quote or "").encode()
     with file.stream() as raw:
         read = partial(_read, dialect.as_utf8(raw), file)
-        data = read()
+        check_unpacked(file.path, data := read())
         start = _matched(re.compile(_SKIPPED % dialect.skip), data)
         if start == _BLOCK_BYTES:
             raise ValueError(f"skip={dialect.skip} is for title lines; pass over rows with .skip()")

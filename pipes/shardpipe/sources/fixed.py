@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.block import Block, Columns, Ints, offsets_of
+from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.sources.memory import block_of, common_length, named
 from shardpipe.storage.mapped import MappedFiles, gather
@@ -59,7 +60,10 @@ class Records:
         self._width = math.prod(self.shape) * self.dtype.itemsize
         # Row r of all is at `_bases[its file] + r * step`.
         self._bases = np.array([region.offset for region in regions]) - self.firsts[:-1] * self.step
-        self.mapped = MappedFiles(files)
+        pairs = zip(files, regions, strict=True)
+        self.mapped = MappedFiles(
+            files, [b"" if f.remote else f.read(0, r.offset) for f, r in pairs]
+        )
         self.blocks: Blocks | None = None
         self.shelf: Shelf | None = None
         if self._width and any(file.remote for file in files):

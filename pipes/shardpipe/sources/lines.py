@@ -19,7 +19,8 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File
+from shardpipe.storage.paths import File, is_named
+from shardpipe.storage.streams import check_unpacked
 
 _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search
 _SEARCHED_LINES = 100_000
@@ -30,6 +31,7 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
     """Runs of whole lines: where each run starts, its bytes, and the borders of lines in it."""
     buffer = np.empty(_CHUNK_BYTES, np.uint8)
     with file.stream() as stream:
+        check_unpacked(file.path, stream.peek())  # type: ignore[attr-defined]
         head = stream.read(3)
         if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             raise ValueError(f"{file.path} is UTF-16; save it as UTF-8")
@@ -136,8 +138,17 @@ class ReadJsonl(_Lines):
     def slice_bytes(self) -> int:
         return 2**20  # parsed rows are visited again, and should still be in the core's cache
 
-    def checked(self) -> ReadJsonl:
-        """A row may lack a column, but a name that no early row has is taken for a slip."""
+    def checked(self, given: Sequence[str]) -> ReadJsonl:
+        """`given` has the paths as the user spelled them."""
+        files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
+        if any(file.plain_path.endswith((".jsonl", ".ndjson")) for file in files):
+            for file, count in zip(files, counts, strict=True):
+                if file.path.endswith(".json") and count == 1 and not is_named(file, given):
+                    raise ValueError(
+                        f"{file.path} is one JSON value, and may describe the JSON Lines beside "
+                        'it; choose with a pattern such as "*.jsonl", or name it in a list'
+                    )
+        # A row may lack a column, but a name that no early row has is taken for a slip.
         if self.columns and self.size:
             seen: dict[str, None] = {}
             with closing(_first_lines(self.spans.files)) as lines:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import pickle
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
@@ -129,12 +130,34 @@ def _metadata(file: File) -> pq.FileMetaData:
     return found[0]
 
 
+def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
+    """A named index of evenly spaced integers, which pandas stores as its ends alone."""
+    with suppress(LookupError, TypeError, ValueError):
+        (index,) = json.loads(metadata.metadata[b"pandas"])["index_columns"]
+        name, labels = index["name"], range(index["start"], index["stop"], index["step"])
+        # Another program may have kept the note, and changed the rows.
+        if isinstance(name, str) and len(labels) == metadata.num_rows:
+            return name, labels
+    return None, range(0)
+
+
 def _batches(
     file: File, group: int, rows: int, schema: pa.Schema, partition: Partition
 ) -> Iterator[pa.RecordBatch]:
+    metadata = _metadata(file)
     stored = [name for name in schema.names if name not in partition]
-    with _opened(file, _metadata(file)) as parquet:
+    with _opened(file, metadata) as parquet:
+        index, labels = None, range(0)
+        if not {*stored} <= {path[0] for path in parquet.reader.column_paths}:
+            index, labels = _range_index(metadata)
+            stored = [name for name in stored if name != index]
+            labels = labels[sum(metadata.row_group(i).num_rows for i in range(group)) :]
         for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
+            if index is not None:
+                own, labels = labels[: len(batch)], labels[len(batch) :]
+                batch = batch.append_column(
+                    index, pa.array(np.arange(own.start, own.stop, own.step))
+                )
             for name in partition.keys() & schema.names:
                 batch = batch.append_column(name, pa.repeat(partition[name], len(batch)))
             yield conformed(batch, schema)
@@ -144,6 +167,8 @@ def _scan(file: File) -> Scanned:
     with _opened(file, None) as parquet:
         metadata, schema = parquet.metadata, parquet.schema_arrow
         leaves = [path[0] for path in parquet.reader.column_paths]
+    if (index := _range_index(metadata)[0]) is not None and index not in schema.names:
+        schema = schema.append(pa.field(index, pa.int64()))
     rows, sizes, values = [], [], []
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         rows.append(group.num_rows)
@@ -182,9 +207,10 @@ def _expression(
     path, schema = schemas[0]
     empty = common_schema(schemas[:1], None).empty_table()
     try:
+        _check_terms(filters)
         test = pq.filters_to_expression(ordered(filters))
         empty.filter(test)
-    except (pa.ArrowException, TypeError, ValueError, IndexError) as error:
+    except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
         raise ValueError(
             f"read_parquet cannot use filters={filters!r}: {str(error).splitlines()[0]}. Pass a "
             f'list such as [("year", ">=", 2020)] or a pyarrow expression; {path} has '
@@ -193,6 +219,18 @@ def _expression(
     names = schema.names
     tested = [name for name in names if not fits([other for other in names if other != name])]
     return test, common_schema(schemas, tested or names[:1])
+
+
+def _check_terms(part: Any) -> None:
+    """Refuse those that pyarrow takes, and that never mean what they say."""
+    match part:
+        case [str(), "in" | "not in", str() | bytes() as text]:
+            raise ValueError(f"that tests for the letters of {text!r}, which needs to be in a list")
+        case [str(name), "=" | "==" | "!=", None]:
+            raise ValueError(f"no row passes a test against None, so use field({name!r}).is_null()")
+        case [*terms] if terms and not isinstance(terms[0], str):
+            for term in terms:
+                _check_terms(term)
 
 
 def _count(
@@ -206,7 +244,10 @@ def _count(
         return Scanned({"rows": [count * passes for count in rows]})
     for group in np.flatnonzero(rows).tolist():
         batches = _batches(file, group, 8 * _FILTERED_ROWS, tested, partition)
-        rows[group] = sum(len(_filtered(batch, test)) for batch in batches)
+        try:
+            rows[group] = sum(len(_filtered(batch, test)) for batch in batches)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"cannot test {file.path} for {test}: {error}") from None
     return Scanned({"rows": rows})
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cached_property
 from itertools import compress, count, islice
 from typing import Any
 
 import numpy as np
 
 from shardpipe.block import Block, Columns, Ints, Objects, offsets_of, spans
+from shardpipe.lazy import cached_property
 from shardpipe.node import stage
 from shardpipe.sources import tar_headers
 from shardpipe.sources.spans import ReadSpans, Records, require_columns
@@ -64,6 +64,7 @@ class ReadTar(ReadSpans):
         whole = len(codes) == len(keys) * len(fields)
         info = {
             "fields": list(map(_text, fields)),
+            "first": _text(names[0]) if names else None,
             "alike": whole and np.array_equal(codes, np.tile(range(len(fields)), len(keys))),
             "key_size": int(sizes[0]) if len(sizes) and (sizes == sizes[0]).all() else 0,
         }
@@ -74,6 +75,13 @@ class ReadTar(ReadSpans):
         return 2**22  # finding the members costs the same for few samples as for many
 
     def __post_init__(self) -> None:
+        if not self.spans.firsts[-1]:
+            for file, info in zip(self.spans.files, self.spans.index.info, strict=True):
+                if info["first"] is not None:
+                    raise ValueError(
+                        f"{file.path} has members such as {info['first']!r} but no sample; a "
+                        "member needs an extension, as in 1.jpg, and must not be hidden"
+                    )
         if self.columns and self.spans.firsts[-1]:
             require_columns(self.columns, ["__key__", *self._fields[0]], "the data")
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardpipe.storage.mapped import map_file
 from shardpipe.storage.paths import File
+from shardpipe.storage.streams import check_unpacked
 
 _BLOCK = 512
 _RECORD = 20 * _BLOCK  # most writers pad an archive to a multiple of it
@@ -71,15 +72,20 @@ def members(
                 at = stop + -stop % _BLOCK
                 continue
 
+            if not at:
+                check_unpacked(file.path, header)
             if header == _END:
                 first = at
                 while header == _END and at - first <= _MOST_PADDING:
                     at += _BLOCK
                     header = read(slice(at, start := at + _BLOCK))
                 # Archives joined by `cat` go on after their end marks. Other zeros are a hole.
-                last, zeros = not header.strip(b"\0"), at - first
-                joint = zeros == 2 * _BLOCK or (zeros > _BLOCK and (at - archive) % _RECORD == 0)
-                if extended or zeros > _MOST_PADDING or not (last or joint):
+                last, zeros, length = not header.strip(b"\0"), at - first, at - archive
+                joint = zeros == 2 * _BLOCK or (zeros > _BLOCK and length % _RECORD == 0)
+                # The last record may be longer than usual by `tar -b`, as a power of two.
+                record = max(_RECORD, (length & -length) * (first > archive))
+                padding = zeros <= _BLOCK + record if last else joint
+                if extended or zeros > _MOST_PADDING or not padding:
                     raise damaged(first, "has zeros in place of a header, and so is damaged")
                 if last:
                     break

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
 import csv
 import fnmatch
 import gzip
 import io
 import json
-import lzma
 import os
 import re
 import tarfile
@@ -22,13 +20,14 @@ from typing import Any, NoReturn
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from shardpipe.errors import add_context
+from shardpipe.storage.streams import Joined
 
 Opened = tuple[str, Any]
 
 _OPENERS: dict[str, Callable[[Any], Any]] = {
     "gzip": gzip.open,
-    "lzma": lzma.open,
-    "bz2": bz2.open,
+    "lzma": lambda file: io.BufferedReader(Joined(file, "lzma")),
+    "bz2": lambda file: io.BufferedReader(Joined(file, "bz2")),
     "tar": lambda file: file,  # load_from_tar and load_from_zip open these
     "zip": lambda file: file,
 }

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,13 +22,14 @@ from numpy.typing import NDArray
 
 from shardpipe.block import Ints
 from shardpipe.cores import default_threads
+from shardpipe.lazy import cached_property
 from shardpipe.storage import cache
 from shardpipe.storage.drafts import drafted, synced
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import File, version_of
 from shardpipe.storage.remote import REQUESTS
 
-_FORMAT = 2
+_FORMAT = 3
 _SEALED_BYTES = 2**16
 _QUIET_SECONDS = 2
 _SHOWN_BYTES = 2**23

@@ -38,8 +38,9 @@ _mmap.restype = ctypes.c_void_p
 class MappedFiles:
     """Maps on first use, holds no descriptor, and pickles as the list of files."""
 
-    def __init__(self, files: Sequence[File]) -> None:
-        self.files = files
+    def __init__(self, files: Sequence[File], heads: Sequence[bytes] = ()) -> None:
+        """`heads` has what each file must still start with, if it is replaced."""
+        self.files, self._heads = files, heads
         # At such a border the system can map a file's cached pages many at a time.
         pages = np.array([-(-file.size // _HUGE_PAGE) for file in files])
         self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
@@ -49,7 +50,7 @@ class MappedFiles:
         self._disk_reads = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedFiles, (self.files,)
+        return MappedFiles, (self.files, self._heads)
 
     def refresh(self) -> None:
         """Notice files that were replaced. One of another size is an error."""
@@ -126,6 +127,12 @@ class MappedFiles:
                 # Mapping the slack as well leaves no gap, which would count as another mapping.
                 with open(file.path, "rb", buffering=0) as handle:
                     _place(handle, memory, start, stop)
+        for file, start, head in zip(self.files, self.starts.tolist(), self._heads, strict=False):
+            if memory[start : start + len(head)] != head:
+                raise OSError(
+                    f"{file.path} has another header than when the pipe was built; "
+                    "build the pipe again"
+                )
         return memory
 
 

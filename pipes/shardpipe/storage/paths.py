@@ -7,6 +7,7 @@ import hashlib
 import io
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -103,12 +104,17 @@ class File:
             raise OSError(f"{self.path} has changed since the pipe was built; build the pipe again")
 
 
+class Found(tuple[File, ...]):
+    """Files that a reader takes in place of paths, as they are."""
+
+
 def _file(path: str, size: int, version: str, store: Store | None = None, at: str = "") -> File:
     return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), store, at)
 
 
 def _local(path: str) -> File:
-    status = os.stat(path)
+    if stat.S_ISFIFO((status := os.stat(path)).st_mode):
+        raise ValueError(f"{path} is a pipe, which has no offsets; save it, or use from_iterable")
     return _file(path, status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}")
 
 
@@ -123,11 +129,18 @@ def entries(paths: Paths) -> list[str]:
     if isinstance(paths, set | frozenset):
         raise TypeError("a set's order differs between processes; pass sorted(paths)")
     if isinstance(paths, Mapping) or not isinstance(paths, str | os.PathLike | Iterable):
-        raise TypeError(f"expected a path, a pattern or a list of them, got {paths!r}")
+        got = redacted(repr(paths))
+        raise TypeError(f"expected a path, a pattern or a list of them, got {got}")
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
         raise ValueError("the list of files is empty")
     return [os.fspath(entry).removeprefix("file://") for entry in given]
+
+
+def is_named(file: File, given: Sequence[str]) -> bool:
+    """Whether an entry spells its name, or else only a folder or a pattern led to it."""
+    name = os.path.basename(file.path)
+    return any(os.path.basename(entry.partition("?")[0]) == name for entry in given)
 
 
 def suffixed(entry: str, suffix: str) -> str:
@@ -149,6 +162,8 @@ def find_files(
 
     A folder gives its files with these suffixes, compressed or not; `("",)` takes all.
     """
+    if isinstance(paths, Found):
+        return tuple(paths)
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
     given = entries(paths)
@@ -190,7 +205,8 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
             if all(part in spelled or _is_data(part) for part in path.split("/"))
         }
 
-    if glob.has_magic(name):
+    literal = "[" in name and store.call(url, lambda system: system.exists(name))
+    if glob.has_magic(name) and not literal:
         store.system().invalidate_cache()
         matches = visible(store.call(url, lambda system: system.glob(name, detail=True)))
     else:
@@ -200,8 +216,12 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
         inside = visible(store.call(url, partial(_find, folder)))
         found |= {path: inside[path] for path in _wanted(inside, suffixes)}
     if not found:
-        raise FileNotFoundError(f"no {' or '.join(suffixes)} file matches {redacted(url)}")
+        raise FileNotFoundError(f"no {_named(suffixes)} matches {redacted(url)}")
     return [_remote(store, path, info) for path, info in found.items()]
+
+
+def _named(suffixes: tuple[str, ...]) -> str:
+    return f"{' or '.join(suffixes)} file".lstrip()
 
 
 def _find(folder: str, system: Any) -> dict[str, Any]:
@@ -233,9 +253,9 @@ def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[s
         matches = _matches(*_existing_part(path))
         files = [file for match in matches for file in _files_in(match, suffixes)]
         if not files and matches:
-            raise FileNotFoundError(f"{path} holds no {' or '.join(suffixes)} file")
+            raise FileNotFoundError(f"{path} holds no {_named(suffixes)}")
         if not files:
-            raise FileNotFoundError(f"no file matches {path!r} (from {os.getcwd()})")
+            raise FileNotFoundError(f"no file matches {redacted(path)!r} (from {os.getcwd()})")
         if files != [path]:
             unnamed += files
         found += files

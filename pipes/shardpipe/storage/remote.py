@@ -19,6 +19,9 @@ WAITS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
 
 _STAMPS = "ETag etag generation blob_id md5Hash Last-Modified LastModified mtime created"
 _LASTING = FileNotFoundError, PermissionError, ImportError, ValueError, TypeError, RuntimeError
+# People paste URLs with spaces, and passwords with slashes. A `Path` leaves one slash of two.
+_USER = re.compile(r"(://?)(?:[^/?\n]*|[^/?:@\[\n]*:(?!\d*[/?\s])[^?\n]*(?:\?[^/=\n]*)?)@")
+_QUERY = re.compile(r"(?i)(https?:/[^?\n]*)\?.*|\?[^/=\n]*=.*")
 _log = logging.getLogger("shardpipe")
 
 # A parent's entries stay in a forked child, where closing them would wait for a dead thread.
@@ -26,9 +29,8 @@ _systems: dict[tuple[int, str], Any] = {}
 
 
 def redacted(text: str) -> str:
-    """`text` without the users, passwords and queries of its URLs."""
-    text = re.sub(r"://[^/\s]*@", "://", text)
-    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", text)
+    """`text` without the users and passwords of its URLs. A query takes the rest of its line."""
+    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
 
 
 def _redact(record: logging.LogRecord) -> bool:
@@ -66,7 +68,9 @@ class Store:
         return _systems[key]
 
     def shown(self, name: str) -> str:
-        return redacted(name if self.web else self.system().unstrip_protocol(name))
+        if self.web:
+            return redacted(name)
+        return _USER.sub(r"\1", self.system().unstrip_protocol(name))  # a key may hold a ?
 
     def info(self, name: str) -> dict[str, Any]:
         def fresh(system: Any) -> dict[str, Any]:
@@ -127,7 +131,8 @@ def _judge(error: BaseException) -> tuple[type[Exception], bool, str]:
         kinds = {404: FileNotFoundError, 401: PermissionError, 403: PermissionError}
         return kinds.get(status, OSError), status in (408, 429) or status >= 500, cause
     kind = next((kind for kind in _LASTING if isinstance(error, kind)), OSError)
-    return kind, kind is OSError and "Credentials" not in type(error).__name__, cause
+    refused = re.search("Credentials|Validation", type(error).__name__)  # before any request
+    return kind, kind is OSError and not refused, cause
 
 
 def _status(error: BaseException) -> int | None:

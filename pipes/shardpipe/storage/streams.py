@@ -23,6 +23,17 @@ COMPRESSIONS = {
 FREE_BYTES = 2**28
 MOST_GROWTH = 500
 
+_PIECE = 2**16  # bytes
+_MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
+_MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
+
+
+def check_unpacked(path: str, head: bytes) -> None:
+    """Raise if contents that start so are compressed, which their name does not say."""
+    for magic, suffix in _MAGICS.items():
+        if head.startswith(magic):
+            raise ValueError(f"{path} holds compressed data; give its name the suffix {suffix}")
+
 
 def codec(compression: str) -> ModuleType:
     return import_module(_ZSTD if compression == "zstd" else compression)
@@ -85,23 +96,65 @@ class Ranges(_Readable):
         return len(data)
 
 
-class Decompressed(_Over):
+class _Unpacking(_Over):
+    """Seeks by reading."""
+
+    _at = 0
+
+    def _rewind(self) -> None:
+        raise io.UnsupportedOperation("a compressed file only reads forward")
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        while whence == io.SEEK_END and self.read(_PIECE):
+            pass
+        if (target := offset + self._at * bool(whence)) < self._at:
+            self._rewind()
+        while self._at < target and self.read(min(target - self._at, _PIECE)):
+            pass
+        return self._at
+
+
+class Joined(_Unpacking):
+    """bz2 or xz streams, end to end. Python's own readers stop silently at a damaged later one."""
+
+    def __init__(self, raw: Any, compression: str) -> None:
+        name = {"bz2": "BZ2Decompressor", "lzma": "LZMADecompressor"}[compression]
+        self._raw, self._start = raw, getattr(codec(compression), name)
+        self._stream = self._start()
+
+    def _rewind(self) -> None:
+        self._raw.seek(0)
+        self._stream, self._at = self._start(), 0
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while len(buffer) and not data:
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # zeros may pad a stream
+                    if not (packed := self._raw.read(_PIECE)):
+                        return 0
+                self._stream = self._start()
+            elif not self._stream.needs_input:
+                packed = b""
+            elif not (packed := self._raw.read(_PIECE)):
+                raise EOFError("it ends inside a compressed stream")
+            data = self._stream.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+class Decompressed(_Unpacking):
     """The contents of a compressed file. It seeks forward only."""
 
     def __init__(self, raw: BinaryIO, compression: str, path: str) -> None:
-        self._raw, self._path, self._compression, self._at = raw, path, compression, 0
+        self._raw, self._path, self._compression = raw, path, compression
         module, options = codec(compression), {}
         if compression == "zstd":  # files made with --long need the largest window
             options["options"] = {module.DecompressionParameter.window_log_max: 31}
-        self._stream = module.open(raw, "rb", **options)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        target = offset + self._at * whence
-        if whence > 1 or target < self._at:
-            raise io.UnsupportedOperation(f"{self._path} is compressed, and only reads forward")
-        while self._at < target and self.read(min(target - self._at, 2**20)):
-            pass
-        return self._at
+        joined = compression in ("bz2", "lzma")
+        self._stream = Joined(raw, compression) if joined else module.open(raw, "rb", **options)
 
     def readinto(self, buffer: Any) -> int:
         try:
