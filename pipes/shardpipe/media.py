@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -117,6 +118,8 @@ def _with_pillow(data: bytes, mode: str | None) -> NDArray[Any]:
             stored = data[12 : 12 + length].decode()
             image = Image.frombytes(stored, (width, height), data[12 + length :])
         else:
+            if data.startswith(b"\x89PNG"):
+                _check_chunks(data)
             image = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
         return np.atleast_3d(np.array(_converted(image, mode)))
     except UnidentifiedImageError:
@@ -125,6 +128,18 @@ def _with_pillow(data: bytes, mode: str | None) -> NDArray[Any]:
         raise ValueError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS to read it") from None
     except (OSError, SyntaxError, struct.error) as error:
         raise ValueError(f"the image is truncated or damaged: {error}") from None
+
+
+def _check_chunks(png: bytes) -> None:
+    """Pillow passes over the checksums of the pixels, and would decode zeros in their place."""
+    at, view = 8, memoryview(png)
+    while (chunk := struct.unpack_from(">I4s", png, at))[1] != b"IEND":
+        start, at = at + 4, at + 12 + chunk[0]
+        if (
+            chunk[1] in (b"IDAT", bytes(4))
+            and zlib.crc32(view[start : at - 4]).to_bytes(4) != png[at - 4 : at]
+        ):
+            raise SyntaxError(f"the chunk at byte {start - 4} fails its checksum")
 
 
 def _converted(image: Image.Image, mode: str | None) -> Image.Image:

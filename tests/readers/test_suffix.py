@@ -54,7 +54,8 @@ def test_papers_in_a_folder_are_no_rows_unless_named(tmp_path):
     for name in "a.txt", "notice-1.txt", "README.txt", "LICENSE.txt", "Thumbs.db":
         (tmp_path / name).write_text(name)
     assert [row["text"] for row in sp.read(tmp_path)] == ["a.txt", "notice-1.txt"]
-    assert len(sp.read([tmp_path / "a.txt", tmp_path / "README.txt"])) == 2
+    for spelled in [tmp_path / "a.txt", tmp_path / "README.txt"], tmp_path / "{a,README}.txt":
+        assert len(sp.read(spelled)) == 2
     (tmp_path / "b.jpg").write_text("b.jpg")
     assert [row["data"] for row in sp.read(tmp_path)] == [b"a.txt", b"b.jpg", b"notice-1.txt"]
     assert len(sp.read_files(tmp_path)) == 6
@@ -93,3 +94,29 @@ def test_options_reach_the_reader(tmp_path):
 def test_bad_paths(paths):
     with pytest.raises((TypeError, ValueError), match=r"sorted|empty|expected a path"):
         sp.read(paths)
+
+
+@pytest.mark.parametrize("name", ["a-{:05}-of-00004-f{}.jsonl", "a.tfrecord-{:05}-of-00004"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_folder_that_lacks_a_shard_is_refused(tmp_path, name, first):
+    touch(tmp_path, " ".join(name.format(n, n) for n in range(first, first + 4)))
+    assert list(sp.read(tmp_path)) == []
+    (tmp_path / name.format(2, 2)).unlink()
+    with pytest.raises(FileNotFoundError, match=r"-00002-of-00004 is missing.* 3 of those 4"):
+        sp.read(tmp_path)
+    for way in tmp_path / "a*", tmp_path / name.format(1, 1):
+        assert list(sp.read(way)) == []
+
+
+def test_a_tfrecord_beside_its_compressed_copy_is_refused(tmp_path):
+    touch(tmp_path, "a.tfrecord a.tfrecord.gz")
+    with pytest.raises(ValueError, match="may hold the same rows"):
+        sp.read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["bin", "npy", "txt", "jsonl", "csv", "parquet", "tfrecord"])
+def test_a_pointer_of_git_lfs_is_named_as_such(tmp_path, suffix):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+    (tmp_path / f"a.{suffix}").write_text(pointer)
+    with pytest.raises(ValueError, match=f"a.{suffix} is a Git LFS pointer"):
+        sp.read(tmp_path, **{"length": 4} if suffix == "bin" else {})

@@ -123,7 +123,7 @@ def test_save_to_disk(tmp_path):
     with pytest.raises(ValueError, match=r"splits \['train', 'test'\]"):
         sp.read_arrow(tmp_path)
     first.unlink()
-    with pytest.raises(FileNotFoundError, match=first.name):
+    with pytest.raises(FileNotFoundError, match=first.stem):
         sp.read_arrow(tmp_path / "train")
 
 

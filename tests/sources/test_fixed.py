@@ -226,3 +226,9 @@ def test_an_array_saved_again_is_never_read_by_its_old_header(tmp_path):
         os.utime(path, (number, number))  # a clock's tick may be longer than this test
         with pytest.raises(OSError, match=r"a\.npy has another header"):
             list(pipe)
+
+
+def test_a_web_page_is_no_tokens(tmp_path):
+    (tmp_path / "a.bin").write_text("<!DOCTYPE html><title>Sign in</title>.")
+    with pytest.raises(ValueError, match=r"a\.bin is a web page"):
+        sp.read_tokens(tmp_path / "a.bin", 4)

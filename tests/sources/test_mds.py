@@ -182,3 +182,12 @@ def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
     index.write_text(index.read_text().replace("shard.0", "../shard.0"))
     with pytest.raises(ValueError, match="outside"):
         sp.read_mds(index)
+
+
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_shards_without_their_index_are_not_passed_over(tmp_path, pattern):
+    for i in range(2):
+        write(tmp_path / f"{i}", [samples(i)])
+    (tmp_path / "1/index.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"1/shard\.00000\.mds has no index\.json"):
+        sp.read_mds(tmp_path / pattern)

@@ -95,3 +95,18 @@ def test_a_damaged_index_is_refused(tmp_path, at, words):
 def test_an_index_that_would_lose_or_change_tokens_is_refused(tmp_path, options):
     with pytest.raises(ValueError, match=r"a\.idx .*(damaged|integer tokens)"):
         sp.read_megatron(write(tmp_path / "a", **options))
+
+
+def test_a_pattern_notices_a_pair_that_has_lost_its_tokens(tmp_path):
+    for name in "ab":
+        write(tmp_path / name)
+    (tmp_path / "b.bin").unlink()
+    with pytest.raises(FileNotFoundError, match=r"b\.bin"):
+        sp.read_megatron(tmp_path / "*")
+
+
+def test_read_tokens_takes_no_other_width_than_the_index_states(tmp_path):
+    write(tmp_path / "a", [[[70_000, 70_001]]], "<i4")
+    with pytest.raises(ValueError, match='pass dtype="int32"'):
+        sp.read_tokens(tmp_path / "a.bin", 2)
+    assert tokens(sp.read_tokens(tmp_path / "a.bin", 2, "int32")) == [[70_000, 70_001]]

@@ -195,6 +195,10 @@ def test_a_named_index_of_pandas_is_a_column_however_it_is_stored(tmp_path, labe
     frame.rename_axis(None).to_parquet(tmp_path / "unnamed.parquet")
     for name in "cut", "unnamed":
         assert sp.read_parquet(tmp_path / f"{name}.parquet")[1] == {"x": 1}
+    assert sp.read_parquet(tmp_path)[1] == {"x": 1}  # the others lack it
+    (tmp_path / "hive/id=7").mkdir(parents=True)
+    shutil.copy(path, tmp_path / "hive/id=7")
+    assert ids(sp.read_parquet(tmp_path / "hive")) == [7] * 50
 
 
 def test_state_follows_moved_data_and_not_other_filters(hive, tmp_path):

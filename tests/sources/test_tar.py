@@ -142,7 +142,7 @@ def test_a_long_name_must_start_as_the_header_has_it(tmp_path):
 
 
 def test_zeros_in_place_of_whole_members_are_noticed(tmp_path):
-    path = write(tmp_path / "a.tar", *(f"{key}.txt" for key in range(12)))
+    path = write(tmp_path / "a.tar", *(f"{key}.txt" for key in range(32)))
     whole = path.read_bytes()
     # A lost sector, and a download that stopped in a file of its final size.
     for rest in bytes(4096) + whole[8192:], bytes(len(whole) - 4096), bytes(2**23):
@@ -157,6 +157,8 @@ def test_the_padding_of_a_last_record_is_no_damage(tmp_path, record):
         path = write(tmp_path / f"{count}.tar", *(f"{key}.txt" for key in range(count)))
         bare = path.read_bytes()[: 1024 * (count + 1)]
         path.write_bytes(bare + bytes(-len(bare) % record))
+        assert len(sp.read_tar(path)) == count
+        path.write_bytes(bare + bytes(-len(bare) % 10240 + 10240))  # as `tar -A` can leave it
         assert len(sp.read_tar(path)) == count
 
 

@@ -66,11 +66,24 @@ def test_a_bad_python_row_costs_no_earlier_batch(odd, message):
     assert got == np.arange(200).reshape(-1, 4).tolist()
 
 
-@pytest.mark.parametrize("rows", [[2**53 + 1, 0.5], [[0.5], [1, -(2**53) - 1]]])
+@pytest.mark.parametrize(
+    "rows", [[2**53 + 1, 0.5], [[0.5], [1, -(2**53) - 1]], [1.0, np.int64(2**53 + 1)]]
+)
 def test_an_int_among_floats_is_never_rounded(rows):
     with pytest.raises(ValueError, match="9007199254740993 would be rounded"):
         sp.from_sequence(rows).batch(2).collate(ragged="pad")[0]
     assert sp.from_sequence([2**60, 0.5]).batch(2).collate()[0].tolist() == [2**60, 0.5]
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+@pytest.mark.parametrize("ragged", [None, "pad"])
+def test_rows_of_two_dtypes_are_never_rounded(make, ragged):
+    def batch(number):
+        return sp.from_sequence([make([number]), make([0.5])]).batch(2).collate(ragged=ragged)[0]
+
+    assert batch(3).tolist() == [[3], [0.5]]
+    with pytest.raises(ValueError, match="int64, which would be rounded"):
+        batch(2**53 + 1)
 
 
 def test_text_stays_in_lists():

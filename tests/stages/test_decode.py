@@ -257,3 +257,12 @@ def test_ranks_and_workers_share_the_cores(monkeypatch):
 def test_bad_options_fail_at_once(options):
     with pytest.raises((TypeError, ValueError), match=r"decode\("):
         sp.arange(1).decode(**options)
+
+
+def test_zeros_in_place_of_a_part_of_a_png_are_noticed():
+    data = encoded(picture(size=(200, 200)), "PNG")
+    assert_close(decode(data + b"trailer"), pillow(data))
+    for at in [*range(100, len(data) - 300, 997), len(data) - 12]:
+        for spoilt in data[:at].ljust(len(data), b"\0"), data[:at] + bytes(8) + data[at + 8 :]:
+            with pytest.raises(ValueError, match="truncated or damaged"):
+                decode(spoilt)

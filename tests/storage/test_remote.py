@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from reference import assert_resumes
 from shardpipe.sources import fixed, spans
-from shardpipe.storage import cache, remote
+from shardpipe.storage import cache, remote, shelf
 from shardpipe.storage.paths import find_files
 from webserver import serving
 
@@ -205,8 +205,19 @@ def test_a_slip_in_an_s3_url_shows_no_secret_and_is_not_tried_again(s3, url):
     assert SECRET not in str(error.value) and "tried" not in str(error.value)
 
 
+@pytest.mark.parametrize("user", ["me", "me@x.org"])
+@pytest.mark.parametrize("password", ["12?{}", "?{}", "{}?a=b", "a/{}", "{}@a", "a {}:b"])
+def test_a_password_goes_whatever_it_holds(user, password):
+    url = f"http://{user}:{password.format(SECRET)}@host/a.txt?x=a@b&y={SECRET}"
+    assert SECRET not in remote.redacted(url) and remote.redacted(url).endswith("host/a.txt")
+
+
 @pytest.mark.parametrize(
-    "url", ["http://host:80/a@b.txt", "http://[::1]:80/a@b", "hf://datasets/a/b@main/?.txt"]
+    "url",
+    [
+        *("http://host:80/a@b.txt", "http://[::1]:80/a@b", "hf://datasets/a/b@main/?.txt"),
+        *("s3://b/run:/a@1.txt", "zip://a.txt::s3://b/x@y.zip", "part-?-lang=en.txt"),
+    ],
 )
 def test_what_is_no_secret_stays(url):
     assert remote.redacted(url) == url
@@ -320,3 +331,17 @@ def test_arrays_that_cannot_be_read_in_ranges(server, tmp_path, array, cut, mess
     (tmp_path / "a.npy").write_bytes(saved.getvalue()[: -cut or None])
     with pytest.raises(ValueError, match=message):
         sp.read_npy(f"{server.url}/a.npy")
+
+
+def test_a_file_replaced_during_a_pass_gives_no_new_row(
+    server, tmp_path, small_blocks, monkeypatch
+):
+    monkeypatch.setattr(shelf, "_AHEAD_BYTES", 1)
+    rows, got = iter(sp.read_jsonl(f"{server.url}/a.jsonl")), []
+    got.append(next(rows))
+    (tmp_path / "new").write_bytes(TEXT.replace(b"id", b"no"))
+    os.utime(tmp_path / "new", (1, 1))
+    os.replace(tmp_path / "new", tmp_path / "a.jsonl")
+    with pytest.raises(OSError, match=r"a\.jsonl has changed"):
+        got.extend(rows)
+    assert got == ROWS[: len(got)]

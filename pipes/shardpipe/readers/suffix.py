@@ -7,6 +7,7 @@ import posixpath
 import re
 from contextlib import suppress
 from importlib import import_module
+from itertools import compress
 from typing import Any
 
 from shardpipe.media import IMAGE_EXTENSIONS
@@ -19,7 +20,7 @@ from shardpipe.storage.paths import (
     Paths,
     entries,
     find_files,
-    is_named,
+    named,
     suffixed,
 )
 
@@ -71,9 +72,9 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
 def _without_papers(paths: list[str], reader: str, options: Options) -> Found:
     """One that the user has named stays."""
     files = find_files(paths, ("",) if reader == "read_files" else suffixes(reader), options)
-    papers = [f for f in files if _PAPER.fullmatch(posixpath.basename(f.plain_path))]
-    dropped = {file.path for file in papers if not is_named(file, paths)}
-    kept = [file for file in files if file.path not in dropped]
+    spelled = named(paths)
+    names = (posixpath.basename(file.path) for file in files)
+    kept = list(compress(files, (n in spelled or not _PAPER.fullmatch(n) for n in names)))
     return Found(kept or files)
 
 

@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
+from shardpipe.sources.megatron import stated_dtype
 from shardpipe.sources.memory import block_of, common_length, named
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import File, Options, Paths, find_files, fingerprint, version_of
@@ -316,6 +317,13 @@ def _token_region(file: File, bare: np.dtype[Any]) -> Region:
         raise ValueError(
             f"{file.path} has an llm.c header for {count} tokens, but "
             f"{file.size - _LLMC_HEADER} bytes follow it; the file is cut short or damaged"
+        )
+    if head.lower().startswith((b"<!doctype ", b"<html")):
+        raise ValueError(f"{file.path} is a web page, not tokens; does its server want a login?")
+    stated = None if file.remote else stated_dtype(file)
+    if stated is not None and stated.itemsize != bare.itemsize:
+        raise ValueError(
+            f'{file.path} holds {stated} by its .idx, not {bare}; pass dtype="{stated}"'
         )
     if file.size % bare.itemsize:
         raise ValueError(

@@ -19,7 +19,7 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File, is_named
+from shardpipe.storage.paths import File, named
 from shardpipe.storage.streams import check_unpacked
 
 _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search
@@ -141,9 +141,10 @@ class ReadJsonl(_Lines):
     def checked(self, given: Sequence[str]) -> ReadJsonl:
         """`given` has the paths as the user spelled them."""
         files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
-        if any(file.plain_path.endswith((".jsonl", ".ndjson")) for file in files):
+        wanted = any(name.endswith(".json") for name in named(given))
+        if not wanted and any(file.plain_path.endswith((".jsonl", ".ndjson")) for file in files):
             for file, count in zip(files, counts, strict=True):
-                if file.path.endswith(".json") and count == 1 and not is_named(file, given):
+                if file.path.endswith(".json") and count == 1:
                     raise ValueError(
                         f"{file.path} is one JSON value, and may describe the JSON Lines beside "
                         'it; choose with a pattern such as "*.jsonl", or name it in a list'

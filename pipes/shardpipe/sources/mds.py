@@ -238,10 +238,17 @@ def _shards(index: File) -> list[Shard]:
 def _indexes(entry: str, options: Options) -> list[File]:
     """A folder's own index, which covers any below it; or else the topmost of those."""
     try:
-        return list(find_files(suffixed(entry.rstrip("/"), f"/{_INDEX}"), (_INDEX,), options))
+        files = find_files(suffixed(entry.rstrip("/"), f"/{_INDEX}"), (_INDEX,), options)
+        if len(files) == 1 and "*" not in entry:
+            return list(files)
     except (FileNotFoundError, NotADirectoryError):
         files = find_files(entry, (f"/{_INDEX}",), options)
     folders = {PurePosixPath(file.path).parent for file in files}
+    for file in () if entry.startswith("http") else find_files(entry, ("",), options):
+        if ".mds" in (path := PurePosixPath(file.path)).suffixes and folders.isdisjoint(
+            path.parents
+        ):
+            raise FileNotFoundError(f"{file.path} has no {_INDEX}; did its writer finish?")
     return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import posixpath
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -115,6 +117,15 @@ def _read_index(file: File) -> tuple[str, Ints, Ints, Ints]:
     return _DTYPES[code], lengths, rest[:sequences], rest[sequences:]
 
 
+def stated_dtype(tokens: File) -> np.dtype[Any] | None:
+    """That of the index beside this file, if it has one."""
+    with suppress(FileNotFoundError, struct.error):
+        magic, _, code, *_ = _HEADER.unpack(partner(tokens, ".idx").read(0, _HEADER.size))
+        if magic == _MAGIC and code in _DTYPES:
+            return np.dtype(_DTYPES[code])
+    return None
+
+
 def partner(file: File, suffix: str) -> File:
     """The other file of a pair."""
     return file.sibling(posixpath.splitext(posixpath.basename(file.path))[0] + suffix)
@@ -125,11 +136,12 @@ def megatron_files(paths: Paths, options: Options) -> list[File]:
     found: list[File] = []
     for entry in entries(paths):
         try:
-            found += find_files(suffixed(entry, ".bin"), (".bin",), options)
+            files = find_files(suffixed(entry, ".bin"), (".bin",), options)
+            if glob.has_magic(entry):  # which would pass over a pair that has lost its .bin
+                files += find_files(suffixed(entry, ".idx"), (".idx",), options)
         except FileNotFoundError:
             files = find_files(entry, (".bin", ".idx"), options)
-            stems = {posixpath.splitext(file.path)[0]: file for file in files}
-            found += stems.values()
+        found += {posixpath.splitext(file.path)[0]: file for file in files}.values()
     return for_each(_tokens_of, found)
 
 

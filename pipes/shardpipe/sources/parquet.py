@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
@@ -46,10 +46,15 @@ class Parquet(Tables):
         """`given` has the paths as the user spelled them."""
         self._footers = index = indexed(files, "parquet 1", _scan)
         self._partitions = _partitions(files, given)
-        schemas = []
-        for number, schema in stored_schemas(index):
-            # A file's own column wins over a folder's.
+        schemas, stored = [], list(stored_schemas(index))
+        shared = cache(lambda name: all(name in schema.names for _, schema in stored))
+        for number, schema in stored:
             own = self._partitions[number]
+            # A range of pandas' counts only if every file has that column, and no folder.
+            ranged = len(schema) and (last := schema[-1].name) not in index.info[number]
+            if ranged and (last in own or not shared(last)):
+                schema = schema.remove(len(schema) - 1)
+            # A file's own column wins over a folder's.
             own = self._partitions[number] = {k: own[k] for k in own if k not in schema.names}
             extra = [(name, value.type) for name, value in own.items()]
             schemas.append((files[number].path, pa.schema([*schema, *extra]) if own else schema))
@@ -226,8 +231,9 @@ def _check_terms(part: Any) -> None:
     match part:
         case [str(), "in" | "not in", str() | bytes() as text]:
             raise ValueError(f"that tests for the letters of {text!r}, which needs to be in a list")
-        case [str(name), "=" | "==" | "!=", None]:
-            raise ValueError(f"no row passes a test against None, so use field({name!r}).is_null()")
+        case [str(name), "=" | "==" | "!=" as operator, None]:
+            test = f"field({name!r}).{'is_valid' if operator == '!=' else 'is_null'}()"
+            raise ValueError(f"no row passes a test against None, so use {test}")
         case [*terms] if terms and not isinstance(terms[0], str):
             for term in terms:
                 _check_terms(term)

@@ -82,8 +82,8 @@ def members(
                 # Archives joined by `cat` go on after their end marks. Other zeros are a hole.
                 last, zeros, length = not header.strip(b"\0"), at - first, at - archive
                 joint = zeros == 2 * _BLOCK or (zeros > _BLOCK and length % _RECORD == 0)
-                # The last record may be longer than usual by `tar -b`, as a power of two.
-                record = max(_RECORD, (length & -length) * (first > archive))
+                # `tar -A` pads twice, and `tar -b` may have made a record a larger power of two.
+                record = max(2 * _RECORD, (length & -length) * (first > archive))
                 padding = zeros <= _BLOCK + record if last else joint
                 if extended or zeros > _MOST_PADDING or not padding:
                     raise damaged(first, "has zeros in place of a header, and so is damaged")

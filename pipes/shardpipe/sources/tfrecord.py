@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,7 +22,17 @@ from shardpipe.node import stage
 from shardpipe.sources.fields import fields
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each
+from shardpipe.storage.paths import (
+    File,
+    Options,
+    Paths,
+    check_fetched,
+    check_whole,
+    entries,
+    find_files,
+    for_each,
+    named,
+)
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}
@@ -172,5 +183,9 @@ def tfrecord_source(
     files: list[File] = []
     for entry in entries(paths):
         found = find_files(entry, ("",), options)
-        files += [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
+        kept = [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
+        if not re.search(r"[*?[{]", entry) and named([kept[0].path]) != named([entry]):  # a folder
+            check_whole(file.path for file in kept)
+        files += kept
+    check_fetched(files)
     return ReadTfrecord.over(for_each(_as_stored, files), columns, raw=raw)

@@ -198,6 +198,8 @@ class _Column:
             return values
         if types <= {int, float, bool}:
             return self._of_numbers(values, types)
+        if types <= {Tensor, np.ndarray} and len({value.dtype for value in values}) > 1:
+            self._check_promotion(list(map(_tensor, values)))
         if types == {Tensor} and not self.ragged:
             with suppress(RuntimeError):  # of shapes that differ, which are named below
                 return default_collate(values)
@@ -215,7 +217,7 @@ class _Column:
             odd = next(value for value in values if not _is_number(value))
             raise TypeError(f"{self} has the number {first!r} and also {odd!r:.60}")
         if not isinstance(first, Tensor | np.ndarray | list | tuple):
-            return default_collate(values)
+            return self._unrounded(default_collate(values), values, types)
         if self.ragged and types == {list} and (lists := self._of_lists(values)) is not None:
             return lists
         shapes = {
@@ -235,17 +237,30 @@ class _Column:
         parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
 
-    def _of_numbers(self, values: list[Any], types: set[type]) -> Tensor:
+    def _of_numbers(self, values: list[Any], types: set[type]) -> Any:
         dtype = np.float64 if float in types else np.int64 if int in types else np.bool_
-        if float in types and int in types:
-            odd = next((v for v in values if type(v) is int and float(v) != v), 0)
-            if odd:
-                raise ValueError(f"{self} has floats, among which {odd} would be rounded")
         try:
-            return torch.from_numpy(np.array(values, dtype))
+            return self._unrounded(torch.from_numpy(np.array(values, dtype)), values, types)
         except OverflowError:
             odd = max(values, key=abs)
             raise OverflowError(f"{self} has {odd}, which is too large for int64") from None
+
+    def _unrounded(self, batch: Any, values: list[Any], types: set[type]) -> Any:
+        if len(types) > 1 and isinstance(batch, Tensor) and batch.is_floating_point():
+            for value, kept in zip(values, batch.tolist(), strict=True):
+                if isinstance(value, int | np.integer) and int(value) != kept:
+                    raise ValueError(f"{self} has floats, among which {value} would be rounded")
+        return batch
+
+    def _check_promotion(self, tensors: list[Tensor]) -> None:
+        common = common_dtype(tensors)
+        for tensor in tensors:
+            whole = not (tensor.is_floating_point() or tensor.is_complex())
+            if whole and not torch.equal(tensor.to(common).to(tensor.dtype), tensor):
+                raise ValueError(
+                    f"{self} has rows of {tensor.dtype}, which would be rounded in the others' "
+                    f"{common}; give them one dtype"
+                )
 
     def _filled(self, row: ListWithNulls) -> Tensor:
         self.need_fill()

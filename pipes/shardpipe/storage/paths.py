@@ -8,10 +8,12 @@ import io
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
 
 from shardpipe.storage.progress import check_finished
@@ -25,6 +27,8 @@ Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
 _MOST_EXPANDED = 1_000_000
 _MOST_NAMED = 4
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\b[^/]*", re.S)  # TensorFlow's and Hugging Face's
+_POINTER, _POINTER_BYTES = b"version https://git-lfs.", range(120, 200)
 _STREAMED_BYTES = 2**23  # in one request
 
 
@@ -137,10 +141,9 @@ def entries(paths: Paths) -> list[str]:
     return [os.fspath(entry).removeprefix("file://") for entry in given]
 
 
-def is_named(file: File, given: Sequence[str]) -> bool:
-    """Whether an entry spells its name, or else only a folder or a pattern led to it."""
-    name = os.path.basename(file.path)
-    return any(os.path.basename(entry.partition("?")[0]) == name for entry in given)
+def named(given: Iterable[str]) -> set[str]:
+    """The last parts of these entries. Only a folder or a glob leads to a file of another name."""
+    return {os.path.basename(each.partition("?")[0]) for entry in given for each in _braces(entry)}
 
 
 def suffixed(entry: str, suffix: str) -> str:
@@ -180,7 +183,19 @@ def find_files(
         else:
             files += map(_local, _expand(entry, suffixes, unnamed))
     check_finished(unnamed)
+    if "" not in suffixes:
+        check_fetched(files)
     return tuple(files)
+
+
+def check_fetched(files: Iterable[File]) -> None:
+    for file in files:
+        if (
+            not file.remote
+            and file.size in _POINTER_BYTES
+            and file.read(0, len(_POINTER)) == _POINTER
+        ):
+            raise ValueError(f"{file.path} is a Git LFS pointer, not the data; run git lfs pull")
 
 
 def _braces(pattern: str) -> list[str]:
@@ -232,16 +247,34 @@ def _find(folder: str, system: Any) -> dict[str, Any]:
 
 def _wanted(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
     """Those of a folder's files that have one of the suffixes."""
+    if "" in suffixes:
+        return list(paths)
+    names = ((path, File(path, 0).plain_path) for path in paths)
+    kept = [
+        path for path, plain in names if any(n.lower().endswith(suffixes) for n in (path, plain))
+    ]
+    check_whole(kept)
+    return kept
+
+
+def check_whole(paths: Iterable[str]) -> None:
+    """Raise if a folder's shards are there twice, or fewer than their names say."""
     kept: dict[str, str] = {}
+    sets = defaultdict[tuple[str, str], set[int]](set)
     for path in paths:
-        plain = path if "" in suffixes else File(path, 0).plain_path
-        if not plain.lower().endswith(suffixes) and not path.lower().endswith(suffixes):
-            continue
-        if kept.setdefault(plain, path) != path:
+        if kept.setdefault(plain := File(path, 0).plain_path, path) != path:
             raise ValueError(
                 f"{kept[plain]} and {path} may hold the same rows; choose with a pattern"
             )
-    return list(kept.values())
+        if match := _SHARD.fullmatch(path):
+            sets[match[1], match[3]].add(int(match[2]))
+    for (stem, total), numbers in sets.items():
+        if len(numbers) < int(total):
+            gap = next(n for n in count(int(total) in numbers) if n not in numbers)
+            raise FileNotFoundError(
+                f"{stem}-{gap:0{len(total)}}-of-{total} is missing: the folder has {len(numbers)} "
+                f"of those {int(total)} shards. To read just these, pass the pattern {stem}-*"
+            )
 
 
 def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:

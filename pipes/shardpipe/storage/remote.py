@@ -19,9 +19,14 @@ WAITS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
 
 _STAMPS = "ETag etag generation blob_id md5Hash Last-Modified LastModified mtime created"
 _LASTING = FileNotFoundError, PermissionError, ImportError, ValueError, TypeError, RuntimeError
-# People paste URLs with spaces, and passwords with slashes. A `Path` leaves one slash of two.
-_USER = re.compile(r"(://?)(?:[^/?\n]*|[^/?:@\[\n]*:(?!\d*[/?\s])[^?\n]*(?:\?[^/=\n]*)?)@")
-_QUERY = re.compile(r"(?i)(https?:/[^?\n]*)\?.*|\?[^/=\n]*=.*")
+# People paste URLs with spaces, and passwords with slashes.
+_USER = re.compile(
+    r"""(://|\b(?:https?|s3|ftp):/(?!/))  # a `Path` leaves one slash of the two
+        (?![^/?:@\n]*(?::\d+)?\?\w+=)  # a host, and straight away its query
+        (?:[^/?:\[\n]*:(?![:\s]|\d*/)[^/@?\n]*/[^@?\n]*|[^/\n]*)@""",
+    re.I | re.X,
+)
+_QUERY = re.compile(r"(https?:/[^?\n]*)\?.*|\?\w[\w.-]*=.*", re.I)
 _log = logging.getLogger("shardpipe")
 
 # A parent's entries stay in a forked child, where closing them would wait for a dead thread.

@@ -50,7 +50,6 @@ class _Pass:
         self.ahead: dict[int, int] = {}  # the sizes of those begun and not yet used
         self.begun: set[Future[None]] = set()
         self.held: dict[int, Buffer] = {}
-        self.checked: set[int] = set()  # files
 
 
 class Shelf:
@@ -89,7 +88,7 @@ class Shelf:
                 state.ahead.pop(block, None)
             self._top_up(state)
         with ThreadPoolExecutor(REQUESTS) as pool:
-            load = partial(self._load, state)
+            load = self._load
             results = pool.map(load, missing) if len(unbegun) > 1 else map(load, missing)
             for block in missing:
                 try:
@@ -127,21 +126,15 @@ class Shelf:
 
     def _warm(self, state: _Pass, block: int) -> None:
         # An error here is dropped, and comes again when the block is due.
-        self._load(state, block, state.over)
+        self._load(block, state.over)
 
-    def _load(self, state: _Pass, block: int, over: threading.Event | None = None) -> Buffer:
+    def _load(self, block: int, over: threading.Event | None = None) -> Buffer:
         number, start, stop = (int(each[block]) for each in (self.numbers, self.starts, self.stops))
         key = f"range 1 {version_of([self.files[number]])} {start} {stop}"
-        return cache.shared(key, partial(self._copy, state, number, start, stop, over))
+        return cache.shared(key, partial(self._copy, number, start, stop, over))
 
     def _copy(
-        self,
-        state: _Pass,
-        number: int,
-        start: int,
-        stop: int,
-        over: threading.Event | None,
-        target: BinaryIO,
+        self, number: int, start: int, stop: int, over: threading.Event | None, target: BinaryIO
     ) -> None:
         file = self.files[number]
         step = _COPIED_BYTES if file.compression else 4 * BLOCK_BYTES
@@ -151,9 +144,6 @@ class Shelf:
                 if over and over.is_set():
                     raise CancelledError
                 target.write(source.read(min(step, stop - at)))
-        short = target.tell() != stop - start
-        if short or number not in state.checked:
-            file.check()
-            state.checked.add(number)
-        if short:
+        file.check()  # after every block, or a file that is replaced would give some of each
+        if target.tell() != stop - start:
             raise OSError(f"{file.path} ends before byte {stop}, which it had when it was indexed")
