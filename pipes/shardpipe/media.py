@@ -135,10 +135,8 @@ def _check_chunks(png: bytes) -> None:
     at, view = 8, memoryview(png)
     while (chunk := struct.unpack_from(">I4s", png, at))[1] != b"IEND":
         start, at = at + 4, at + 12 + chunk[0]
-        if (
-            chunk[1] in (b"IDAT", bytes(4))
-            and zlib.crc32(view[start : at - 4]).to_bytes(4) != png[at - 4 : at]
-        ):
+        checked = chunk[1] in (b"IDAT", bytes(4))
+        if checked and zlib.crc32(view[start : at - 4]).to_bytes(4) != png[at - 4 : at]:
             raise SyntaxError(f"the chunk at byte {start - 4} fails its checksum")
 
 

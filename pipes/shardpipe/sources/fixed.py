@@ -62,9 +62,8 @@ class Records:
         # Row r of all is at `_bases[its file] + r * step`.
         self._bases = np.array([region.offset for region in regions]) - self.firsts[:-1] * self.step
         pairs = zip(files, regions, strict=True)
-        self.mapped = MappedFiles(
-            files, [b"" if f.remote else f.read(0, r.offset) for f, r in pairs]
-        )
+        heads = [b"" if file.remote else file.read(0, region.offset) for file, region in pairs]
+        self.mapped = MappedFiles(files, heads)
         self.blocks: Blocks | None = None
         self.shelf: Shelf | None = None
         if self._width and any(file.remote for file in files):

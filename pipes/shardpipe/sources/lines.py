@@ -108,9 +108,8 @@ class ReadText(_Lines):
 
     def parse(self, records: Records) -> Block:
         with suppress(UnicodeDecodeError):  # it will come again, with its place
-            return Columns(
-                {"text": Objects(_parsed(records, bytes.decode), made_of=records.nbytes, text=True)}
-            )
+            lines = _parsed(records, bytes.decode)
+            return Columns({"text": Objects(lines, made_of=records.nbytes, text=True)})
         try:
             return Columns({"text": Objects(each(bytes.decode, records.data()))})
         except Interrupted as stop:

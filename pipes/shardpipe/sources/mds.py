@@ -245,9 +245,8 @@ def _indexes(entry: str, options: Options) -> list[File]:
         files = find_files(entry, (f"/{_INDEX}",), options)
     folders = {PurePosixPath(file.path).parent for file in files}
     for file in () if entry.startswith("http") else find_files(entry, ("",), options):
-        if ".mds" in (path := PurePosixPath(file.path)).suffixes and folders.isdisjoint(
-            path.parents
-        ):
+        path = PurePosixPath(file.path)
+        if ".mds" in path.suffixes and folders.isdisjoint(path.parents):
             raise FileNotFoundError(f"{file.path} has no {_INDEX}; did its writer finish?")
     return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
 

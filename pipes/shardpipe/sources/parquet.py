@@ -160,9 +160,8 @@ def _batches(
         for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
             if index is not None:
                 own, labels = labels[: len(batch)], labels[len(batch) :]
-                batch = batch.append_column(
-                    index, pa.array(np.arange(own.start, own.stop, own.step))
-                )
+                values = pa.array(np.arange(own.start, own.stop, own.step))
+                batch = batch.append_column(index, values)
             for name in partition.keys() & schema.names:
                 batch = batch.append_column(name, pa.repeat(partition[name], len(batch)))
             yield conformed(batch, schema)

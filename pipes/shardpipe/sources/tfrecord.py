@@ -22,17 +22,8 @@ from shardpipe.node import stage
 from shardpipe.sources.fields import fields
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import (
-    File,
-    Options,
-    Paths,
-    check_fetched,
-    check_whole,
-    entries,
-    find_files,
-    for_each,
-    named,
-)
+from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each, named
+from shardpipe.storage.shards import check_fetched, check_whole
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}

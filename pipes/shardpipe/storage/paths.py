@@ -8,17 +8,16 @@ import io
 import os
 import re
 import stat
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
 
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
-from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched
+from shardpipe.storage.shards import check_fetched, check_whole
+from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,8 +26,6 @@ Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
 _MOST_EXPANDED = 1_000_000
 _MOST_NAMED = 4
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\b[^/]*", re.S)  # TensorFlow's and Hugging Face's
-_POINTER, _POINTER_BYTES = b"version https://git-lfs.", range(120, 200)
 _STREAMED_BYTES = 2**23  # in one request
 
 
@@ -55,9 +52,7 @@ class File:
 
     @property
     def plain_path(self) -> str:
-        """`path` without the suffix of its compression."""
-        stem, suffix = os.path.splitext(self.path)
-        return stem + ".tar" * (suffix == ".tgz") if suffix.lower() in COMPRESSIONS else self.path
+        return plain_name(self.path)
 
     def open(self) -> BinaryIO:
         """The bytes as stored, seekable. Each read of a remote file is one request."""
@@ -188,16 +183,6 @@ def find_files(
     return tuple(files)
 
 
-def check_fetched(files: Iterable[File]) -> None:
-    for file in files:
-        if (
-            not file.remote
-            and file.size in _POINTER_BYTES
-            and file.read(0, len(_POINTER)) == _POINTER
-        ):
-            raise ValueError(f"{file.path} is a Git LFS pointer, not the data; run git lfs pull")
-
-
 def _braces(pattern: str) -> list[str]:
     if not {"{", "\\"} & set(pattern):
         return [pattern]
@@ -231,11 +216,11 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
         inside = visible(store.call(url, partial(_find, folder)))
         found |= {path: inside[path] for path in _wanted(inside, suffixes)}
     if not found:
-        raise FileNotFoundError(f"no {_named(suffixes)} matches {redacted(url)}")
+        raise FileNotFoundError(f"no {_kind(suffixes)} matches {redacted(url)}")
     return [_remote(store, path, info) for path, info in found.items()]
 
 
-def _named(suffixes: tuple[str, ...]) -> str:
+def _kind(suffixes: tuple[str, ...]) -> str:
     return f"{' or '.join(suffixes)} file".lstrip()
 
 
@@ -249,32 +234,9 @@ def _wanted(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
     """Those of a folder's files that have one of the suffixes."""
     if "" in suffixes:
         return list(paths)
-    names = ((path, File(path, 0).plain_path) for path in paths)
-    kept = [
-        path for path, plain in names if any(n.lower().endswith(suffixes) for n in (path, plain))
-    ]
+    kept = [p for p in paths if any(n.lower().endswith(suffixes) for n in (p, plain_name(p)))]
     check_whole(kept)
     return kept
-
-
-def check_whole(paths: Iterable[str]) -> None:
-    """Raise if a folder's shards are there twice, or fewer than their names say."""
-    kept: dict[str, str] = {}
-    sets = defaultdict[tuple[str, str], set[int]](set)
-    for path in paths:
-        if kept.setdefault(plain := File(path, 0).plain_path, path) != path:
-            raise ValueError(
-                f"{kept[plain]} and {path} may hold the same rows; choose with a pattern"
-            )
-        if match := _SHARD.fullmatch(path):
-            sets[match[1], match[3]].add(int(match[2]))
-    for (stem, total), numbers in sets.items():
-        if len(numbers) < int(total):
-            gap = next(n for n in count(int(total) in numbers) if n not in numbers)
-            raise FileNotFoundError(
-                f"{stem}-{gap:0{len(total)}}-of-{total} is missing: the folder has {len(numbers)} "
-                f"of those {int(total)} shards. To read just these, pass the pattern {stem}-*"
-            )
 
 
 def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:
@@ -286,7 +248,7 @@ def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[s
         matches = _matches(*_existing_part(path))
         files = [file for match in matches for file in _files_in(match, suffixes)]
         if not files and matches:
-            raise FileNotFoundError(f"{path} holds no {_named(suffixes)}")
+            raise FileNotFoundError(f"{path} holds no {_kind(suffixes)}")
         if not files:
             raise FileNotFoundError(f"no file matches {redacted(path)!r} (from {os.getcwd()})")
         if files != [path]:

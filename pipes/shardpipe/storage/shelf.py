@@ -88,8 +88,7 @@ class Shelf:
                 state.ahead.pop(block, None)
             self._top_up(state)
         with ThreadPoolExecutor(REQUESTS) as pool:
-            load = self._load
-            results = pool.map(load, missing) if len(unbegun) > 1 else map(load, missing)
+            results = (pool.map if len(unbegun) > 1 else map)(self._load, missing)
             for block in missing:
                 try:
                     found[block] = next(results)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -26,6 +27,12 @@ MOST_GROWTH = 500
 _PIECE = 2**16  # bytes
 _MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
+
+
+def plain_name(path: str) -> str:
+    """`path` without the suffix of its compression."""
+    stem, suffix = os.path.splitext(path)
+    return stem + ".tar" * (suffix == ".tgz") if suffix.lower() in COMPRESSIONS else path
 
 
 def check_unpacked(path: str, head: bytes) -> None:
