@@ -35,7 +35,7 @@ def shard(suffix, members):
 
 @pytest.mark.parametrize("suffix", ["tar", "txt", "jsonl"])
 def test_slices_go_by_all_their_bytes_and_not_by_a_sample(suffix, reads):
-    texts = ["x" * (40_000 if i % 10 == 3 else 1) for i in range(6000)]
+    texts = ["x" * (40_000 if i % 10 == 0 else 1) for i in range(6000)]
     if suffix == "tar":
         shard("txt", map(str.encode, texts))
     else:
@@ -44,7 +44,7 @@ def test_slices_go_by_all_their_bytes_and_not_by_a_sample(suffix, reads):
     assert len(list(sp.read(f"a.{suffix}"))) == len(texts)
     # The second slice has only the first row to go by.
     sizes = [sum(len(texts[i]) for i in rows) for rows in reads[2:]]
-    assert all(size < 5 * 2**20 for size in sizes)
+    assert len(sizes) > 3 and all(size < 5 * 2**20 for size in sizes)
     assert len(reads) < 40
 
 
@@ -72,4 +72,4 @@ def test_a_slice_is_let_go_before_the_next_is_made():
         return row
 
     assert sum(1 for _ in sp.arange(2000).map(make)) == 2000
-    assert most <= sp.pace.BURST_ROWS + 1  # and the one that the loop holds
+    assert most <= 64 + 1  # a slice of objects of unknown size, and the one that the loop holds
