@@ -140,14 +140,15 @@ class ReadJsonl(_Lines):
     def checked(self, given: Sequence[str]) -> ReadJsonl:
         """`given` has the paths as the user spelled them."""
         files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
-        wanted = any(name.endswith(".json") for name in named(given))
-        if not wanted and any(file.plain_path.endswith((".jsonl", ".ndjson")) for file in files):
-            for file, count in zip(files, counts, strict=True):
-                if file.path.endswith(".json") and count == 1:
-                    raise ValueError(
-                        f"{file.path} is one JSON value, and may describe the JSON Lines beside "
-                        'it; choose with a pattern such as "*.jsonl", or name it in a list'
-                    )
+        single = [
+            f for f, n in zip(files, counts, strict=True) if n == 1 and f.path.endswith(".json")
+        ]
+        beside = single and any(file.plain_path.endswith((".jsonl", ".ndjson")) for file in files)
+        if beside and not any(name.endswith(".json") for name in named(given)):
+            raise ValueError(
+                f"{single[0].path} is one JSON value, and may describe the JSON Lines beside "
+                'it; choose with a pattern such as "*.jsonl", or name it in a list'
+            )
         # A row may lack a column, but a name that no early row has is taken for a slip.
         if self.columns and self.size:
             seen: dict[str, None] = {}

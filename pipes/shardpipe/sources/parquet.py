@@ -46,7 +46,7 @@ class Parquet(Tables):
         """`given` has the paths as the user spelled them."""
         self._footers = index = indexed(files, "parquet 1", _scan)
         self._partitions = _partitions(files, given)
-        schemas, stored = [], list(stored_schemas(index))
+        schemas, stored = [], stored_schemas(index)
         shared = cache(lambda name: all(name in schema.names for _, schema in stored))
         for number, schema in stored:
             own = self._partitions[number]
@@ -151,14 +151,13 @@ def _batches(
 ) -> Iterator[pa.RecordBatch]:
     metadata = _metadata(file)
     stored = [name for name in schema.names if name not in partition]
+    index, labels = _range_index(metadata)
     with _opened(file, metadata) as parquet:
-        index, labels = None, range(0)
-        if not {*stored} <= {path[0] for path in parquet.reader.column_paths}:
-            index, labels = _range_index(metadata)
+        if ranged := index in stored and index not in parquet.schema_arrow.names:
             stored = [name for name in stored if name != index]
             labels = labels[sum(metadata.row_group(i).num_rows for i in range(group)) :]
         for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
-            if index is not None:
+            if ranged:
                 own, labels = labels[: len(batch)], labels[len(batch) :]
                 values = pa.array(np.arange(own.start, own.stop, own.step))
                 batch = batch.append_column(index, values)
