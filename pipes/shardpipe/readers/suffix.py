@@ -13,16 +13,8 @@ from typing import Any
 from shardpipe.media import IMAGE_EXTENSIONS
 from shardpipe.pipe import Pipe
 from shardpipe.sources.megatron import partner
-from shardpipe.storage.paths import (
-    File,
-    Found,
-    Options,
-    Paths,
-    entries,
-    find_files,
-    named,
-    suffixed,
-)
+from shardpipe.storage.files import File
+from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed
 
 _SUFFIXES = {
     "read_parquet": "parquet parq pq",

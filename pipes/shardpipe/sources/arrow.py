@@ -22,8 +22,9 @@ from shardpipe.sources.blocks import Tables, reading, stored_schemas
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, is_scan, pick
 from shardpipe.sources.packed import Packing
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
-from shardpipe.storage.paths import File, Options, find_files
+from shardpipe.storage.paths import Options, find_files
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
 
 _MAGIC = b"ARROW1"

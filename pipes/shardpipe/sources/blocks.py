@@ -22,8 +22,8 @@ from shardpipe.sources.arrow_columns import conformed
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, picked
 from shardpipe.sources.packed import Packing
+from shardpipe.storage.files import File, fingerprint
 from shardpipe.storage.indexes import Indexes
-from shardpipe.storage.paths import File, fingerprint
 from shardpipe.views import Views
 
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed

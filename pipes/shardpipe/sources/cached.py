@@ -16,8 +16,9 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import list_lengths
 from shardpipe.sources.gathering import Groups, pick
+from shardpipe.storage.files import version_of
 from shardpipe.storage.mapped import MappedFiles
-from shardpipe.storage.paths import find_files, version_of
+from shardpipe.storage.paths import find_files
 from shardpipe.typed import interleaved
 from shardpipe.writers.pieces import KINDS, Piece, decoded, read_pieces
 

@@ -17,8 +17,8 @@ from shardpipe.sources.arrow_columns import common_schema, is_number
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.csv_records import NUMBER, UNBOUNDED, Dialect, Text, header, texts
 from shardpipe.sources.spans import require_columns
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
-from shardpipe.storage.paths import File
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
 

@@ -15,7 +15,7 @@ from pyarrow import csv
 
 from shardpipe.errors import integer
 from shardpipe.sources.spans import chosen
-from shardpipe.storage.paths import File
+from shardpipe.storage.files import File
 from shardpipe.storage.streams import check_unpacked
 
 _BLOCK_BYTES = 2**22  # part of what decides the order of a shuffle

@@ -14,7 +14,7 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Node, Size, Work, stage
 from shardpipe.sources.spans import require_columns
-from shardpipe.storage.paths import File, fingerprint, version_of
+from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.shelf import Shelf, fetching
 
 

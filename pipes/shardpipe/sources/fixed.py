@@ -21,8 +21,9 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.sources.megatron import stated_dtype
 from shardpipe.sources.memory import block_of, common_length, named
+from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
-from shardpipe.storage.paths import File, Options, Paths, find_files, fingerprint, version_of
+from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.remote import REQUESTS
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 

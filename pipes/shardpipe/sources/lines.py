@@ -18,8 +18,9 @@ from shardpipe.block import Block, Columns, Ints, Objects
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File, named
+from shardpipe.storage.paths import named
 from shardpipe.storage.streams import check_unpacked
 
 _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search

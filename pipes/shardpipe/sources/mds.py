@@ -23,8 +23,9 @@ from shardpipe.node import stage
 from shardpipe.sources.fields import fields
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import ReadSpans, Records, Spans, chosen, require_columns
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
-from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each, suffixed
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
 
 _INDEX = "index.json"
 # By the code that an array of no stated dtype starts with.

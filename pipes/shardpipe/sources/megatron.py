@@ -17,8 +17,9 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import Node, stage
 from shardpipe.sources.memory import block_of
 from shardpipe.sources.spans import ReadSpans, Records
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each, suffixed
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
 from shardpipe.views import Store, Views
 
 _HEADER = struct.Struct("<9sQBQQ")

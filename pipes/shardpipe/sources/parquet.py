@@ -23,8 +23,8 @@ import pyarrow.parquet as pq
 from shardpipe.block import Ints
 from shardpipe.sources.arrow_columns import common_schema, conformed, is_number_list
 from shardpipe.sources.blocks import Tables, reading, stored_schemas
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
-from shardpipe.storage.paths import File
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types, and offsets, take 8 bytes
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -14,9 +14,9 @@ from shardpipe.errors import Interrupted
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.storage.cache import Buffer
+from shardpipe.storage.files import File, check_local, fingerprint
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
 from shardpipe.storage.mapped import MappedFiles
-from shardpipe.storage.paths import File, check_local, fingerprint
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
 T = TypeVar("T")

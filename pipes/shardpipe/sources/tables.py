@@ -14,7 +14,7 @@ from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, is_scan
-from shardpipe.storage.paths import check_local
+from shardpipe.storage.files import check_local
 
 
 @stage

@@ -14,8 +14,8 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import stage
 from shardpipe.sources import tar_headers
 from shardpipe.sources.spans import ReadSpans, Records, require_columns
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File
 
 _PAIR = np.arange(2)
 # Not in a top-level __folder__, not hidden, and with a dot after the last slash.

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from shardpipe.storage.files import File
 from shardpipe.storage.mapped import map_file
-from shardpipe.storage.paths import File
 from shardpipe.storage.streams import check_unpacked
 
 _BLOCK = 512

@@ -21,8 +21,9 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
 from shardpipe.sources.fields import fields
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
+from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import File, Options, Paths, entries, find_files, for_each, named
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, named
 from shardpipe.storage.shards import check_fetched, check_whole
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum

@@ -25,8 +25,8 @@ from shardpipe.cores import default_threads
 from shardpipe.lazy import cached_property
 from shardpipe.storage import cache
 from shardpipe.storage.drafts import drafted, synced
+from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
-from shardpipe.storage.paths import File, version_of
 from shardpipe.storage.remote import REQUESTS
 
 _FORMAT = 3

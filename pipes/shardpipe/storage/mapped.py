@@ -21,7 +21,7 @@ from torch import Tensor
 from shardpipe import buffers
 from shardpipe.block import Ints, offsets_of
 from shardpipe.cores import join_openmp
-from shardpipe.storage.paths import File
+from shardpipe.storage.files import File
 
 Memory: TypeAlias = mmap.mmap | bytes | memoryview
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs

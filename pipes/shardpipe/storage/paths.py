@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import glob
-import hashlib
-import io
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
+from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.progress import check_finished
-from shardpipe.storage.remote import REQUESTS, Store, redacted, stamp
+from shardpipe.storage.remote import REQUESTS, Store, redacted
 from shardpipe.storage.shards import check_fetched, check_whole
-from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
+from shardpipe.storage.streams import plain_name
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -25,102 +22,10 @@ Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
 _MOST_EXPANDED = 1_000_000
-_MOST_NAMED = 4
-_STREAMED_BYTES = 2**23  # in one request
-
-
-@dataclass(frozen=True, slots=True)
-class File:
-    """A file as it was when it was found. It pickles, and holds nothing open."""
-
-    path: str  # absolute, or a URL without its secrets
-    size: int  # as stored
-    version: str = ""  # its times, or its ETag
-    compression: str | None = None  # by suffix: "gzip", "zstd", "bz2" or "lzma"
-    store: Store | None = field(default=None, repr=False, compare=False)
-    address: str = field(default="", repr=False)  # what the store calls it, secrets included
-    # Set for a scan. It is told how far `stream` has got, and raises if the scan should stop.
-    watch: Callable[[int], None] | None = field(default=None, repr=False, compare=False)
-
-    @property
-    def remote(self) -> bool:
-        return self.store is not None
-
-    @property
-    def mappable(self) -> bool:
-        return not self.remote and not self.compression
-
-    @property
-    def plain_path(self) -> str:
-        return plain_name(self.path)
-
-    def open(self) -> BinaryIO:
-        """The bytes as stored, seekable. Each read of a remote file is one request."""
-        return cast(BinaryIO, Ranges(self.read, self.size)) if self.store else open(self.path, "rb")
-
-    def read(self, start: int, stop: int) -> bytes:
-        """The stored bytes from `start` to `stop`, or to the end if that comes first."""
-        stop = min(stop, self.size)
-        if stop <= start:
-            return b""
-        if self.store:
-            return self.store.read(self.address, start, stop, self.size)
-        with self.open() as handle:
-            handle.seek(start)
-            return handle.read(stop - start)
-
-    def stream(self) -> BinaryIO:
-        """The contents, decompressed and buffered, for reading and seeking forward."""
-        stream: Any = self.open()
-        if self.watch:
-            stream = Watched(stream, self.watch)
-        if self.store or self.watch:
-            size = _STREAMED_BYTES if self.store else io.DEFAULT_BUFFER_SIZE
-            stream = io.BufferedReader(stream, min(size, self.size + 1))
-        if self.compression:
-            stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
-        return cast(BinaryIO, stream)
-
-    def sibling(self, name: str) -> File:
-        """The file at this path from the same folder, or a FileNotFoundError."""
-        if not self.store:
-            return _local(os.path.join(os.path.dirname(self.path), name))
-        address, *query = self.address.split("?", self.store.web)
-        address = "?".join([f"{address.rpartition('/')[0]}/{name}", *query])
-        return _remote(self.store, address, self.store.info(address))
-
-    def current(self) -> File:
-        """The file as it is now."""
-        if self.store:
-            return _remote(self.store, self.address, self.store.info(self.address))
-        return _local(self.path)
-
-    def check(self) -> None:
-        """Raise if it has been written since it was found."""
-        now = self.current()
-        # What follows a | may change while the bytes stay, as a ctime does at a chmod.
-        if (now.size, now.version.split("|")[0]) != (self.size, self.version.split("|")[0]):
-            raise OSError(f"{self.path} has changed since the pipe was built; build the pipe again")
 
 
 class Found(tuple[File, ...]):
     """Files that a reader takes in place of paths, as they are."""
-
-
-def _file(path: str, size: int, version: str, store: Store | None = None, at: str = "") -> File:
-    return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), store, at)
-
-
-def _local(path: str) -> File:
-    if stat.S_ISFIFO((status := os.stat(path)).st_mode):
-        raise ValueError(f"{path} is a pipe, which has no offsets; save it, or use from_iterable")
-    return _file(path, status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}")
-
-
-def _remote(store: Store, address: str, info: Mapping[str, Any]) -> File:
-    if info.get("size") is None:
-        raise OSError(f"the server gives no size for {store.shown(address)}; download it first")
-    return _file(store.shown(address), info["size"], stamp(info), store, address)
 
 
 def entries(paths: Paths) -> list[str]:
@@ -173,10 +78,10 @@ def find_files(
     unnamed: list[str] = []
     for entry in given:
         if entry in urls:
-            found = {file.address: file for pattern in urls[entry] for file in listed[pattern]}
-            files += [found[address] for address in sorted(found, key=_natural)]
+            found = {(f.path, f.address): f for pattern in urls[entry] for f in listed[pattern]}
+            files += sorted(found.values(), key=lambda f: (_natural(f.address), _natural(f.path)))
         else:
-            files += map(_local, _expand(entry, suffixes, unnamed))
+            files += map(local_file, _expand(entry, suffixes, unnamed))
     check_finished(unnamed)
     if "" not in suffixes:
         check_fetched(files)
@@ -194,7 +99,7 @@ def _braces(pattern: str) -> list[str]:
 def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     store = Store(url, options)
     if store.web:  # which has no folders, and where ? starts a query
-        return [_remote(store, url, store.info(url))]
+        return [remote_file(store, url, store.info(url))]
     name = store.call(url, lambda system: system._strip_protocol(url.split("::")[0]))
     spelled = set(name.split("/"))
 
@@ -217,7 +122,7 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
         found |= {path: inside[path] for path in _wanted(inside, suffixes)}
     if not found:
         raise FileNotFoundError(f"no {_kind(suffixes)} matches {redacted(url)}")
-    return [_remote(store, path, info) for path, info in found.items()]
+    return [remote_file(store, path, info) for path, info in found.items()]
 
 
 def _kind(suffixes: tuple[str, ...]) -> str:
@@ -300,26 +205,3 @@ def _is_data(name: str) -> bool:
 def _natural(path: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
-
-
-def check_local(files: Sequence[File]) -> None:
-    """Raise if one has changed. Remote files are checked as they are fetched."""
-    for file in files:
-        if not file.remote:
-            file.check()
-
-
-def fingerprint(files: Sequence[File]) -> str:
-    """Relative names and sizes, so that data is the same wherever it is moved."""
-    root = os.path.commonprefix([file.path for file in files]).rfind("/") + 1  # noqa: RUF071
-    names = [f"{file.path[root:]}: {file.size} bytes" for file in files]
-    if len(names) <= _MOST_NAMED:
-        return ", ".join(names)
-    digest = hashlib.sha256(os.fsencode("\n".join(names))).hexdigest()[:12]
-    return f"{len(files)} files, {sum(file.size for file in files)} bytes, digest {digest}"
-
-
-def version_of(files: Sequence[File]) -> str:
-    """A key for what is cached about these files. It changes when any is written or moved."""
-    facts = [(f.path, f.address, f.size, f.version, f.compression) for f in files]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from shardpipe.storage.streams import plain_name
 
 if TYPE_CHECKING:
-    from shardpipe.storage.paths import File
+    from shardpipe.storage.files import File
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\b[^/]*", re.S)  # TensorFlow's and Hugging Face's
 _POINTER, _POINTER_BYTES = b"version https://git-lfs.", range(120, 200)

@@ -17,7 +17,7 @@ from shardpipe.block import Block, Ints, Objects
 from shardpipe.errors import Interrupted
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
-from shardpipe.storage.paths import File, version_of
+from shardpipe.storage.files import File, version_of
 from shardpipe.storage.remote import REQUESTS
 
 BLOCK_BYTES = 2**22  # of a remote file; part of what decides the order of a shuffle

@@ -20,7 +20,7 @@ from shardpipe.runtime.session import Session
 from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.sharding import WHOLE, ShardingFilter, Share
 from shardpipe.stages.split import Shard
-from shardpipe.storage.paths import File
+from shardpipe.storage.files import File
 from shardpipe.writers.formats import Target
 from shardpipe.writers.parts import Parts
 
