@@ -23,7 +23,9 @@ enter() {
         python -m pip install --quiet "$(grep ^torch== "$venv/pins.txt")"
         python -m pip install --quiet --constraint "$venv/pins.txt" --editable "$root${1:+[$1]}"
         if [[ ${1:-} == *test* ]]; then  # the last release with DataPipes, for the tests to compare
-            python -m pip install --quiet --no-deps --upgrade --target "$venv/datapipes" torchdata==0.9.0
+            python -m pip install --quiet --no-deps --upgrade --target "$venv/datapipes" \
+                --python-version 3.11 torchdata==0.9.0
+            rm -f "$venv"/datapipes/torchdata/*.so  # its S3 client, which newer Pythons cannot load
         fi
         if [[ ${1:-} == *bench* ]]; then  # its own requirements would replace torch
             python -m pip install --quiet --no-deps litdata

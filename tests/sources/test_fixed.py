@@ -232,3 +232,34 @@ def test_a_web_page_is_no_tokens(tmp_path):
     (tmp_path / "a.bin").write_text("<!DOCTYPE html><title>Sign in</title>.")
     with pytest.raises(ValueError, match=r"a\.bin is a web page"):
         sp.read_tokens(tmp_path / "a.bin", 4)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "int64"])
+@pytest.mark.parametrize("vocabulary", [4, 256, 50_257, 262_144])
+def test_wide_tokens_need_a_dtype(tmp_path, dtype, vocabulary):
+    tokens = np.random.default_rng(0).integers(vocabulary, size=64)
+    tokens.astype(dtype).tofile(path := tmp_path / "a.bin")
+    with pytest.raises(ValueError, match=r'a\.bin seems to hold .* dtype="uint32"'):
+        sp.read_tokens(path, 8)
+    assert sp.read_tokens(path, 64, dtype)[0]["input_ids"].tolist() == tokens.tolist()
+    assert len(sp.read_tokens(path, 64, "uint16")) == np.dtype(dtype).itemsize // 2
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [range(1000), [1] * 64, [0] * 64, [50256] + [0] * 63, [5, 1, 2, 3] * 16, [300, 1, 2, 200] * 9],
+)
+def test_uint16_tokens_need_no_dtype(tmp_path, tokens):
+    np.array(tokens, np.uint16).tofile(path := tmp_path / "a.bin")
+    assert sp.read_tokens(path, len(tokens))[0]["input_ids"].tolist() == list(tokens)
+
+
+@pytest.mark.parametrize("version", [b"\1", b"\2", b"\3"])
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_a_huge_header_is_refused_unread(tmp_path, version, scheme):
+    with open(path := tmp_path / "a.npy", "wb") as file:
+        file.write(b"\x93NUMPY" + version + b"\0\xff\xff\xff\x7f")
+        file.truncate(2**31 + 64)
+    for read in sp.read_npy, lambda path: sp.read_tokens(path, 8):
+        with pytest.raises(ValueError, match=r"a\.npy .* bytes, and the limit is 10000"):
+            read(f"{scheme}{path}")

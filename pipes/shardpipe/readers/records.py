@@ -32,14 +32,15 @@ def read_npy(
 def read_tokens(
     path: Paths,
     length: int,
-    dtype: DTypeLike = "uint16",
+    dtype: DTypeLike | None = None,
     stride: int | None = None,
     *,
     storage_options: Options = None,
 ) -> Pipe[dict[str, Tensor]]:
     """Windows `{"input_ids": int64[length]}`, `stride` tokens apart, each within one file.
 
-    `dtype` is that of bare files. One with an llm.c or .npy header states its own.
+    `dtype` is that of bare files; without it they are uint16, and refused if they look wider.
+    One with an llm.c or .npy header states its own.
     """
     length = integer(length, "read_tokens(length)", 1)
     stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)

@@ -4,41 +4,21 @@ from __future__ import annotations
 
 import inspect
 import posixpath
-import re
 from contextlib import suppress
 from importlib import import_module
 from itertools import compress
 from typing import Any
 
-from shardpipe.media import IMAGE_EXTENSIONS
 from shardpipe.pipe import Pipe
 from shardpipe.sources.megatron import partner
 from shardpipe.storage.files import File
+from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for
 from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed
-
-_SUFFIXES = {
-    "read_parquet": "parquet parq pq",
-    "read_arrow": "arrow arrows feather ipc arrow_file stream",
-    "read_csv": "csv tsv",
-    "read_jsonl": "jsonl ndjson json",
-    "read_text": "txt text",
-    "read_tar": "tar",
-    "read_npy": "npy",
-    "read_tokens": "bin",
-    "read_megatron": "idx",
-    "read_mds": "mds",
-    "read_tfrecord": "tfrecord tfrecords tfrec",
-    "read_files": " ".join(IMAGE_EXTENSIONS) + " wav flac mp3 ogg opus mp4 webm mkv avi mov pdf",
-}
-_READERS = {suffix: reader for reader, text in _SUFFIXES.items() for suffix in text.split()}
-_SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
-_PAPERS = ("readme", "license", "licence", "notice")
-_PAPER = re.compile(rf"({'|'.join(_PAPERS)})(\.(txt|text|md|rst))?|thumbs\.db|desktop\.ini", re.I)
 
 
 def suffixes(reader: str) -> tuple[str, ...]:
     """Those of the files that it takes from a folder."""
-    return tuple(f".{suffix}" for suffix in _SUFFIXES[reader].split())
+    return tuple(f".{suffix}" for suffix in SUFFIXES[reader].split())
 
 
 def read(path: Paths, **options: Any) -> Pipe[Any]:
@@ -62,11 +42,11 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
 
 
 def _without_papers(paths: list[str], reader: str, options: Options) -> Found:
-    """One that the user has named stays."""
-    files = find_files(paths, ("",) if reader == "read_files" else suffixes(reader), options)
+    """A glob may match them. One that the user has named stays."""
+    files = find_files(paths, suffixes(reader), options)
     spelled = named(paths)
     names = (posixpath.basename(file.path) for file in files)
-    kept = list(compress(files, (n in spelled or not _PAPER.fullmatch(n) for n in names)))
+    kept = list(compress(files, (n in spelled or not PAPER.fullmatch(n) for n in names)))
     return Found(kept or files)
 
 
@@ -76,9 +56,10 @@ def reader_of(paths: list[str], options: Options = None) -> str:
     found: dict[str, list[File]] = {}
     for file in files:
         name = posixpath.basename(file.plain_path).lower()
-        suffix = "".join(match.groups("")) if (match := _SUFFIX.search(name)) else ""
-        if suffix in _READERS and not (len(files) > 1 and name.startswith(_PAPERS)):
-            found.setdefault(_READERS[suffix], []).append(file)
+        reader = reader_for(name)
+        paper = reader == "read_text" and name.startswith(("readme", "licen", "notice"))
+        if reader and not (len(files) > 1 and (paper or is_side(name, reader))):
+            found.setdefault(reader, []).append(file)
 
     if _paired(found.get("read_tokens", [])):
         found["read_megatron"] = found.pop("read_tokens")
@@ -97,16 +78,16 @@ def reader_of(paths: list[str], options: Options = None) -> str:
         kinds = " and ".join(f"{own[0].path} is for {reader}" for reader, own in found.items())
         raise ValueError(f"the files differ in format: {kinds}; call one, or narrow the pattern")
     raise ValueError(
-        f"cannot tell the format of {files[0].path} by its name; call one of {', '.join(_SUFFIXES)}"
+        f"cannot tell the format of {files[0].path} by its name; call one of {', '.join(SUFFIXES)}"
     )
 
 
 def _listed(entry: str, options: Options) -> tuple[File, ...]:
     try:
-        return find_files(entry, ("",), options)
+        return find_files(entry, (), options)
     except FileNotFoundError:
         with suppress(FileNotFoundError):  # Megatron's prefix names no file
-            return find_files(suffixed(entry, ".idx"), ("",), options)
+            return find_files(suffixed(entry, ".idx"), (), options)
         raise
 
 

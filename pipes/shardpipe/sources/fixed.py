@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from shardpipe import npy
 from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
@@ -27,7 +28,7 @@ from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.remote import REQUESTS
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
 
-_NPY_MAGIC = b"\x93NUMPY"
+_SAMPLED_BYTES = 2**12
 _LLMC_HEADER = 1024
 _LLMC_MAGICS = {struct.pack("<i", 20240520): 2, struct.pack("<i", 20240801): 4}  # token widths
 
@@ -246,7 +247,8 @@ def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Re
 
 def _npy_region(file: File) -> Region:
     try:
-        region = _remote_header(file) if file.remote else _local_header(file)
+        npy.check_header(head := file.read(0, npy.PREFIX_BYTES + npy.HEADER_BYTES))
+        region = _remote_header(io.BytesIO(head)) if file.remote else _local_header(file)
     except OSError:
         raise
     except Exception as error:  # NumPy reads the header as Python, which can fail in many ways
@@ -269,10 +271,10 @@ def _local_header(file: File) -> Region:
     return Region(array.offset, array.dtype, array.shape, not array.flags.c_contiguous)
 
 
-def _remote_header(file: File) -> Region:
-    head, npy = io.BytesIO(file.read(0, 2**14)), np.lib.format
-    readers = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
-    if (version := npy.read_magic(head)) not in readers:
+def _remote_header(head: io.BytesIO) -> Region:
+    form = np.lib.format
+    readers = {(1, 0): form.read_array_header_1_0, (2, 0): form.read_array_header_2_0}
+    if (version := form.read_magic(head)) not in readers:
         raise ValueError(f"version {version} is read from local files only")
     shape, fortran, dtype = readers[version](head)
     if dtype.hasobject:
@@ -281,8 +283,10 @@ def _remote_header(file: File) -> Region:
 
 
 def token_windows(
-    paths: Paths, length: int, dtype: DTypeLike, stride: int, options: Options = None
+    paths: Paths, length: int, dtype: DTypeLike | None, stride: int, options: Options = None
 ) -> Records:
+    assumed = dtype is None
+    dtype = "uint16" if dtype is None else dtype
     try:
         bare = np.dtype(
             str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
@@ -293,22 +297,22 @@ def token_windows(
         raise ValueError(f'read_tokens needs an integer dtype such as "uint32", got {dtype!r}')
     files = find_files(paths, (".bin", ".npy"), options)
     regions = []
-    for tokens in _regions(files, partial(_token_region, bare=bare)):
+    for tokens in _regions(files, partial(_token_region, bare=bare, assumed=assumed)):
         count = max((tokens.shape[0] - length) // stride + 1, 0)
         regions.append(Region(tokens.offset, tokens.dtype, (count, length)))
     return Records(files, regions, stride)
 
 
-def _token_region(file: File, bare: np.dtype[Any]) -> Region:
+def _token_region(file: File, bare: np.dtype[Any], assumed: bool) -> Region:
     """A file that states its dtype is believed over the argument."""
-    head = file.read(0, 12)
-    if head.startswith(_NPY_MAGIC):
+    head = file.read(0, _SAMPLED_BYTES)
+    if head.startswith(npy.MAGIC):
         region = _npy_region(file)
         if region.dtype.kind not in "iu" or region.fortran:
             order = " in Fortran order" * region.fortran
             raise ValueError(f"{file.path} holds {region.dtype}{order}, not tokens; use read_npy")
         return Region(region.offset, region.dtype, (math.prod(region.shape),))
-    if head[:4] in _LLMC_MAGICS and len(head) == 12:
+    if head[:4] in _LLMC_MAGICS and len(head) >= 12:
         (count,) = struct.unpack_from("<i", head, 8)
         # Some writers put 32-bit tokens under the 16-bit magic.
         for width in _LLMC_MAGICS[head[:4]], 4:
@@ -330,4 +334,17 @@ def _token_region(file: File, bare: np.dtype[Any]) -> Region:
             f"{file.path} has {file.size} bytes, which is no whole number of {bare} tokens; "
             "check dtype=, or whether the file is cut short"
         )
+    if assumed and stated is None and file.size % 4 == 0 and _looks_wide(head):
+        raise ValueError(
+            f"{file.path} seems to hold tokens of 32 bits or more, since every second uint16 is "
+            'near 0; pass dtype="uint32" or "int64", or dtype="uint16" if that is right'
+        )
     return Region(0, bare, (file.size // bare.itemsize,))
+
+
+def _looks_wide(sample: bytes) -> bool:
+    """The upper halves of 32-bit tokens are below 16 in a vocabulary of up to a million."""
+    low, high = np.frombuffer(sample, "<u2").reshape(-1, 2).T
+    top = high.max(initial=0)
+    # A small alphabet in uint16 has small upper halves too, but its lower ones are no larger.
+    return bool(top < 16 and np.count_nonzero(low > (255 if top else 0)) >= 4)

@@ -245,7 +245,7 @@ def _indexes(entry: str, options: Options) -> list[File]:
     except (FileNotFoundError, NotADirectoryError):
         files = find_files(entry, (f"/{_INDEX}",), options)
     folders = {PurePosixPath(file.path).parent for file in files}
-    for file in () if entry.startswith("http") else find_files(entry, ("",), options):
+    for file in () if entry.startswith("http") else find_files(entry, (), options):
         path = PurePosixPath(file.path)
         if ".mds" in path.suffixes and folders.isdisjoint(path.parents):
             raise FileNotFoundError(f"{file.path} has no {_INDEX}; did its writer finish?")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from collections.abc import Iterable
 from dataclasses import replace
@@ -23,8 +22,7 @@ from shardpipe.sources.fields import fields
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, named
-from shardpipe.storage.shards import check_fetched, check_whole
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}
@@ -171,13 +169,9 @@ def tfrecord_source(
 ) -> ReadTfrecord:
     if raw and columns is not None:
         raise ValueError("read_tfrecord takes columns= or raw=True, but not both")
-    # Shards seldom have a suffix to go by, so all is taken that is not known to be something else.
     files: list[File] = []
     for entry in entries(paths):
-        found = find_files(entry, ("",), options)
-        kept = [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
-        if not re.search(r"[*?[{]", entry) and named([kept[0].path]) != named([entry]):  # a folder
-            check_whole(file.path for file in kept)
-        files += kept
-    check_fetched(files)
+        found = find_files(entry, (".tfrecord",), options)
+        # Shards seldom have a suffix for a glob to go by, so it matches their descriptions too.
+        files += [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
     return ReadTfrecord.over(for_each(_as_stored, files), columns, raw=raw)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import glob
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from shardpipe.storage.files import File, local_file, remote_file
+from shardpipe.storage.folders import Folder
+from shardpipe.storage.names import HIDDEN
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted
-from shardpipe.storage.shards import check_fetched, check_whole
-from shardpipe.storage.streams import plain_name
+from shardpipe.storage.shards import check_fetched
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -63,7 +65,7 @@ def find_files(
 ) -> tuple[File, ...]:
     """Expand files, folders, globs, braces and URLs.
 
-    A folder gives its files with these suffixes, compressed or not; `("",)` takes all.
+    A folder gives what `Folder.data` takes for these suffixes.
     """
     if isinstance(paths, Found):
         return tuple(paths)
@@ -83,7 +85,7 @@ def find_files(
         else:
             files += map(local_file, _expand(entry, suffixes, unnamed))
     check_finished(unnamed)
-    if "" not in suffixes:
+    if any(suffixes):
         check_fetched(files)
     return tuple(files)
 
@@ -101,32 +103,23 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     if store.web:  # which has no folders, and where ? starts a query
         return [remote_file(store, url, store.info(url))]
     name = store.call(url, lambda system: system._strip_protocol(url.split("::")[0]))
-    spelled = set(name.split("/"))
-
-    def visible(listing: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            path: info
-            for path, info in listing.items()
-            if all(part in spelled or _is_data(part) for part in path.split("/"))
-        }
-
     literal = "[" in name and store.call(url, lambda system: system.exists(name))
     if glob.has_magic(name) and not literal:
         store.system().invalidate_cache()
-        matches = visible(store.call(url, lambda system: system.glob(name, detail=True)))
+        matches = store.call(url, lambda system: system.glob(name, detail=True))
+        matches = {path: matches[path] for path in _visible(matches, name)}
     else:
         matches = {name: store.info(name)}
     found = {path: info for path, info in matches.items() if info["type"] != "directory"}
     for folder in matches.keys() - found.keys():
-        inside = visible(store.call(url, partial(_find, folder)))
-        found |= {path: inside[path] for path in _wanted(inside, suffixes)}
+        found |= _remote_data(store, url, folder, suffixes)
     if not found:
         raise FileNotFoundError(f"no {_kind(suffixes)} matches {redacted(url)}")
     return [remote_file(store, path, info) for path, info in found.items()]
 
 
 def _kind(suffixes: tuple[str, ...]) -> str:
-    return f"{' or '.join(suffixes)} file".lstrip()
+    return f"{' or '.join(suffixes) or 'data'} file"
 
 
 def _find(folder: str, system: Any) -> dict[str, Any]:
@@ -135,13 +128,19 @@ def _find(folder: str, system: Any) -> dict[str, Any]:
     return {path: info for path, info in found.items() if not path.endswith("/")}
 
 
-def _wanted(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
-    """Those of a folder's files that have one of the suffixes."""
-    if "" in suffixes:
-        return list(paths)
-    kept = [p for p in paths if any(n.lower().endswith(suffixes) for n in (p, plain_name(p)))]
-    check_whole(kept)
-    return kept
+def _remote_data(store: Store, url: str, root: str, suffixes: tuple[str, ...]) -> dict[str, Any]:
+    inside = store.call(url, partial(_find, root))
+    paths = {path.removeprefix(root).lstrip("/"): path for path in inside}
+
+    def above(levels: int, name: str) -> Any:
+        path = posixpath.normpath(posixpath.join(root, "../" * levels, name))
+        return store.call(url, lambda system: system.ls(path, detail=False))
+
+    def file(name: str) -> File:
+        return remote_file(store, paths[name], inside[paths[name]])
+
+    folder = Folder(store.shown(root).rstrip("/"), sorted(paths), file, above)
+    return {paths[name]: inside[paths[name]] for name in folder.data(suffixes)}
 
 
 def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:
@@ -174,12 +173,14 @@ def _existing_part(path: str) -> tuple[str, str]:
 def _matches(root: str, pattern: str) -> list[str]:
     if not pattern:
         return [root] if root else []
-    spelled = {"", *pattern.split(os.sep)}
-    return [
-        os.path.join(root, match)
-        for match in glob.glob(pattern, root_dir=root or None, recursive=True)
-        if all(name in spelled or _is_data(name) for name in match.split(os.sep))
-    ]
+    matches = glob.glob(pattern, root_dir=root or None, recursive=True)
+    return [os.path.join(root, match) for match in _visible(matches, pattern)]
+
+
+def _visible(matches: Iterable[str], pattern: str) -> list[str]:
+    """A hidden name counts only if the pattern spells it."""
+    spelled = set(pattern.split("/"))
+    return [m for m in matches if not any(map(HIDDEN.match, set(m.split("/")) - spelled))]
 
 
 def _absolute(path: str) -> str:
@@ -191,15 +192,23 @@ def _absolute(path: str) -> str:
 def _files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    inside = [entry for entry in os.scandir(path) if _is_data(entry.name)]
-    deeper = [
-        file for entry in inside if entry.is_dir() for file in _files_in(entry.path, suffixes)
-    ]
-    return _wanted((entry.path for entry in inside if not entry.is_dir()), suffixes) + deeper
+    root = _absolute(os.path.join(path, ""))
+    folder = Folder(
+        root,
+        sorted(_walk(root)),
+        lambda name: local_file(f"{root}/{name}"),
+        lambda levels, name: os.listdir(os.path.join(root, "../" * levels, name)),
+    )
+    return [f"{root}/{name}" for name in folder.data(suffixes)]
 
 
-def _is_data(name: str) -> bool:
-    return not name.startswith((".", "_SUCCESS", "_temporary", "__MACOSX"))
+def _walk(folder: str, prefix: str = "") -> Iterator[str]:
+    """A hidden folder is named, but not entered."""
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir() and not HIDDEN.match(entry.name):
+            yield from _walk(entry.path, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
 
 
 def _natural(path: str) -> tuple[list[str | int], str]:

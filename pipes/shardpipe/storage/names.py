@@ -1,0 +1,65 @@
+"""What a file's name says: which reader it is for, its split, or that it only describes data."""
+
+from __future__ import annotations
+
+import re
+
+from shardpipe.media import IMAGE_EXTENSIONS
+from shardpipe.storage.streams import plain_name
+
+SUFFIXES = {
+    "read_parquet": "parquet parq pq",
+    "read_arrow": "arrow arrows feather ipc arrow_file stream",
+    "read_csv": "csv tsv",
+    "read_jsonl": "jsonl ndjson json",
+    "read_text": "txt text",
+    "read_tar": "tar",
+    "read_npy": "npy",
+    "read_tokens": "bin",
+    "read_megatron": "idx",
+    "read_mds": "mds",
+    "read_tfrecord": "tfrecord tfrecords tfrec",
+    "read_files": " ".join(IMAGE_EXTENSIONS) + " wav flac mp3 ogg opus mp4 webm mkv avi mov pdf",
+}
+_READERS = {suffix: reader for reader, text in SUFFIXES.items() for suffix in text.split()}
+_SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
+
+HIDDEN = re.compile(r"(^|/)(\.|_SUCCESS|_temporary|__MACOSX)")
+PAPER = re.compile(
+    r"(readme|licen[sc]e|notice)(\.(txt|text|md|rst))?|thumbs\.db|desktop\.ini", re.I
+)
+_CHECKSUMS = r"(md5|sha\d+|b2|check)sums?"
+# These have a reader's suffix.
+_SIDE_DATA = re.compile(
+    rf"{PAPER.pattern}|(.*[._-])?{_CHECKSUMS}\.txt|(md5|sha\d+|requirements|vocab|merges)\.txt"
+    r"|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow",
+    re.I,
+)
+# These have none.
+_SIDE_OTHER = re.compile(
+    rf"(_|readme|licen[sc]e|notice|copying|citation|changelog|tokenizer|vocab|meta\.).*|.*~"
+    rf"|(.*[._-])?{_CHECKSUMS}(\..*)?|authors|version|manifest|makefile|dockerfile"
+    r"|.*\.(md|rst|html?|bib|cff|docx?|svg|log|ya?ml|toml|ini|cfg|conf|lock|dvc|url|pbtxt|proto"
+    r"|py|pyc|ipynb|sh|bat|ps1|r|m|pl|js|sql|md5|sha\d*|crc|sig|asc|index|metadata|model|vocab)",
+    re.I,
+)
+SIDE_JSON = re.compile(
+    r"((.*[._-])?(stats|statistics|summary|manifest|metadata|infos?|config|schema)|state|index"
+    r"|features|croissant|tokenizer|vocab|special_tokens_map|added_tokens)\.json",
+    re.I,
+)
+SPLIT = re.compile(
+    r"(?<![A-Za-z])(?i:(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?:set|data)?)(?![a-z])"
+)
+
+
+def reader_for(name: str) -> str | None:
+    match = _SUFFIX.search(plain_name(name).lower())
+    return _READERS.get("".join(match.groups(""))) if match else None
+
+
+def is_side(name: str, reader: str | None) -> bool:
+    """Whether it is a paper, a script, a checksum or the like. `reader` is `reader_for(name)`."""
+    if reader is None and _SIDE_OTHER.fullmatch(name):
+        return True
+    return reader in (None, "read_text", "read_arrow") and bool(_SIDE_DATA.fullmatch(name))
