@@ -91,7 +91,7 @@ def test_empty_and_null_lists_in_one_batch_of_many(tmp_path, last):
 
 
 def test_a_gzipped_stream(tmp_path):
-    (tmp_path / "a.arrow.gz").write_bytes(gzip.compress(write(tmp_path / "x").read_bytes()))
+    (tmp_path / "a.arrow.gz").write_bytes(gzip.compress(write(tmp_path / ".x").read_bytes()))
     assert_reads(sp.read_arrow(tmp_path), blocks=True)
 
 
