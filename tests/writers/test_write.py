@@ -1,16 +1,13 @@
 """Parts, ranks, reruns, and what is never overwritten."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
-from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import shardpipe as sp
 
@@ -29,7 +26,7 @@ def stamps(folder):
 
 class Failing:
     def __init__(self, at):
-        self.at, self.calls = deque([at]), deque()  # which a function is not known by
+        self.at, self.calls = [at], []
 
     def __call__(self, x):
         if x in self.at:
@@ -56,11 +53,11 @@ def test_parts_are_the_same_for_any_number_of_ranks(tmp_path, uneven):
         rows = sp.arange(23).shuffle().sharding_filter(rank=rank, world_size=ranks, uneven=uneven)
         return rows.random_map(noisy)
 
-    files = pipe(1, 3).write(tmp_path / "a.arrow", 5)
+    files = pipe(1, 3).write(tmp_path / "a.arrow", 5, key="v1")
     assert names(files) == ["a-00001.arrow", "a-00004.arrow"]
     before = stamps(tmp_path)
     for rank in range(2):
-        pipe(rank, 2).write(tmp_path / "a.arrow", 5)
+        pipe(rank, 2).write(tmp_path / "a.arrow", 5, key="v1")
     assert values(tmp_path) == list(sp.arange(23).shuffle().random_map(noisy))
     assert before.items() < stamps(tmp_path).items()
 
@@ -79,7 +76,7 @@ def test_streams_of_uneven_ranks_lose_no_row(tmp_path, rows_per_file, uneven):
 def test_a_rerun_goes_on_after_the_finished_parts(tmp_path, streamed):
     def write(fn):
         rows = sp.arange(30).filter(lambda x: True) if streamed else sp.arange(30)
-        return rows.map(fn).write(tmp_path / "a.parquet", 10)
+        return rows.map(fn).write(tmp_path / "a.parquet", 10, key="v1")
 
     with pytest.raises(OSError, match="disk is gone"):
         write(Failing(25))
@@ -119,8 +116,7 @@ def times(factor):
     "other",
     [
         sp.from_sequence([1, 2, 3, 5]).map(times(2)),
-        sp.from_sequence([1, 2, 3, 4]).map(times(3)),
-        sp.from_sequence([1, 2, 3, 4]).map(lambda x: x + 2),
+        sp.from_sequence([1, 2, 3, 4]).map(abs),
         sp.from_sequence([1, 2, 3, 4]).map(times(2)).header(1),
     ],
 )
@@ -134,67 +130,51 @@ def test_parts_of_another_plan_are_neither_kept_nor_replaced_unasked(tmp_path, o
     assert values(tmp_path) == list(other)
 
 
-class Scale:
-    def __init__(self, factor):
-        self.factor = factor
+@pytest.mark.parametrize("streamed", [False, True])
+def test_with_no_key_each_rank_writes_its_own_parts_again(tmp_path, streamed):
+    def write(rank):
+        rows = sp.arange(8).sharding_filter(rank=rank, world_size=2)
+        rows = rows.filter(lambda x: True) if streamed else rows
+        rows.map(lambda x: f"{vocabulary.read_text()}{x}").write(tmp_path / "out" / "a.arrow", 2)
 
-    def __call__(self, x):
-        return x * self.factor
-
-
-@pytest.mark.parametrize("make", [Scale, lambda n: Scale(n).__call__])
-def test_an_objects_settings_are_part_of_the_plan(tmp_path, caplog, make):
-    for _ in range(2):
-        sp.arange(4).map(make(2)).write(tmp_path / "a.arrow", 2)
-    assert caplog.text.count("keeping 2 finished parts") == 1
-    with pytest.raises(FileExistsError):
-        sp.arange(4).map(make(3)).write(tmp_path / "a.arrow", 2)
-
-
-class Lookup:
-    def __init__(self, table):
-        self.table = table
-
-    def __call__(self, x):
-        return x * self.table["by"][0]
+    vocabulary = tmp_path / "vocabulary"
+    for text in "old", "new":
+        vocabulary.write_text(text)
+        write(0)
+        before = stamps(tmp_path / "out")
+        write(1)
+        after = stamps(tmp_path / "out")
+        assert all(after[name] == before[name] for name in ("a-00000.arrow", "a-00002.arrow"))
+        assert sorted(values(tmp_path / "out")) == [f"{text}{x}" for x in range(8)]
 
 
-def weighted(n):
-    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)).requires_grad_(False)
-    model[0].weight.fill_(n)
-    return lambda x: int(model(torch.tensor([float(x)])))
+def test_a_rerun_that_fails_destroys_no_part_and_reads_as_unfinished(tmp_path):
+    files = sp.arange(30).map(Failing(None)).write(tmp_path / "a.arrow", 10)
+    with pytest.raises(OSError, match="disk is gone"):
+        sp.arange(30).map(Failing(15)).write(tmp_path / "a.arrow", 10)
+    assert values(files) == list(range(30))
+    with pytest.raises(OSError, match="lacks parts"):
+        sp.read(tmp_path)
+    sp.arange(30).map(fn := Failing(None)).write(tmp_path / "a.arrow", 10, key="v1")
+    assert values(tmp_path) == [*fn.calls] == list(range(30))
 
 
-def naming(table):
-    return lambda x: x * int(min(table))
+def test_a_rerun_may_have_fewer_parts_and_other_columns(tmp_path):
+    def write(count, name):
+        rows = sp.arange(9).filter(lambda x: x < count).map(lambda x: {name: x})
+        return rows.write(tmp_path / "a.parquet", 2)
+
+    write(9, "a")
+    assert (
+        names(write(3, "b")) == sorted(stamps(tmp_path)) == [f"a-0000{n}.parquet" for n in (0, 1)]
+    )
+    assert list(sp.read(tmp_path)) == [{"b": x} for x in range(3)]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        weighted,
-        lambda n: Lookup({"by": [n]}),
-        *(lambda n, kind=kind: naming(kind([n])) for kind in (list, set, np.array, torch.tensor)),
-    ],
-)
-def test_the_data_that_a_function_names_is_part_of_the_plan(tmp_path, make):
-    for _ in range(2):
-        sp.arange(4).map(make(2)).write(tmp_path / "a.arrow", 2)
-    with pytest.raises(FileExistsError, match="key="):
-        sp.arange(4).map(make(3)).write(tmp_path / "a.arrow", 2)
-
-
-def test_receipts_that_have_no_digest_of_data_still_count(tmp_path):
-    rows = sp.arange(4).map(naming([2]))
-    rows.write(tmp_path / "a.arrow", 2)
-    (tmp_path / ".a.arrow.parts" / "progress").unlink()
-    for path in tmp_path.glob(".a.arrow.parts/*.json"):
-        path.write_text(
-            json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "data"})
-        )
-    before = stamps(tmp_path)
-    assert values(tmp_path) == values(rows.write(tmp_path / "a.arrow", 2)) == [0, 2, 4, 6]
-    assert stamps(tmp_path) == before
+def test_a_pipe_with_no_function_keeps_its_parts(tmp_path, caplog):
+    sp.arange(4).shuffle().write(tmp_path / "a.arrow", 2)
+    sp.arange(4).shuffle().write(tmp_path / "a.arrow", 2)
+    assert "keeping 2 finished parts" in caplog.text
 
 
 def test_a_key_stands_for_the_functions(tmp_path):

@@ -42,8 +42,15 @@ class _Path:
 class Binding:
     """`plan` is a fresh copy with every size final. `dealt` says if it is already one worker's."""
 
-    def __init__(self, plan: Node, find_ranks: Callable[[], Ranks], worker: Share | None) -> None:
-        self._find_ranks, self._worker = find_ranks, worker or WHOLE
+    def __init__(
+        self,
+        plan: Node,
+        find_ranks: Callable[[], Ranks],
+        worker: Share | None,
+        *,
+        looking: bool = False,
+    ) -> None:
+        self._find_ranks, self._worker, self._looking = find_ranks, worker or WHOLE, looking
         self.found: Ranks | None = None  # if a filter had to look for its rank
         self.lockstep: Lockstep | None = None  # if the ranks must agree on a stream's end
         self.plan = _flagged(self._bind(plan, _Path()))
@@ -58,7 +65,7 @@ class Binding:
             return self._split(node, path)
         if isinstance(node, Unsharded):
             path = replace(path, ranks=path.ranks or 1)
-        if not node.inputs and path.ranks is None:
+        if not node.inputs and path.ranks is None and not self._looking:
             self._check_alone(node)
         if isinstance(node, Batch):
             filters = [n for n in node.walk() if isinstance(n, ShardingFilter) and n.splits_ranks]
@@ -102,7 +109,7 @@ class Binding:
                 return node.by_hand.groups[group]
         if node.given:
             return node.given
-        ranks = self.found = self._find_ranks()
+        ranks = self.found = self._sure_ranks()
         if ranks.accelerate and ranks.share.total > 1:
             raise RuntimeError(
                 f"Accelerate would split the rows of sharding_filter() at {node.site} again, and "
@@ -111,8 +118,18 @@ class Binding:
             )
         return ranks.share
 
+    def _sure_ranks(self) -> Ranks:
+        if (ranks := self._find_ranks()).doubt:
+            raise RuntimeError(
+                f"this process is one of several tasks ({ranks.doubt}) and has no process group, "
+                "so each task would get every row. If they are the ranks of one job, start the "
+                "group first, or pass sharding_filter(rank=..., world_size=...). If they are "
+                "separate runs, set WORLD_SIZE=1"
+            )
+        return ranks
+
     def _check_alone(self, source: Node) -> None:
-        if not NESTED.get() and (total := self._find_ranks().share.total) > 1:
+        if not NESTED.get() and (total := self._sure_ranks().share.total) > 1:
             raise RuntimeError(
                 f"each of this job's {total} ranks would get all rows of {source!r} at "
                 f"{source.site}; add sharding_filter() to split them, or unsharded() if that "

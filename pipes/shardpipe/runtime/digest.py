@@ -5,12 +5,9 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import io
-import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, NoneType
+from types import FunctionType, GeneratorType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -62,77 +59,12 @@ def _is_function(node: Node, value: Any) -> bool:
     return bool(node.inputs) and callable(value) and not isinstance(value, Layout)
 
 
-def code_of(plan: Node) -> dict[str, str]:
-    """Digests of a plan's functions: of their code and constants, and of the data they name."""
-    found = (v for node in plan.walk() for _, v in _fields(node) if _is_function(node, v))
-    held: list[Any] = []
-    code = [_code(fn, set(), held) for fn in found]
-    return {"code": digest(code), "data": digest(_data(held, frozenset()))}
-
-
-def _code(value: Any, seen: set[int], held: list[Any]) -> Any:
-    """`held` gains the objects, whose containers and arrays are left to `_data`."""
-    inner = partial(_code, seen=seen, held=held)
-    if type(value) in _ATOMS:
-        return value
-    if isinstance(value, tuple):
-        return list(map(inner, value))
-    if isinstance(value, frozenset):
-        return value
-    if isinstance(value, partial):
-        return inner((value.func, value.args, tuple(value.keywords.items())))
-    if isinstance(value, MethodType):
-        return inner((value.__func__, value.__self__))
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, inner(value.co_consts)
-    if isinstance(value, type | ModuleType) or id(value) in seen:
-        return _name(value)
-    seen.add(id(value))
-    if not isinstance(value, FunctionType):  # such as a callable, or a namespace of settings
-        attributes = getattr(value, "__dict__", {}).items()
-        settings = tuple(pair for pair in attributes if type(pair[1]) in (*_ATOMS, tuple))
-        call = type(value).__call__ if callable(value) else None
-        if not isinstance(value, logging.Logger):  # whose containers change as it is used
-            held += value, [item for _, item in attributes]
-        return _name(value), inner((settings, call))
-    used = [value.__globals__.get(name) for name in _names(value.__code__)]
-    for cell in value.__closure__ or ():
-        with suppress(ValueError):  # not yet assigned
-            used.append(cell.cell_contents)
-    # Libraries are taken by name.
-    own = value.__module__
-    used = [_name(x) if isinstance(x, FunctionType) and x.__module__ != own else x for x in used]
-    defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-    return inner((value.__code__, defaults, *used))
-
-
-def _data(value: Any, above: frozenset[int]) -> Any:
-    """Containers, arrays and weights, less other objects, which may hold anything."""
-    if isinstance(value, np.memmap):  # it may be huge
-        return value.filename, value.shape
-    if type(value) in (Tensor, torch.nn.Parameter):
-        odd = value.is_meta or value.is_quantized or value.is_nested
-        return value.detach() if value.layout == torch.strided and not odd else None
-    if type(value) in _ATOMS or isinstance(value, np.ndarray | np.generic):
-        return value
-    if isinstance(value, torch.nn.Module):
-        value = [*value.parameters(), *value.buffers()]
-    if id(value) in above or not isinstance(value, dict | list | tuple | set | frozenset):
-        return os.fspath(value) if isinstance(value, os.PathLike) else None
-    inner = above | {id(value)}
-    found = [_data(item, inner) for item in (value.items() if isinstance(value, dict) else value)]
-    return sorted(map(digest, found)) if isinstance(value, set | frozenset) else found
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
-
-
-def _name(value: Any) -> str:
-    return str(getattr(value, "__qualname__", type(value).__qualname__))
+def has_functions(plan: Node) -> bool:
+    """Whether its outputs depend on a user's code, which no digest can stand for."""
+    return any(
+        node.calls_user or any(_is_function(node, value) for _, value in _fields(node))
+        for node in plan.walk()
+    )
 
 
 def _pieces(value: Any, above: dict[int, int]) -> Iterator[Any]:

@@ -47,11 +47,13 @@ class Launch(NamedTuple):
 class _Entry:
     coming: Place
     by_workers: bool = False  # whether workers began the latest pass
+    begun: Place | None = None  # where the latest pass started, unless a place was set since
     claims: dict[tuple[int, ...], Place] = field(default_factory=dict)
     launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
 
     def advance(self, claim: tuple[int, ...] | None) -> Place:
         place, self.coming = self.coming, Place(self.coming.epoch + 1)
+        self.begun = place
         if claim:
             self.claims = dict([*self.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
         return place
@@ -164,6 +166,7 @@ class Ledger:
         self._own: dict[int, Place] = {}
         self.latest: Pass | None = None  # the pass that delivered last here, if nothing came since
         self._steered = False
+        self.delivered: int | None = None  # by the latest pass, but for its chunk in hand
         _ledgers[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -238,7 +241,13 @@ class Ledger:
                 self._own, place = {self._opened + 1: place}, Place(place.epoch + 1)
             else:
                 entry.by_workers = False
-            entry.coming = place
+            entry.coming, entry.begun = place, None
+
+    @property
+    def running(self) -> Place | None:
+        """Where the latest pass started, if nothing has ended it or set another place."""
+        with self._edit() as entry:
+            return None if self.latest and self.latest.ended else entry.begun
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back the passes begun from here on."""

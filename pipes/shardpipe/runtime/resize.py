@@ -166,4 +166,4 @@ def resized(plan: Node, places: Sequence[Place], *, evened: bool) -> Place:
     merge = _Merge(len(places))
     mark = merge.mark(plan, [_ENDED if p.epoch > epoch else p.mark for p in places], epoch)
     place = Place(epoch, mark=mark, layout=layout, memos=begun[0].memos if begun else [])
-    return replace(place, memos=memos_of(recalled(plan, place, merge.frontiers)))
+    return replace(place, memos=memos_of(recalled(plan, place, merge.frontiers)), restored=True)

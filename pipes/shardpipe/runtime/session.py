@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -28,10 +29,13 @@ from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.lightning import catch_up
 from shardpipe.runtime.pickling import Portable
 from shardpipe.runtime.progress import counted, progress_bar
+from shardpipe.runtime.resize import with_legs
 from shardpipe.runtime.run import Pass, fetch
-from shardpipe.runtime.state import Place
+from shardpipe.runtime.state import Place, memos_of, recalled
 from shardpipe.runtime.topology import NESTED, Ranks, find_ranks, find_worker, nested
 from shardpipe.stages.device import delivered
+from shardpipe.stages.legs import has_legs
+from shardpipe.stages.mix import Mix
 from shardpipe.stages.sharding import WHOLE
 
 _running = WeakSet[Generator[Any, None, None]]()
@@ -50,7 +54,7 @@ class Session:
         self, plan: Node, ledger: Ledger | None = None, parents_ranks: Ranks | None = None
     ) -> None:
         self.plan, self._ledger = plan, ledger or Ledger(Place())
-        self._parents_ranks = parents_ranks
+        self._parents_ranks, self._pid = parents_ranks, os.getpid()
         self._agreement = Agreement(plan)
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
@@ -65,11 +69,23 @@ class Session:
         return Session(copy.deepcopy(self.plan, memo), Ledger(self._ledger.peek()))
 
     def _ranks(self) -> Ranks:
-        return self._parents_ranks if self._parents_ranks and get_worker_info() else find_ranks()
+        # A worker that was forked from a spawned rank has that rank's group, and not its parent's.
+        spawned_worker = get_worker_info() and self._pid == os.getpid()
+        return self._parents_ranks if self._parents_ranks and spawned_worker else find_ranks()
 
-    def bound(self) -> Node:
-        """This rank's plan for a whole epoch."""
-        return Binding(self.plan, self._ranks, None).plan
+    def bound(self, *, looking: bool = False) -> Node:
+        """This rank's plan for a whole epoch. One that is only `looking` need not be split."""
+        return Binding(self.plan, self._ranks, None, looking=looking).plan
+
+    def _current(self) -> Place:
+        """The coming pass's start. An endless pipe's pass is the whole run, so it stays there."""
+        return (self.plan.size == ENDLESS and self._ledger.running) or self._ledger.peek()
+
+    def epoch_start(self) -> Place:
+        """The start of the current epoch, with what a loaded state says of its past."""
+        place = self._current()
+        memos = place.memos and memos_of(recalled(self.bound(looking=True), place))
+        return Place(place.epoch, memos=memos, restored=place.restored)
 
     def explain(self) -> str:
         try:
@@ -78,23 +94,24 @@ class Session:
             return explain(self.plan, str(error))
 
     def length(self) -> int:
-        size = self.bound().size
+        size = self.bound(looking=True).size
         if size is None or size == ENDLESS:
             reason = "is not known before it has run" if size is None else "is endless"
             raise TypeError(f"this pipe's length {reason}")
         return size
 
     def get(self, index: int) -> Any:
-        plan, index = self.bound(), integer(index, "a pipe's index")
+        plan, index = self.bound(looking=True), integer(index, "a pipe's index")
         if not plan.indexed or plan.size is None:
             raise TypeError("pipe[i] needs an indexed pipe; for a streamed one use skip(i)")
         position = index + plan.size if index < 0 else index
         if not 0 <= position < min(plan.size, 2**63):
             length = "an endless pipe" if plan.size == ENDLESS else f"a pipe of {plan.size}"
             raise IndexError(f"index {index} is outside {length}")
+        plan = recalled(plan, start := self.epoch_start())
         for node in plan.walk():
             node.prepare()
-        block = fetch(plan, positions(position, position + 1, self._ledger.peek().epoch))
+        block = fetch(plan, positions(position, position + 1, start.epoch))
         return next(delivered((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
@@ -147,12 +164,14 @@ class Session:
             parcels.send_by_parcel()
         run.held = not get_worker_info() and not NESTED.get() and read_ahead()
         ledger.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
+        ledger.delivered = 0
         _running.add(chunks)
         pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
                 rows = list(map(parcels.marked, rows)) if launch.as_is else rows
+                ledger.delivered = (ledger.delivered or 0) + run.used
                 run.before, run.mark, run.used = (run.mark, run.used), chunk.mark, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
                     ledger.latest = run
@@ -168,7 +187,7 @@ class Session:
     def set_epoch(self, epoch: int) -> None:
         epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self._ledger.peek()
         # Trainers count from 0 again in a new process, and must not undo a restored place.
-        if coming.layout is None:
+        if not coming.restored:
             self._ledger.put(replace(coming, epoch=epoch))
         elif epoch > coming.epoch:
             self._ledger.put(Place(epoch))
@@ -177,13 +196,27 @@ class Session:
         step = integer(step, "seek(step)", 0)
         if self.plan.size is not None and step > self.plan.size:
             raise IndexError(f"seek({step}) is past the end of the epoch")
-        self._ledger.put(Place(self._ledger.peek().epoch, steps=step))
+        place = self._current()
+        if not self.plan.indexed and (place.mark is not None or place.worker):
+            self._check_replayable(step)
+        self._ledger.put(replace(self.epoch_start(), steps=step))
+
+    def _check_replayable(self, step: int) -> None:
+        """A stream is sought by running it from its start, which must give what the run gave."""
+        plan = with_legs(self.bound(looking=True))
+        if has_legs(plan) or any(isinstance(n, Mix) and not n.indexed for n in plan.walk()):
+            raise ValueError(
+                f"seek({step}) would run this stream from its start, and the loaded state may be "
+                "from a run whose ranks or weights changed, so rows could be repeated. Pass over "
+                "outputs after the load instead, or seek in a pipe that has loaded no state"
+            )
 
     def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
         return saving.save(self, linger=linger)
 
     def load_state_dict(self, saved: Any) -> None:
         self._ledger.put(saving.load(self, saved))
+        self._ledger.delivered = None
 
     @cached_property
     def order(self) -> list[str]:

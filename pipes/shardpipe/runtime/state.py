@@ -39,6 +39,7 @@ class Place:
     layout: list[str] | None = None  # the splits and batches that it holds for; None if unsaved
     worker: dict[str, Any] | None = None  # one worker's `layout`, and its `mark` from there on
     memos: list[Any] = field(default_factory=list)
+    restored: bool = field(default=False, compare=False)  # whether its epoch is a loaded state's
 
     @property
     def begun(self) -> bool:
@@ -99,7 +100,11 @@ def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
 
 
 def record_of(place: Place, order: list[str]) -> Record:
-    return {**vars(place), "layout": place.layout or [], "order": order}
+    return {
+        **{name: getattr(place, name) for name in _KINDS},
+        "layout": place.layout or [],
+        "order": order,
+    }
 
 
 def dump(record: Record, owner: Share | None = None) -> dict[str, Any]:
@@ -151,4 +156,4 @@ def parse(record: Record, order: list[str]) -> Place:
                 f"the state is from other data or another order: it has {saved} where this pipe "
                 f"has {now}. Build the pipe as it was, or start afresh with set_epoch()"
             )
-    return Place(**{name: record[name] for name in _KINDS})
+    return Place(**{name: record[name] for name in _KINDS}, restored=True)

@@ -19,6 +19,8 @@ from shardpipe.stages.sharding import WHOLE, Share, share_of
 NESTED = ContextVar("nested", default=False)
 # A DataLoader may be started from such code, and its workers must still split their own pipe.
 os.register_at_fork(after_in_child=lambda: NESTED.set(False))
+# The number of tasks under srun, Open MPI, MPICH or Intel MPI, and MVAPICH.
+_TASKS = "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 
 
 def nested() -> Callable[..., Any]:
@@ -32,6 +34,7 @@ class Ranks(NamedTuple):
     share: Share
     source: str
     accelerate: bool  # whether Accelerate would split a loader again
+    doubt: str | None = None  # a sign of other tasks, which may be ranks or separate runs
 
 
 def find_ranks() -> Ranks:
@@ -41,7 +44,9 @@ def find_ranks() -> Ranks:
         return Ranks(Share(dist.get_world_size(), dist.get_rank()), "torch.distributed", accelerate)
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if world_size in ("", "1"):
-        return Ranks(WHOLE, "a single process", accelerate)
+        counts = (f"{n}={os.environ[n]}" for n in _TASKS if os.environ.get(n, "1") not in ("", "1"))
+        doubt = None if world_size else next(counts, None)
+        return Ranks(WHOLE, "a single process", accelerate, doubt)
     if not (rank.isdecimal() and world_size.isdecimal()):
         raise ValueError(
             f"cannot tell the rank from RANK={rank!r} and WORLD_SIZE={world_size!r}; start the "

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
@@ -29,12 +29,13 @@ _FORMAT = 1
 
 
 class Parts:
-    """`plan` is the same on all ranks. `code` need not be, since a function may name its rank."""
+    """`plan` is the same on all ranks. `code` names its functions, and is None if nothing does."""
 
-    def __init__(self, target: Target, share: Share, plan: str, code: Mapping[str, str]) -> None:
+    def __init__(self, target: Target, share: Share, plan: str, code: str | None) -> None:
         self._target, self._share, self._plan, self._code = target, share, plan, code
         self._folder = receipts_of(target.path)
         self._columns = self._folder / "columns"
+        self._withdrawn: list[Path] = []
 
     def path(self, number: int) -> Path:
         target = self._target
@@ -53,37 +54,50 @@ class Parts:
         return FileLock(self._folder / f"{name}.lock")
 
     def receipt(self, path: Path) -> dict[str, Any] | None:
-        """That of a part which this plan has finished, and nothing has touched since."""
+        """That of a part which this plan has finished, unless it was withdrawn."""
+        found = self._read_receipt(path)
+        return None if not found or found.get("withdrawn") else found
+
+    def _read_receipt(self, path: Path) -> dict[str, Any] | None:
+        """That of a part which this plan wrote, and nothing has touched since."""
         with suppress(FileNotFoundError):
             found: dict[str, Any] = json.loads((self._folder / f"{path.name}.json").read_bytes())
             if all(found.get(name) == value for name, value in self._facts(path).items()):
                 return found
         return None
 
+    def _save_receipt(self, path: Path, receipt: dict[str, Any]) -> None:
+        save(self._folder / f"{path.name}.json", json.dumps(receipt).encode())
+
     def _facts(self, path: Path) -> dict[str, Any]:
         status = path.stat()
         return {"format": _FORMAT, "plan": self._plan, "file": [status.st_size, status.st_mtime_ns]}
 
-    def begin(self, overwrite: bool) -> int:
-        """Leave only what this plan wrote, and count this rank's parts among that."""
+    def begin(self, overwrite: bool) -> tuple[int, int]:
+        """Leave only what this plan wrote. Returns this rank's parts kept, and those withdrawn.
+
+        A withdrawn part stays until its successor is whole, so a rerun that fails loses nothing.
+        """
         with self.lock():
             sweep(self._target.path.parent, self._target.stem)
             sweep(self._folder)
-            paths, stale, kept = self.existing(), [], 0
+            paths, stale, kept, withdrawn = self.existing(), [], 0, {}
             for path in paths:
-                receipt = self.receipt(path) or {}
+                receipt = self._read_receipt(path)
                 if receipt and receipt["number"] % self._share.total != self._share.id:
                     continue
-                same = all(receipt.get(name, own) == own for name, own in self._code.items())
-                if receipt and same and not overwrite:
+                if not receipt or overwrite:
+                    stale.append(path)
+                elif None in (self._code, receipt["code"]):
+                    withdrawn[path] = {**receipt, "code": None, "withdrawn": True}
+                elif receipt["code"] == self._code:
                     kept += 1
                 else:
                     stale.append(path)
             if stale and not overwrite:
                 raise FileExistsError(
-                    f"{stale[0]} exists, and was not written from this data by these stages and "
-                    "functions, with the values that they name (key= can stand for those); choose "
-                    "another name, or ask to overwrite"
+                    f"{stale[0]} exists, and was not written from this data by these stages under "
+                    "this key; choose another name, or ask to overwrite"
                 )
             ranks, before = self._share.total, Progress.of(self._folder)
             goes_on = before.ranks == ranks if before.left else bool(paths)
@@ -93,12 +107,18 @@ class Parts:
             Progress(self._plan, ranks, left).save(self._folder)
             for path in stale:
                 path.unlink()
-            if overwrite or not paths:
+            for path, receipt in withdrawn.items():
+                self._save_receipt(path, receipt)
+            self._withdrawn = list(withdrawn)
+            if overwrite or withdrawn or not paths:
                 self._columns.unlink(missing_ok=True)
-        return kept
+        return kept, len(withdrawn)
 
     def end(self) -> None:
         with self.lock():
+            for path in self._withdrawn:
+                if not self.receipt(path):  # this run had no rows for it
+                    path.unlink(missing_ok=True)
             progress = Progress.of(self._folder)
             left = [rank for rank in progress.left if rank != self._share.id]
             progress._replace(left=left).save(self._folder)
@@ -121,8 +141,9 @@ class Parts:
                 raise
             if columns != known:
                 save(self._columns, columns)
-            receipt = {**facts, **self._code, "number": number, "mark": mark()}
-            save(self._folder / f"{path.name}.json", json.dumps(receipt).encode())
+            path.unlink(missing_ok=True)  # or a kill could leave a withdrawn part with no receipt
+            receipt = {**facts, "code": self._code, "number": number, "mark": mark()}
+            self._save_receipt(path, receipt)
 
     def _known(self) -> bytes:
         with suppress(FileNotFoundError):

@@ -14,9 +14,10 @@ import numpy as np
 
 from shardpipe.errors import integer
 from shardpipe.node import ENDLESS, Node
-from shardpipe.runtime.digest import code_of, described, digest
+from shardpipe.runtime.digest import described, digest, has_functions
 from shardpipe.runtime.sections import Section, running
 from shardpipe.runtime.session import Session
+from shardpipe.runtime.state import recalled
 from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.sharding import WHOLE, ShardingFilter, Share
 from shardpipe.stages.split import Shard
@@ -38,7 +39,8 @@ def write(
     rows = None if rows_per_file is None else integer(rows_per_file, "write(rows_per_file)", 1)
     options = dict(options)
     key, target = options.pop("key", None), Target(path, options)
-    plan, epoch = Session(_lossless(session.plan)).bound(), session._ledger.peek().epoch
+    start = session.epoch_start()
+    plan, epoch = recalled(Session(_lossless(session.plan)).bound(), start), start.epoch
     if plan.size == ENDLESS:
         raise ValueError("this pipe is endless; write a header(n) of it")
     share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
@@ -50,10 +52,14 @@ def write(
     whole = _unsharded(plan) if rows and plan.indexed else None
     # By position in the whole, the parts are the same for any number of ranks.
     facts = described(whole) if whole else (described(session.plan), share.total)
-    code = code_of(plan) if key is None else {"code": digest(key)}
+    code = digest(key) if key is not None else None if has_functions(plan) else digest([])
     parts = Parts(target, share, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
     check_not_input(plan, parts.existing())
-    if kept := parts.begin(overwrite):
+    kept, withdrawn = parts.begin(overwrite)
+    if withdrawn:
+        message = "write: writing %d parts of %s again; a rerun keeps parts only under key="
+        _log.warning(message, withdrawn, target.path)
+    if kept:
         message = "write: keeping %d finished parts of %s; overwrite=True writes them again"
         _log.warning(message, kept, target.path)
     if whole and rows:
