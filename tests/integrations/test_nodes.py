@@ -103,6 +103,8 @@ def test_a_source_with_epochs_of_its_own_resumes_between_two(kind):
     last.load_state_dict(later.state_dict())
     epochs = [list(pipe), list(pipe)]
     assert [list(later), list(later)] == [list(last), list(last)] == epochs
+    (again := make()).load_state_dict(later.state_dict())
+    assert list(again) == list(pipe)
     assert first not in epochs
 
 

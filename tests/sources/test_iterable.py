@@ -152,3 +152,29 @@ def test_an_open_file_is_read_alone_and_refused_in_workers(tmp_path):
         with pytest.raises(ValueError, match="open file"):
             drain(loader(sp.from_iterable(file)))
         assert list(sp.from_iterable(file)) == ["a\n", "b\n"]
+
+
+class Wrapper:
+    """A user's class around a Hugging Face dataset, which goes on from its last load every time."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("wrap", [lambda source: source, Wrapper])
+@pytest.mark.parametrize(("epochs", "steps"), [(0, 270), (0, 300), (1, 0), (1, 1), (1, 270)])
+def test_epochs_after_a_resume_of_a_hugging_face_stream_are_whole(wrap, epochs, steps):
+    import datasets
+
+    def make():
+        source = datasets.Dataset.from_dict({"i": range(300)}).to_iterable_dataset(num_shards=2)
+        return sp.from_iterable(wrap(source)).map(lambda row: row["i"])
+
+    old, new, rows = make(), make(), list(range(300))
+    assert [list(old) for _ in range(epochs)] == [rows] * epochs
+    new.load_state_dict(state_after(old, steps))
+    assert [list(new) for _ in range(3)] == [rows[steps:], rows, rows]

@@ -35,6 +35,7 @@ class Passes:
     midway: bool = False  # whether a pass has left it away from its start
     first: list[Any] = field(default_factory=list)  # its own state before the first pass, if any
     last: list[Any] = field(default_factory=list)  # and after the last whole one
+    resumed_at: dict[str, Any] | None = None  # and one item after the state last loaded
     # Its saved states by the epoch that each begins, until a pass takes one.
     restored: dict[int, dict[str, Any] | None] = field(default_factory=dict)
 
@@ -82,10 +83,24 @@ class Passes:
         _, covered, state = mark or (0, 0, None)
         if state is not None:
             self._load(_unpacked(state))
-            if not covered:  # the end of its last pass, which may resume as an empty one
-                head = list(islice(rest := iter(items), 1))
-                return chain(head, rest if head else items)
+            head, rest, self.resumed_at = self._step()
+            if head or covered:  # or it is the end of its last pass, which resumed as an empty one
+                return chain(head, rest)
+        if self.resumed_at is not None:
+            head, rest, reached = self._step()
+            if reached != self.resumed_at:
+                return chain(head, rest)
+            # It starts every pass from the state last loaded, as Hugging Face's datasets do.
+            self._load(copy.deepcopy(self.first[0]))
         return iter(items)
+
+    def _step(self) -> tuple[list[Any], Iterator[Any], dict[str, Any]]:
+        """Begin a pass: its first item, the rest, and the state between them."""
+        rest = iter(self.items)
+        if hasattr(rest, "has_next"):  # or a nodes Loader resumed at its end repeats that state
+            rest.has_next()
+        head = list(islice(rest, 1))
+        return head, rest, _packed(self.items.state_dict())
 
     def end(self) -> None:
         if not isinstance(self.items, Iterator):
@@ -96,6 +111,7 @@ class Passes:
         # After `state_dict`, a torchdata.nodes Loader's next `iter` would ignore the load.
         iter(self.items)
         self.items.load_state_dict(state)
+        self.resumed_at = None
 
 
 @stage
