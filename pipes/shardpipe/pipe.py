@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from shardpipe.errors import function, integer
 from shardpipe.index import Layout
 from shardpipe.node import Node
+from shardpipe.runtime.holdout import Ends
 from shardpipe.runtime.session import Session
 from shardpipe.stages import datapipes, opened, sharding
 from shardpipe.stages.axes import axis_reindexed, context_split, rearranged
@@ -38,11 +39,11 @@ from shardpipe.stages.collate import collated
 from shardpipe.stages.columns import Selection
 from shardpipe.stages.combine import Cycle, Zip, concatenated
 from shardpipe.stages.decode import decoded
-from shardpipe.stages.device import moved, moved_again
+from shardpipe.stages.device import check_on_host, moved, moved_again
 from shardpipe.stages.expand import flat_mapped, mapped_batches, unbatched
 from shardpipe.stages.filter import Filter, Judge
 from shardpipe.stages.opened import Opened
-from shardpipe.stages.order import Reindex, Slice, sliced
+from shardpipe.stages.order import Reindex, sliced
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.pack import packed
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
@@ -76,12 +77,14 @@ class Pipe(IterableDataset[T]):
 
     def __init__(self, node: Node) -> None:
         self._node, self._session = node, Session(node)
+        self._ends = Ends()
 
     def __getstate__(self) -> Session:
         return self._session
 
     def __setstate__(self, session: Session) -> None:
         self._node, self._session = session.plan, session
+        self._ends = Ends()
 
     def __repr__(self) -> str:
         return f"<Pipe {' -> '.join(map(repr, self._node.walk()))}>"
@@ -108,11 +111,11 @@ class Pipe(IterableDataset[T]):
         """The first `limit` outputs, or all for None."""
         if limit is None:
             return Pipe(self._node)
-        return Pipe(Slice((self._node,), None, integer(limit, "header(limit)", 0)))
+        return self[: integer(limit, "header(limit)", 0)]
 
     def skip(self, n: int) -> Pipe[T]:
         """All but the first `n` outputs, in every epoch."""
-        return Pipe(Slice((self._node,), integer(n, "skip(n)", 0), None))
+        return self[integer(n, "skip(n)", 0) :]
 
     def cycle(self, count: int | None = None) -> Pipe[T]:
         """The pipe `count` times over, or without end, with new randomness each time round."""
@@ -202,7 +205,7 @@ class Pipe(IterableDataset[T]):
         """
         group = None if sharding_group_filter is None else sharding.group_of(sharding_group_filter)
         given = sharding.given_share(mesh, rank, world_size)
-        peers = None if mesh is None else tuple(mesh.mesh.tolist())
+        peers = None if mesh is None else sharding.data_parallel_ranks(mesh)
         return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous), peers))
 
     def apply_sharding(
@@ -342,6 +345,8 @@ class Pipe(IterableDataset[T]):
     ) -> Pipe[Any]:
         """This rank's part of each sequence: one piece from its head and one from its tail."""
         given = sharding.given_share(mesh, rank, world_size)
+        if mesh is not None and mesh.ndim != 1:
+            raise ValueError('context_parallel needs a mesh of one dimension, as in mesh["cp"]')
         return Pipe(context_split(self._node, given, columns, dim))
 
     # Batches
@@ -436,7 +441,9 @@ class Pipe(IterableDataset[T]):
 
         The default is one thread. Outputs, their order and the state do not change.
         """
-        return Pipe(Prefetch((self._node,), buffer_size, threads, processes, start_method))
+        node = Prefetch((self._node,), buffer_size, threads, processes, start_method)
+        check_on_host(node)
+        return Pipe(node)
 
     def to(self, device: torch.device | str | int) -> Pipe[T]:
         """Deliver tensors on `device`, moving many batches at once while the device computes."""
@@ -465,7 +472,7 @@ class Pipe(IterableDataset[T]):
     def __getitem__(self, index: int | slice) -> T | Pipe[T]:
         """One output of the coming epoch, which this does not begin; or a slice, as a Pipe."""
         if isinstance(index, slice):
-            return Pipe(sliced(self._node, index))
+            return Pipe(self._ends.take(sliced(self._node, index)))
         return self._session.get(index)  # type: ignore[no-any-return]
 
     def set_epoch(self, epoch: int) -> None:
@@ -473,7 +480,7 @@ class Pipe(IterableDataset[T]):
         self._session.set_epoch(epoch)
 
     def seek(self, step: int) -> Self:
-        """Make the next pass start at its output number `step`."""
+        """Make the next pass start at output `step` of the coming epoch, or of an endless run."""
         self._session.seek(step)
         return self
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import runpy
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -136,3 +138,19 @@ def test_a_batch_of_images_makes_a_contact_sheet():
     run("dump images.npy --batch-size 4 --limit 1 -o sheet.png --write-option size=9")
     with Image.open("sheet.png") as sheet:
         assert sheet.size == (20, 20)
+
+
+def test_a_step_is_counted_in_the_run_of_a_state():
+    Path("blends.py").write_text(
+        "import shardpipe as sp\n"
+        "def blend(a=1, b=9):\n"
+        "    return sp.mix([sp.arange(99), sp.arange(199).skip(100)], [a, b])\n"
+    )
+    blend = runpy.run_path("blends.py")["blend"]
+    old, new = blend(9, 1), blend()
+    rows = list(islice(old, 20))
+    Path("state.json").write_text(json.dumps(old.state_dict()))
+    new.load_state_dict(old.state_dict())
+    rows += islice(new, 20)
+    done = run("dump blends.py:blend --state state.json --step 15 --limit 25")
+    assert list(map(int, done.out.split())) == rows[15:]

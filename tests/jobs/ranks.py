@@ -87,7 +87,27 @@ def two_ranks(seen, folder):
     seen["loaded"] = {kind: list(pipe) for kind, pipe in pipes.items()}
 
 
+def one_stage_reads(folder):
+    """The batch after each of two resumes, on the first stage of a pipeline-parallel job."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    rows = sp.arange(99).sharding_filter(mesh=mesh["dp"], uneven="drop").filter(lambda n: n % 5)
+    reads, pipe, seen = mesh.get_local_rank("pp") == 0, rows.batch(2), []
+    for number in range(2):
+        list(itertools.islice(pipe, 2 * reads))
+        dcp.save({"data": pipe}, checkpoint_id=folder / f"stages {number}")
+        pipe, probe = rows.batch(2), rows.batch(2)
+        for each in pipe, probe:
+            dcp.load({"data": each}, checkpoint_id=folder / f"stages {number}")
+        seen += itertools.islice(probe, reads)
+    dist.new_group([0, 3])  # it would hang if the readers alone had made a group
+    return seen or None
+
+
 def four_ranks(seen, folder):
+    hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    seen["hybrid"] = list(sp.arange(8).sharding_filter(mesh=hybrid))
+    seen["half a hybrid"] = refusal(lambda: sp.arange(8).sharding_filter(mesh=hybrid["dp_shard"]))
+    seen["stages"] = one_stage_reads(folder)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     seen["mesh"] = lockstep(workers(sp.arange(8).sharding_filter(mesh=mesh["dp"])))
     evened_streams(seen, mesh=mesh["dp"])

@@ -5,8 +5,10 @@ import re
 from itertools import chain
 
 import pytest
+import torch
 
 import shardpipe as sp
+from jobs import spawned
 from jobs.parts import checkpointed, torchrun
 from reference import leaves
 
@@ -58,6 +60,9 @@ def test_a_job_of_four_ranks_and_its_resume_on_two(tmp_path):
     check_any_job(four, 4)
     assert four["mesh"] == [[0, 2, 4, 6]] * 2 + [[1, 3, 5, 7]] * 2
     assert all(re.match(r'ValueError.*mesh\["dp"\]', error) for error in four["whole mesh"])
+    assert four["hybrid"] == [[rank, rank + 4] for rank in range(4)]
+    assert all('mesh["dp_replicate", "dp_shard"]' in error for error in four["half a hybrid"])
+    assert four["stages"] == [[[12, 14], [22, 24]], [[11, 13], [21, 23]], None, None]
     assert global_batches(four["stopped"]) == [sorted(second[:8]), sorted(second[8:16])]
     assert four["state"] == four["state"][:1] * 4
 
@@ -95,3 +100,34 @@ def test_variables_that_name_no_rank_are_refused(monkeypatch, rank, world_size, 
     with pytest.raises(ValueError, match=message):
         list(sp.arange(8).sharding_filter())
     assert list(sp.arange(8).sharding_filter(rank=1, world_size=4)) == [1, 5]
+
+
+def test_looking_needs_no_rank_filter(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    pipe = sp.arange(10).batch(4)
+    assert (len(pipe), pipe[2]) == (3, [8, 9])
+    with pytest.raises(RuntimeError, match="unsharded"):
+        next(iter(pipe))
+
+
+@pytest.mark.parametrize("name", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_the_tasks_of_another_launcher_must_say_what_they_are(monkeypatch, name):
+    monkeypatch.setenv(name, "4")
+    for pipe in sp.arange(8), sp.arange(8).sharding_filter():
+        with pytest.raises(RuntimeError, match=rf"{name}=4.*rank=.*WORLD_SIZE=1"):
+            next(iter(pipe))
+    assert list(sp.arange(8).sharding_filter(rank=1, world_size=4)) == [1, 5]
+    assert list(sp.arange(3).unsharded()) == [0, 1, 2]
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert list(sp.arange(3).sharding_filter()) == [0, 1, 2]
+
+
+def test_a_pipe_that_the_launcher_built(tmp_path):
+    pipe = sp.arange(8).sharding_filter()
+    torch.multiprocessing.spawn(spawned.main, (tmp_path, pipe), 2)
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    assert [each["forked"] for each in seen] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert [each["evened"] for each in seen] == [[2, 4], [1, 3]]
+    assert [each["restarted"] for each in seen] == [[[0, 1], [5, 6], [7, 8]]] * 2
+    assert [each["fabric"] for each in seen] == [[4, 6], [5, 7]]

@@ -171,10 +171,18 @@ def streams(monkeypatch):
 
         return SimpleNamespace(name=name, stream_id=name, device=device, wait_stream=wait)
 
-    stack = [stream("default")]
+    stack, devices = [stream("default")], []
+
+    @contextmanager
+    def selected(new):
+        devices.append(new)
+        yield
+        devices.pop()
 
     @contextmanager
     def entered(new):
+        if not devices and new.name != "side":  # leaving would touch this thread's own GPU
+            log.append("context on another GPU")
         stack.append(new)
         yield
         stack.pop()
@@ -185,6 +193,7 @@ def streams(monkeypatch):
             device=device, record_stream=lambda s: log.append(f"kept for {s.name}")
         )
 
+    monkeypatch.setattr(torch.cuda, "device", selected)
     monkeypatch.setattr(torch.cuda, "stream", entered)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda _: stack[0])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stack[-1])

@@ -168,3 +168,8 @@ def test_bad_devices_fail_when_built():
         rows().to(torch.float16)
     with pytest.raises(RuntimeError, match=r"finds \d+ CUDA devices"):
         rows().to("cuda:99")
+
+
+def test_a_move_is_refused_in_other_processes():
+    with pytest.raises(ValueError, match=r"to\('meta'\) at .*prefetch\(processes=2\) before it"):
+        sp.arange(4).batch(2).collate().to("meta").map(len).prefetch(processes=2)

@@ -46,8 +46,8 @@ def dump(
     overwrite: bool,
     write_options: tuple[str, ...],
 ) -> None:
-    if state and (epoch, step) != (None, None):
-        raise click.UsageError("--state says where to start; leave out --epoch and --step")
+    if state and epoch is not None:
+        raise click.UsageError("--state says which epoch; leave out --epoch")
     if not output and (rows_per_file or overwrite or write_options):
         raise click.UsageError("--rows-per-file, --overwrite and --write-option need -o")
     if rows_per_file and (step, state, limit) != (None, None, None):
@@ -84,7 +84,10 @@ def dump(
             file.write(chunks, overwrite)
         elif not as_table:
             _print_lines(console, chunks)
-        elif _print_table(console, chunks, run, bool(state)) == limit != size and capped:
+        elif (
+            _print_table(console, chunks, run, bool(state) and step is None) == limit != size
+            and capped
+        ):
             say(f"These are the first {limit} outputs; --limit shows more.")
 
 

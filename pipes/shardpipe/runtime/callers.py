@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Sampler
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 DCP, LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
+_PACKAGES = {"pytorch_lightning": LIGHTNING, "lightning_fabric": "lightning.fabric"}
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:
@@ -23,7 +24,8 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith("shardpipe."):
-            yield module.replace("pytorch_lightning", LIGHTNING), frame
+            package, dot, rest = module.partition(".")
+            yield _PACKAGES.get(package, package) + dot + rest, frame
         frame = frame.f_back
 
 

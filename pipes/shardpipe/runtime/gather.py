@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -30,24 +31,43 @@ def may_differ(plan: Node) -> bool:
     return not (filters and shared(plan)) or any(node.uneven == "allow" for node in filters)
 
 
-def gathered(record: Record, share: Share | None, group: Any) -> Record:
-    """One record for all the ranks, which must call this together."""
+def gathered(record: Record, share: Share | None, progress: int | None, group: Any) -> Record:
+    """One record for all the ranks, which must call this together.
+
+    `progress` counts this rank's outputs, and is None if it has not read.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return record
     # The default group, where it will do: the other may be busy with a save in the background.
     if dist.get_world_size(group) == dist.get_world_size():
         group = None
-    pairs: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(pairs, (share, record), group)
-    shards, records = dict(pairs), [record for _, record in pairs]
+    ranks: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(ranks, _Rank(record, share, progress), group)
+    records = [rank.record for rank in ranks]
     if all(each == record for each in records):
         return record
-    one_order = all(each["order"] == record["order"] for each in records)
-    if share and share.total > 1 and one_order:
-        wanted = [Share(share.total, number) for number in range(share.total)]
-        if shards.keys() == set(wanted):
-            return {"shards": [shards[each] for each in wanted]}
+    if share and share.total > 1 and all(each["order"] == record["order"] for each in records):
+        replicas = defaultdict[Share, list[_Rank]](list)
+        for rank in ranks:
+            replicas[rank.share].append(rank)
+        shards = [_agreed(replicas[Share(share.total, id)]) for id in range(share.total)]
+        if all(shards) and len(replicas) == share.total:
+            return {"shards": shards}
     return {"ranks": records}
+
+
+class _Rank(NamedTuple):
+    record: Record
+    share: Share | None
+    progress: int | None
+
+
+def _agreed(replicas: list[_Rank]) -> Record | None:
+    """The place of one shard. In a pipeline-parallel job, only some of its replicas read."""
+    readers = [rank for rank in replicas if rank.progress is not None] or replicas
+    # Records may differ at one step, in how far each replica has read ahead.
+    steps = {(rank.record["epoch"], rank.progress) for rank in readers}
+    return readers[0].record if len(steps) == 1 else None
 
 
 def own_part(record: Record, rank: Share) -> Record:

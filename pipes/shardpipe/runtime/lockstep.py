@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.chunk import Chunk
+from shardpipe.runtime.exchange import exchange_among
 from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.filler import Filler, NoRowsError
 from shardpipe.stages.sharding import ShardingFilter
@@ -73,14 +72,7 @@ class Lockstep(NamedTuple):
 
     def _exchange(self, count: int) -> tuple[int, int]:
         """The least and the most of the ranks' counts."""
-        bounds = torch.tensor([-count, count], device="cpu")
-        if self.ranks > 1:
-            dist.all_reduce(bounds, dist.ReduceOp.MAX, _group(dist.group.WORLD, self.filter.peers))
-        return -int(bounds[0]), int(bounds[1])
-
-
-@cache
-def _group(world: Any, peers: tuple[int, ...] | None) -> Any:
-    """A group of our own, so that these messages never cross the model's."""
-    ranks = None if peers is None else list(peers)
-    return dist.new_group(ranks, backend="gloo", use_local_synchronization=peers is not None)
+        if self.ranks == 1:
+            return count, count
+        peers = self.filter.peers or tuple(range(self.ranks))
+        return exchange_among(dist.group.WORLD, peers).bounds(count)

@@ -49,13 +49,19 @@ def state_at(session: Session, run: Pass | None) -> dict[str, Any]:
             record["length"] = session.length()
     if caller and caller.together and may_differ(plan):
         shares = _shares(session.bound())
-        record = gathered(record, shares[0] if shares else None, caller.group)
+        record = gathered(record, shares[0] if shares else None, _progress(session), caller.group)
     elif not (caller or inner or shared(plan)) and (own := session._ranks().share).total > 1:
         return state.dump(record, own)
     with suppress(ValueError):  # where no rank can be told, no ranks save together
         if not NESTED.get() and session._ranks().share.total > 1:
             return guarded(state.dump(record), shared(plan))
     return state.dump(record)
+
+
+def _progress(session: Session) -> int | None:
+    """The outputs of the latest pass; None if no pass has begun since it was built or loaded."""
+    done, run = session._ledger.delivered, session._ledger.latest
+    return done if done is None else done + run.used if run else 0
 
 
 def _record(session: Session, run: Pass | None) -> Record:

@@ -7,8 +7,8 @@ Only copies from the host use another.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,13 @@ def _copy_stream(index: int, pid: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """`torch.cuda.stream` alone restores a stream of this thread's GPU, making a context there."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
 def pinned(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A page-locked buffer. torch reuses it only once the copies that read it are done."""
     with torch.cuda.device(device):  # or a new thread would make a context on the first GPU
@@ -32,7 +39,7 @@ def uploaded(buffer: Tensor, device: torch.device) -> Tensor:
     """Start a copy that waits for no kernel. The kernels launched after it wait for the copy."""
     compute = torch.cuda.current_stream(device)
     copies = _copy_stream(compute.device.index, os.getpid())
-    with torch.cuda.stream(copies):
+    with _on(copies):
         result = buffer.to(compute.device, non_blocking=True)
     compute.wait_stream(copies)
     result.record_stream(compute)  # or the next copy could reuse memory that kernels still read
@@ -57,7 +64,7 @@ def handed_over(
                 output = next(outputs, end)
             else:
                 current = torch.cuda.current_stream(default.device)
-                with torch.cuda.stream(default):
+                with _on(default):
                     output = next(outputs, end)
                 current.wait_stream(default)
                 for tensor in tensors_in(output):

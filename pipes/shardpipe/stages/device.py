@@ -114,6 +114,16 @@ def _read_ahead(node: Node, target: Target) -> Node:
     return Prefetch((Staging((node,), target),), None, min(default_threads(), _THREADS), None, None)
 
 
+def check_on_host(prefetch: Prefetch) -> None:
+    """Processes send their outputs as bytes, and a forked one cannot use CUDA at all."""
+    for node in prefetch.walk() if prefetch.processes else ():
+        if isinstance(node, Move) and node.target.given.type != "cpu":
+            raise ValueError(
+                f"{node!r} at {node.site} cannot run in other processes; put "
+                f"prefetch(processes={prefetch.processes}) before it, and give a loader no workers"
+            )
+
+
 def moved_again(node: Node) -> Node:
     """For `collate` after `to`: the tensors that it makes of Python scalars belong there too."""
     source = node

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import integer
@@ -13,6 +16,10 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import Node, RowStage, shown, stage
 
 Uneven: TypeAlias = Literal["drop", "pad", "allow"]
+# The names that torch's guides, torchtitan, Accelerate and Lightning give such mesh dimensions.
+_DATA_PARALLEL = frozenset(
+    {"dp", "ddp", "fsdp", "data", "data_parallel", "dp_replicate", "dp_shard", "replicate", "shard"}
+)
 
 
 class SHARDING_PRIORITIES(IntEnum):
@@ -112,17 +119,36 @@ def given_share(mesh: Any, rank: int | None, world_size: int | None) -> Share | 
             raise ValueError("pass either mesh, or rank and world_size, but not both")
         if not hasattr(mesh, "get_local_rank"):
             raise TypeError(f"mesh must be a DeviceMesh, got {mesh!r}")
-        if mesh.ndim != 1:
-            raise ValueError(
-                f"mesh must have one dimension, got {mesh.ndim} named {mesh.mesh_dim_names}; "
-                'pick one, as in mesh["dp"]'
-            )
-        rank, world_size = mesh.get_local_rank(), mesh.size()
+        if (coordinate := mesh.get_coordinate()) is None:
+            raise ValueError(f"this process is not in {mesh!r}")
+        rank, world_size = int(np.ravel_multi_index(coordinate, mesh.shape)), mesh.size()
     if rank is None and world_size is None:
         return None
     if rank is None or world_size is None:
         raise ValueError(f"pass rank and world_size together, got {rank=} and {world_size=}")
     return share_of(world_size, rank, "world_size", "rank")
+
+
+def data_parallel_ranks(mesh: Any) -> tuple[int, ...]:
+    """The global ranks of a mesh whose members are each to get rows of their own."""
+    whole = getattr(mesh, "_root_mesh", None) or mesh
+    wanted = {name: size for name, size in _dimensions(whole) if name in _DATA_PARALLEL}
+    others = [name for name, size in _dimensions(mesh) if name not in _DATA_PARALLEL and size > 1]
+    if mesh.ndim > 1 and others:
+        problem = f"the mesh has dimensions that may not be data-parallel, {others}"
+    elif mesh.size() < math.prod(wanted.values()):
+        problem = f"the mesh is only a part of {wanted}, so its copies would repeat rows"
+    else:
+        return tuple(mesh.mesh.flatten().tolist())
+    names = ", ".join(f'"{name}"' for name in wanted or ["dp"])
+    raise ValueError(
+        f"{problem}. Pass all of its data-parallel dimensions and no other, as in mesh[{names}], "
+        "or else rank= and world_size="
+    )
+
+
+def _dimensions(mesh: Any) -> Iterator[tuple[str | int, int]]:
+    return zip(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, strict=True)
 
 
 def apply_sharding(plan: Node, total: int, id: int, group: Any) -> None:
