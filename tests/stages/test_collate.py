@@ -362,3 +362,36 @@ def test_parquet_batches_do_not_depend_on_row_groups(tmp_path, group):
     ]
     assert_close(list(pipe), expected)
     assert_close([pipe[i] for i in range(3)], expected)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_lists_in_a_dict_stay_by_row(tmp_path, stored):
+    columns = {
+        "ids": [[1, 2], [3, 4]],
+        "matrix": [[[1, 2, 3], [4, 5, 6]], [[7, 8, 9], [0, 1, 2]]],
+        "tags": [["a", "b"], ["c", "d"]],
+        "words": [[["a"], ["b", None]], []],
+        "messages": [[{"role": "user", "n": 1}], [{"role": "bot", "n": 2}]],
+        "none": [[], []],
+        "meta": [{"tags": ["a", "b"]}, {"tags": ["c"]}],
+    }
+    table = pa.table(columns)
+    pq.write_table(table, tmp_path / "a.parquet")
+    source = sp.read(tmp_path) if stored else sp.from_sequence(table.to_pylist())
+    batch = source.batch(2).collate()[0]
+    for name in "ids", "matrix":
+        assert_close(batch.pop(name), torch.tensor(columns.pop(name)))
+    assert batch == columns | {"meta": {"tags": [["a", "b"], ["c"]]}}
+
+
+def test_lists_in_a_dict_beside_tuples_nulls_and_tensors():
+    def batch(*values, **options):
+        return sp.from_sequence([{"x": x} for x in values]).batch(9).collate(**options)[0]["x"]
+
+    assert [part.tolist() for part in batch((1, 2), (3, 4))] == [[1, 3], [2, 4]]
+    assert batch([1, "a"], [2, "b"]) == [[1, "a"], [2, "b"]]
+    assert batch(None, ["a", "b"], fill_null=[]) == [[], ["a", "b"]]
+    assert batch([[1, 2]], None, fill_null=9).tolist() == [[[1, 2]], [[9, 9]]]
+    assert batch([1, 2], torch.tensor([3, 4])).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match=r"column 'x' is ragged.*ragged=.pad"):
+        batch([[1, 2]], [[3]])

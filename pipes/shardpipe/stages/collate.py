@@ -52,18 +52,19 @@ class _Column:
     pad: Any
     fill_null: Any
     path: tuple[Any, ...] = ()
+    in_dict: bool = False  # a list there is one row's value; elsewhere its items may be columns
     _inner: dict[tuple[Any, ...], list[_Column]] = field(default_factory=dict, init=False)
 
     def __str__(self) -> str:
         return f"column {'.'.join(map(str, self.path))!r}" if self.path else "the batch"
 
-    def inner(self, names: Iterable[Any]) -> list[_Column]:
+    def inner(self, names: Iterable[Any], kind: type = dict) -> list[_Column]:
         """The columns within this one. A dict of options is by name, as deep as the rows go."""
-        if (known := self._inner.get(key := tuple(names))) is None:
-            known = self._inner[key] = self._within(list(key))
+        if (known := self._inner.get(key := (kind, *names))) is None:
+            known = self._inner[key] = self._within(list(key[1:]), self.in_dict or kind is dict)
         return known
 
-    def _within(self, names: list[Any]) -> list[_Column]:
+    def _within(self, names: list[Any], in_dict: bool) -> list[_Column]:
         for option in "pad", "fill_null":
             given = getattr(self, option)
             if isinstance(given, dict) and (unknown := given.keys() - set(names)):
@@ -74,9 +75,14 @@ class _Column:
                 self.pad.get(name, 0) if isinstance(self.pad, dict) else self.pad,
                 self.fill_null.get(name) if isinstance(self.fill_null, dict) else self.fill_null,
                 (*self.path, name),
+                in_dict,
             )
             for name in names
         ]
+
+    @property
+    def keeps_lists(self) -> bool:
+        return self.in_dict or bool(self.ragged)
 
     def checked(self, option: str, dtype: torch.dtype) -> Any:
         value = getattr(self, option)
@@ -123,7 +129,7 @@ class _Column:
             return Objects(each(self.of_run, runs))
         columns = {}
         for inner, (name, part) in zip(
-            self.inner(block.columns), block.columns.items(), strict=True
+            self.inner(block.columns, block.kind), block.columns.items(), strict=True
         ):
             try:
                 columns[name] = inner.of_runs(part, offsets)
@@ -140,7 +146,8 @@ class _Column:
         if isinstance(run, Dense):
             return _detached(run.tensor)
         if isinstance(run, Columns):
-            parts = list(map(_Column.of_run, self.inner(run.columns), run.columns.values()))
+            inner = self.inner(run.columns, run.kind)
+            parts = list(map(_Column.of_run, inner, run.columns.values()))
             return dict(zip(run.columns, parts, strict=True)) if run.kind is dict else parts
         if isinstance(run, Ragged) and self._is_sequence(run):
             return self._sequences(self.of_run(run.values), np.diff(run.offsets))
@@ -148,7 +155,7 @@ class _Column:
 
     def _is_sequence(self, run: Ragged) -> bool:
         values = run.values.values if isinstance(run.values, Nullable) else run.values
-        return run.stacked or bool(self.ragged and isinstance(values, Dense))
+        return run.stacked or (self.keeps_lists and isinstance(values, Dense))
 
     def _of_nullable(self, run: Nullable) -> Any:
         values, valid = run.values, run.valid
@@ -218,15 +225,20 @@ class _Column:
             raise TypeError(f"{self} has the number {first!r} and also {odd!r:.60}")
         if not isinstance(first, Tensor | np.ndarray | list | tuple):
             return self._unrounded(default_collate(values), values, types)
-        if self.ragged and types == {list} and (lists := self._of_lists(values)) is not None:
-            return lists
+        arrays = any(issubclass(kind, Tensor | np.ndarray) for kind in types)
+        if self.keeps_lists and any(issubclass(kind, list) for kind in types):
+            if arrays:
+                values = [self.of_rows(v) if type(v) is list and v else v for v in values]
+                first = values[0]
+            elif all(issubclass(kind, list | tuple) for kind in types):
+                if (lists := self._of_lists(values)) is not None:
+                    return lists
+            elif not self.ragged and types <= {list, str, bytes, dict}:
+                return values
         shapes = {
             (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
             for value in values
         }
-        arrays = any(issubclass(kind, Tensor | np.ndarray) for kind in types)
-        if self.ragged and arrays and list in types:
-            values = [self.of_rows(v) if type(v) is list and v else v for v in values]
         if self.ragged and arrays and len(set(map(len, shapes))) == 1 and () not in shapes:
             return self._of_arrays(values, shapes)
         if len(shapes) > 1:
@@ -234,7 +246,7 @@ class _Column:
         if not isinstance(first, list | tuple):
             return default_collate(values)
         columns = map(list, zip(*values, strict=True))
-        parts = list(map(_Column.of_rows, self.inner(range(len(first))), columns))
+        parts = list(map(_Column.of_rows, self.inner(range(len(first)), tuple), columns))
         return type(first)(*parts) if hasattr(first, "_fields") else parts
 
     def _of_numbers(self, values: list[Any], types: set[type]) -> Any:
@@ -292,12 +304,14 @@ class _Column:
         items = list(chain.from_iterable(values))
         if not self.path and not all(item is None or _is_number(item) for item in items):
             return None
+        if not self.ragged and (not items or {str, bytes, dict} & set(map(type, items))):
+            return values
         example = next((item for item in items if item is not None), 0)
         if isinstance(example, list | tuple) and all(map(_is_number, example)):
             items = [list(item) if isinstance(item, tuple) else item for item in items]
         elif not (_is_number(example) or isinstance(example, Tensor | np.ndarray | list)):
             return values
-        inner = replace(self, ragged="pad" if self.ragged == "pad" else "equal")
+        inner = replace(self, ragged="equal") if self.ragged == "jagged" else self
         flat = inner.of_rows(items) if items else torch.empty(0, dtype=torch.int64, device="cpu")
         if not isinstance(flat, Tensor):
             return values
@@ -330,10 +344,13 @@ class _Column:
                 raise self.unfit("fill_null", type(example).__name__)
         elif self.ragged and (isinstance(example, list) or _has_axes(example)):
             fill = example[:0]
-        elif isinstance(example, list | tuple):
+        elif isinstance(example, tuple):
+            fill = (None,) * len(example)
+        elif isinstance(example, list) and not self.in_dict:
             fill = [None] * len(example)
+        elif present and isinstance(stacked := self.of_rows(present), list):
+            fill = []
         elif present:
-            stacked = self.of_rows(present)
             valid = np.array([value is not None for value in values])
             return spread(stacked, valid, self.checked("fill_null", stacked.dtype))
         return self.of_rows([fill if value is None else value for value in values])
