@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from shardpipe.errors import integer
 from shardpipe.pipe import Pipe, nodes_of
 from shardpipe.sources.iterable import FromIterable
-from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name
+from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name, by_position
 from shardpipe.stages.mix import mixed
 
 T = TypeVar("T", covariant=True)
@@ -27,6 +27,15 @@ class Indexable(Protocol[T]):
     def __getitem__(self, index: int, /) -> T: ...
 
 
+def _refuse_table(caller: str, value: Any) -> None:
+    """`[]` and `iter` give the columns of a DataFrame or of an Arrow table."""
+    if hasattr(value, "itertuples") or hasattr(value, "itercolumns"):
+        raise TypeError(
+            f"{caller} would take the columns of a {type(value).__name__} for rows; "
+            "use from_arrays(**frame) for pandas, or from_sequence(table.to_pylist()) for Arrow"
+        )
+
+
 def arange(n: int) -> Pipe[int]:
     """The numbers from 0 to `n - 1`."""
     return Pipe(Arange((), integer(n, "arange(n)", 0)))
@@ -36,13 +45,23 @@ def from_sequence(sequence: Indexable[T]) -> Pipe[T]:
     """The items of anything with `len` and `[]`, such as a list or a torch Dataset."""
     if isinstance(sequence, Pipe):
         return Pipe(sequence._node)
-    return Pipe(FromSequence((), sequence))
+    if isinstance(sequence, Mapping) and sequence.keys() != set(range(len(sequence))):
+        raise TypeError(
+            "from_sequence would look up 0, 1, ... in this mapping, which has other keys; "
+            "pass list(mapping.values()), or from_arrays(**mapping) if they are columns"
+        )
+    _refuse_table("from_sequence", sequence)
+    series: Any = sequence
+    return Pipe(
+        FromSequence((), series.reset_index(drop=True) if hasattr(series, "iloc") else sequence)
+    )
 
 
 def from_iterable(iterable: Iterable[T]) -> Pipe[T]:
     """The items of any iterable, streamed. It must give the same items on every rank."""
     if isinstance(iterable, Pipe):
         return Pipe(iterable._node)
+    _refuse_table("from_iterable", iterable)
     return Pipe(FromIterable((), iterable))
 
 
@@ -53,7 +72,9 @@ def from_arrays(array: Array | None = None, /, **columns: Array) -> Pipe[Any]:
     >>> from_arrays(x=torch.eye(2), y=torch.tensor([5, 7]))[1]
     {'x': tensor([0., 1.]), 'y': 7}
     """
-    return Pipe(FromArrays((), by_name("from_arrays", array, columns)))
+    _refuse_table("from_arrays", array)
+    arrays = by_name("from_arrays", array, columns)
+    return Pipe(FromArrays((), {name: by_position(own) for name, own in arrays.items()}))
 
 
 def mix(

@@ -1,9 +1,12 @@
 """Sources whose rows are already in the process."""
 
+import collections
 import sys
 
 import h5py
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -170,3 +173,26 @@ def test_array_likes_give_numpys_rows_in_any_order(library, tmp_path):
 def test_sparse_matrices_are_refused():
     with pytest.raises(TypeError, match="got a csr_array; convert it"):
         sp.from_arrays(scipy.sparse.csr_array(np.eye(2)))
+
+
+def test_a_series_is_read_by_position():
+    frame = pd.DataFrame({"s": list("abc"), "n": [5, 6, 7]}, index=[2, 0, 1])
+    frame["big"] = pd.array([2**53 + 1, None, 0], "Int64")
+    assert list(sp.from_sequence(frame["s"])) == list(sp.from_arrays(frame["s"])) == list("abc")
+    assert list(sp.from_arrays(**frame[:2])) == [
+        {"s": "a", "n": 5, "big": 2**53 + 1},
+        {"s": "b", "n": 6, "big": None},
+    ]
+
+
+@pytest.mark.parametrize("source", [sp.from_sequence, sp.from_iterable, sp.from_arrays])
+def test_a_tables_columns_are_not_taken_for_rows(source):
+    for table in pd.DataFrame([[1, 2], [3, 4]]), pa.table({"a": [1, 2], "b": [3, 4]}):
+        with pytest.raises(TypeError, match=r"columns of a \w+ for rows; use from_arrays"):
+            source(table)
+
+
+def test_a_dict_is_a_sequence_only_if_its_keys_are_positions():
+    assert list(sp.from_sequence({1: "b", 0: "a"})) == ["a", "b"]
+    with pytest.raises(TypeError, match="other keys"):
+        sp.from_sequence(collections.defaultdict(int, {1: 5, 2: 6}))

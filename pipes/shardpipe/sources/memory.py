@@ -88,7 +88,7 @@ class FromArrays(Node):
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
             what = "the array" if name is None else f"column {name!r}"
-            # pandas would look rows up by label, and SciPy would give sparse matrices.
+            # A DataFrame would give columns, and SciPy would give sparse matrices.
             unfit = hasattr(array, "iloc") or hasattr(array, "toarray")
             if unfit or not all(hasattr(array, each) for each in ("shape", "dtype", "__getitem__")):
                 raise TypeError(
@@ -171,6 +171,15 @@ def by_name(caller: str, bare: Any, columns: dict[str, Any]) -> dict[str | None,
     if (bare is None) == (not columns):
         raise TypeError(f"{caller} takes either one value or named columns, as in x=..., y=...")
     return {None: bare} if bare is not None else dict(columns.items())
+
+
+def by_position(array: Any) -> Any:
+    """A pandas Series as an array, since its own `[]` goes by label."""
+    if not hasattr(array, "iloc") or array.ndim != 1:
+        return array
+    if isinstance(array.dtype, np.dtype) or not array.hasnans:
+        return array.to_numpy()
+    return array.astype(object).to_numpy(na_value=None)  # NaN would round the integers beside it
 
 
 def common_length(caller: str, lengths: Mapping[str | None, int]) -> None:
