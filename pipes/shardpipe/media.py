@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+import sys
 import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,7 @@ IMAGE_EXTENSIONS = frozenset(
 IMAGE_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.S)
 _JPEG_HEAD = re.compile(rb".{,2048}?\xff\xda\0(?:\x08.{6}|\x0c.{10})", re.S)  # up to the first scan
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_BITS_PER_SAMPLE, _ORIENTATION, _PLANAR_CONFIGURATION = 258, 274, 284  # TIFF tags
 # libjpeg-turbo's complaints that mean pixels are lost. Pillow would paint those grey.
 _DAMAGE = re.compile(r"remature end|Corrupt JPEG data: (?!\d+ extraneous)")
 
@@ -121,13 +123,95 @@ def _with_pillow(data: bytes, mode: str | None) -> NDArray[Any]:
             if data.startswith(b"\x89PNG"):
                 _check_chunks(data)
             image = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
-        return np.atleast_3d(np.array(_converted(image, mode)))
+            if _is_narrowed(image, data):
+                if mode is None:
+                    return _both_bytes(image, data)
+                if _has_planes(image) and image.info["compression"] == "raw":
+                    raise _too_deep(image)  # Pillow would take each byte for a sample
+        return np.atleast_3d(np.array(_converted(_unturned(image), mode)))
     except UnidentifiedImageError:
-        raise ValueError(f"not an image, or a damaged one: it starts with {data[:16]!r}") from None
+        raise ValueError(
+            f"not an image, or a damaged one, or a kind that Pillow lacks: it starts with "
+            f"{data[:16]!r}"
+        ) from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS to read it") from None
     except (OSError, SyntaxError, struct.error) as error:
         raise ValueError(f"the image is truncated or damaged: {error}") from None
+
+
+def _unturned(image: Image.Image) -> Image.Image:
+    """The pixels as stored. Pillow applies the orientation of a TIFF, and of no other format."""
+    from PIL.Image import Transpose
+
+    if image.format != "TIFF":
+        return image
+    undo = {
+        2: Transpose.FLIP_LEFT_RIGHT,
+        3: Transpose.ROTATE_180,
+        4: Transpose.FLIP_TOP_BOTTOM,
+        5: Transpose.TRANSPOSE,
+        6: Transpose.ROTATE_90,
+        7: Transpose.TRANSVERSE,
+        8: Transpose.ROTATE_270,
+    }.get(image.getexif().get(_ORIENTATION, 1))
+    return image if undo is None else image.transpose(undo)
+
+
+def _is_narrowed(image: Any, data: bytes) -> bool:
+    """Whether the file has more than the 8 bits a sample that Pillow would give."""
+    if image.mode.startswith(("I", "F", "1")):
+        return False
+    match image.format:
+        case "PNG":
+            return data[24] > 8
+        case "TIFF":
+            return bool(max(image.tag_v2.get(_BITS_PER_SAMPLE, [1])) > 8)
+        case "PPM":
+            return image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255
+        case "JPEG2000":  # the first component's depth, less one, in the SIZ segment
+            return data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7
+        case "AVIF":  # high_bitdepth, in the codec's configuration box
+            return bool(data[data.index(b"av1C") + 6] & 0x40)
+    return False
+
+
+def _has_planes(image: Any) -> bool:
+    return bool(image.format == "TIFF" and image.tag_v2.get(_PLANAR_CONFIGURATION) == 2)
+
+
+def _too_deep(image: Image.Image) -> ValueError:
+    return ValueError(
+        f"Pillow cannot read all the bits of this {image.format} image's samples; "
+        "save it as a PNG, or decode it with map()"
+    )
+
+
+def _both_bytes(image: Any, data: bytes) -> NDArray[np.uint16]:
+    """16-bit colour. Pillow keeps the high byte, so told the other byte order it keeps the low."""
+    from PIL import Image
+
+    codec, _, _, args = image.tile[0]
+    if codec not in ("zip", "raw", "libtiff", "ppm") or _has_planes(image):
+        raise _too_deep(image)
+
+    def unpack(layout: str) -> NDArray[np.uint8]:
+        again: Any = Image.open(io.BytesIO(data), formats=[image.format])
+        again.tile = [
+            tile._replace(codec_name="raw", args=layout)
+            if codec == "ppm"
+            else tile._replace(args=layout if codec == "zip" else (layout, *tile.args[1:]))
+            for tile in again.tile
+        ]
+        return np.array(_unturned(again))
+
+    stored = "RGB;16B" if codec == "ppm" else args if codec == "zip" else args[0]
+    if stored == "LA;16B":  # its four bytes fit the channels of the image that Pillow makes
+        return unpack("RGBA").view(">u2").astype(np.uint16)
+    layout = stored[:-1].upper()  # "RGBa" would have each byte divided by its alpha
+    big = stored[-1] == "B" or (stored[-1] == "N" and sys.byteorder == "big")
+    high, low = (unpack(layout + order) for order in ("BL" if big else "LB"))
+    return high.astype(np.uint16) << 8 | low
 
 
 def _check_chunks(png: bytes) -> None:

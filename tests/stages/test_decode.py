@@ -266,3 +266,67 @@ def test_zeros_in_place_of_a_part_of_a_png_are_noticed():
         for spoilt in data[:at].ljust(len(data), b"\0"), data[:at] + bytes(8) + data[at + 8 :]:
             with pytest.raises(ValueError, match="truncated or damaged"):
                 decode(spoilt)
+
+
+def deep(channels):
+    return np.random.default_rng(0).integers(0, 2**16, (3, 5, channels), np.uint16)
+
+
+def deep_png(pixels):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    height, width, channels = pixels.shape
+    head = struct.pack(">IIBBBBB", width, height, 16, [0, 4, 2, 6][channels - 1], 0, 0, 0)
+    lines = zlib.compress(b"".join(b"\0" + line.astype(">u2").tobytes() for line in pixels))
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [b"IHDR" + head, b"IDAT" + lines, b"IEND"]))
+
+
+def deep_tiff(pixels, order="<", deflate=False, more=()):
+    height, width, channels = pixels.shape
+    strip = (zlib.compress if deflate else bytes)(pixels.astype(f"{order}u2").tobytes())
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 8}
+    tags |= {277: channels, 278: height, 279: len(strip), **dict(more)}
+    entries = [struct.pack(f"{order}HHIHH", tag, 3, 1, tags[tag], 0) for tag in sorted(tags)]
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    return head + strip + struct.pack(f"{order}H", len(tags)) + b"".join(entries) + bytes(4)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_samples_are_exact_without_a_mode(channels):
+    pixels = deep(channels)
+    files = [deep_png(pixels)]
+    kinds = {3: [{}, {274: 6}], 4: [{338: 1}, {338: 2}, {262: 5}]}.get(channels, [])
+    files += [deep_tiff(pixels, o, z, tags) for o in "<>" for z in (0, 1) for tags in kinds]
+    if channels == 3:
+        files.append(b"P6 5 3 65535 " + pixels.astype(">u2").tobytes())
+        assert decode(files[0]).tolist() == decode(files[1]).tolist() == (pixels >> 8).tolist()
+    for data in files:
+        assert_close(decode(data, mode=None), torch.from_numpy(pixels))
+
+
+def test_depth_that_pillow_cannot_give_is_refused():
+    jp2, avif = (bytearray(encoded(picture(), kind)) for kind in ("JPEG2000", "AVIF"))
+    assert decode(bytes(jp2), mode=None).shape == decode(bytes(avif), mode=None).shape
+    jp2[jp2.index(b"\xff\x4f\xff\x51") + 42] = 15
+    planes = deep_tiff(deep(3), more={284: 2})
+    for data, mode in (bytes(jp2), None), (b"P3 1 1 999 1 2 3", None), (planes, "RGB"):
+        with pytest.raises(ValueError, match="cannot read all the bits"):
+            decode(data, mode=mode)
+    with pytest.raises(ValueError, match="a kind that Pillow lacks"):
+        decode(deep_tiff(deep(2), more={262: 1, 338: 2}), mode=None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "options"),
+    [
+        *((kind, "RGB", {}) for kind in ("JPEG", "PNG", "WEBP", "AVIF", "TIFF")),
+        *(("TIFF", stored, {"compression": "tiff_lzw"}) for stored in ("RGB", "P", "YCbCr")),
+        ("TIFF", "L", {}),
+    ],
+)
+def test_orientation_is_never_applied(kind, stored, options):
+    image, exif = picture().convert(stored), Image.Exif()
+    plain = decode(encoded(image, kind, **options))
+    for exif[274] in range(1, 9):
+        assert_close(decode(encoded(image, kind, exif=exif.tobytes(), **options)), plain)
