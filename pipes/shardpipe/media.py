@@ -168,7 +168,7 @@ def _is_narrowed(image: Any, data: bytes) -> bool:
         case "TIFF":
             return bool(max(image.tag_v2.get(_BITS_PER_SAMPLE, [1])) > 8)
         case "PPM":
-            return image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255
+            return bool(image.tile[0].codec_name != "raw" and image.tile[0].args[-1] > 255)
         case "JPEG2000":  # the first component's depth, less one, in the SIZ segment
             return data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7
         case "AVIF":  # high_bitdepth, in the codec's configuration box
@@ -192,7 +192,7 @@ def _both_bytes(image: Any, data: bytes) -> NDArray[np.uint16]:
     from PIL import Image
 
     codec, _, _, args = image.tile[0]
-    if codec not in ("zip", "raw", "libtiff", "ppm") or _has_planes(image):
+    if image.format in ("AVIF", "JPEG2000") or codec == "ppm_plain" or _has_planes(image):
         raise _too_deep(image)
 
     def unpack(layout: str) -> NDArray[np.uint8]:
@@ -211,7 +211,7 @@ def _both_bytes(image: Any, data: bytes) -> NDArray[np.uint16]:
     layout = stored[:-1].upper()  # "RGBa" would have each byte divided by its alpha
     big = stored[-1] == "B" or (stored[-1] == "N" and sys.byteorder == "big")
     high, low = (unpack(layout + order) for order in ("BL" if big else "LB"))
-    return high.astype(np.uint16) << 8 | low
+    return np.stack([high, low], -1).view(">u2")[..., 0].astype(np.uint16)
 
 
 def _check_chunks(png: bytes) -> None:

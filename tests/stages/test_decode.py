@@ -309,6 +309,11 @@ def test_depth_that_pillow_cannot_give_is_refused():
     jp2, avif = (bytearray(encoded(picture(), kind)) for kind in ("JPEG2000", "AVIF"))
     assert decode(bytes(jp2), mode=None).shape == decode(bytes(avif), mode=None).shape
     jp2[jp2.index(b"\xff\x4f\xff\x51") + 42] = 15
+    avif[avif.index(b"av1C") + 6] |= 0x40
+    depths = avif.index(b"pixi") + 9
+    avif[depths : depths + 3] = 10, 10, 10
+    with pytest.raises(ValueError, match="bits of this AVIF"):
+        decode(bytes(avif), mode=None)
     planes = deep_tiff(deep(3), more={284: 2})
     for data, mode in (bytes(jp2), None), (b"P3 1 1 999 1 2 3", None), (planes, "RGB"):
         with pytest.raises(ValueError, match="cannot read all the bits"):
