@@ -173,3 +173,21 @@ def test_errors_name_the_row(online):
         list(pipe.batch_by_length(8))
     with pytest.raises(KeyError, match="no column 'y'"):
         list(pipe.batch_by_length(8, "y"))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist])
+def test_the_axis_that_is_the_length(form, streamed):
+    def shapes(arrays, **options):
+        rows = sp.from_sequence([{"x": form(array)} for array in arrays])
+        batches = (rows.filter(bool) if streamed else rows).batch_by_length(12, "x", **options)
+        return sorted(tuple(batch["x"].shape) for batch in batches.collate(ragged="pad"))
+
+    sounds = [np.zeros((2, n)) for n in range(1, 7)]
+    assert shapes(sounds, dim=-1) == shapes(sounds, dim=1) == [(1, 2, 1), (2, 2, 6), (3, 2, 4)]
+    assert shapes(sound.T for sound in sounds) == [(1, 1, 2), (2, 6, 2), (3, 4, 2)]
+    assert shapes(sounds, dim=0) == [(6, 2, 6)]
+    with pytest.raises(ValueError, match=r"(?s)\(2, 1\) and \(2, 6\).*dim=-1.*row 0"):
+        shapes(sounds)
+    with pytest.raises(IndexError, match="no axis dim=2"):
+        shapes(sounds, dim=2)

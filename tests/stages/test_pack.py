@@ -337,3 +337,42 @@ def test_cu_seqlens_keeps_attention_inside_documents():
     assert bounds.tolist() == [0, 4, 6, 8, 10, 11, 12]
     with pytest.raises(TypeError, match="segment_ids"):
         sp.cu_seqlens([1, 1])
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_no_label_is_learned_from_another_document(online):
+    rows = [{**row, "labels": row["input_ids"]} for row in documents([3, 0, 6, 1])]
+
+    def labels(**options):
+        packs = started(rows, online, False).pack(5, ("input_ids", "labels"), **options)
+        return [pack["labels"].tolist() for pack in packs]
+
+    no = -100
+    assert labels() == [[no, 2, 3, no, 5], [no, 7, 8, 9, no]]
+    assert labels(shift=True) == [[2, 3, no, 5, no], [7, 8, 9, no, no]]
+    fitted = labels(method="best_fit", overflow="split", pad={"labels": 0})
+    assert fitted == [[no, 2, 3, no, no], [no, 5, 6, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "repeated"),
+    [
+        ([1, 2], [-100, -100]),
+        (np.array([1, 2], np.uint16), [-100, -100]),
+        (torch.tensor([1, 2], dtype=torch.int32), [-100, -100]),
+        (3, 3),
+        ([0.0, 1.0], [0.0, 1.0]),
+    ],
+)
+def test_a_repeated_row_has_no_token_labels(labels, repeated):
+    kept = np.asarray(labels).tolist()
+    rows = sp.from_sequence([{"labels": labels}] * 3)
+    typed = sp.from_arrays(labels=np.stack([labels] * 3))
+    for source in rows, typed, rows[:2] + typed[:1]:
+        for shard in (
+            source.sharding_filter(rank=0, world_size=1, uneven="pad"),
+            source.filter(bool).sharding_filter(rank=0, world_size=1, uneven="pad"),
+        ):
+            *_, last = shard.batch(2).collate()
+            assert plain(last) == {"labels": [kept, repeated], "__pad__": [False, True]}
+        assert np.asarray(source[2]["labels"]).tolist() == kept

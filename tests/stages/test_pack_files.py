@@ -1,5 +1,6 @@
 """Packing and length batches over files."""
 
+import gzip
 import itertools
 import json
 
@@ -11,7 +12,10 @@ import pytest
 import shardpipe as sp
 from reference import assert_resumes
 from shardpipe.sources import decoding
+from shardpipe.sources.lines import ReadJsonl
 from shardpipe.sources.parquet import Parquet
+from shardpipe.stages import documents as documents_module
+from shardpipe.writers.write import check_not_input
 
 
 def lists(count, least=1, most=200):
@@ -159,7 +163,8 @@ def test_other_list_columns_of_a_table(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)discard the list column 'labels'.*a\.parquet"):
         list(source.pack(256))
     for pack in source.pack(256, ("input_ids", "labels"), pad={"labels": 0}):
-        assert pack["labels"].equal(-pack["input_ids"])
+        first = (pack["position_ids"] == 0) & (pack["segment_ids"] > 0)
+        assert pack["labels"].equal((-pack["input_ids"]).masked_fill(first, -100))
 
 
 def test_length_batches_of_a_table(tmp_path):
@@ -201,3 +206,47 @@ def test_a_cache_makes_computed_tokens_indexed(tmp_path):
     pipe = stored.shuffle().pack(4)
     assert len(pipe) == 3
     assert bytes(sorted(tokens(pipe))) == b"abcdefghi"
+
+
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+@pytest.mark.parametrize("columns", [None, ["input_ids"]])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_file_that_lacks_the_column_is_named(tmp_path, streamed, columns, method):
+    def packs():
+        source = sp.read_jsonl(tmp_path, columns=columns).shuffle()
+        return list((source.filter(bool) if streamed else source).pack(4, method=method))
+
+    jsonl(tmp_path / "a.jsonl", ['{"other": 1}'] * bool(columns) + ['{"input_ids": [1, 2]}'])
+    jsonl(tmp_path / "b.jsonl", ['{"input_ids": null}'])
+    assert tokens(packs()).tolist() == [1, 2]
+    jsonl(tmp_path / "c.jsonl", ['{"tokens": [3]}'] * 5)
+    with pytest.raises((ValueError, KeyError), match=r"c\.jsonl"):
+        packs()
+
+
+@pytest.mark.parametrize("rule", [{}, {"method": "best_fit", "overflow": "split"}])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", None])
+def test_a_long_document_is_read_once_for_all_its_packs(tmp_path, monkeypatch, name, rule):
+    rows = [{"input_ids": own.tolist()} for own in np.split(np.arange(1, 30_000), [5, 20_000])]
+    if name:
+        with (gzip.open if name.endswith("gz") else open)(tmp_path / name, "wt") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    pipe = (sp.read(tmp_path) if name else sp.from_sequence(rows)).shuffle().pack(16, **rule)
+    assert len(pipe) >= 30_000 // 16
+    parsed, converted = [], []
+    parse, compact = ReadJsonl.parse, documents_module._compact
+    monkeypatch.setattr(ReadJsonl, "parse", lambda s, r: parsed.append(len(r)) or parse(s, r))
+    monkeypatch.setattr(documents_module, "_compact", lambda v: converted.append(v) or compact(v))
+    assert sorted(tokens(pipe)) == list(range(1, 30_000))
+    assert sum(parsed) == (3 if name else 0) and len(converted) == 3
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.npy"])
+def test_packs_are_not_written_over_their_documents(tmp_path, name):
+    path = tmp_path / name
+    if name == "a.npy":
+        np.save(path, np.ones((2, 3), int))
+    else:
+        sp.from_sequence([{"input_ids": [1, 2]}]).write(path)
+    with pytest.raises(FileExistsError, match="is an input"):
+        check_not_input(sp.read(path).pack(4)._node, [path])

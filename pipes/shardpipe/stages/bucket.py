@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from shardpipe.block import Block, Ints, Ragged, offsets_of, spans
+from shardpipe.block import Block, Dense, Ints, Ragged, offsets_of, spans
 from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import Interrupted, add_context, integer
+from shardpipe.errors import Interrupted, add_context, each, integer
 from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Node, Size, Work, shown, stage
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.fitting import Plan, by_length
 from shardpipe.stages.groups import Grouped, Order, Tables, arranged, windows
-from shardpipe.stages.lengths import Lengths, keeps, measure
+from shardpipe.stages.lengths import Axis, Lengths, cell_of, column_of, keeps, measure, shape_of
 from shardpipe.stages.sharding import ShardingFilter
 
 _GROUP = 2**16  # stored rows that are sorted together
@@ -25,7 +25,37 @@ _WINDOW = 2**11  # streamed rows, which are held in memory
 
 
 def _shown(budget: int, name: Hashable) -> str:
-    return shown("batch_by_length", budget, *[repr(name)] * (name is not None))
+    name, dim = name if isinstance(name, Axis) else (name, 0)
+    return shown("batch_by_length", budget, *[repr(name)] * (name is not None), dim=dim or None)
+
+
+def _checked(batches: Ragged, name: Hashable) -> Block:
+    """With no `dim`, the budget holds only if a batch's rows differ in their first axis alone."""
+    own = column_of(batches.values, name)
+    typed = isinstance(own.values if isinstance(own, Ragged) else own, Dense)
+    if typed or isinstance(name, Axis):
+        return batches
+
+    def shapes_in(start: int, stop: int) -> list[tuple[int, ...]]:
+        rows = own.cut(start, stop).rows()
+        return [shape_of(cell_of(row, name) if own is batches.values else row) for row in rows]
+
+    def check(start: int, stop: int) -> None:
+        if len(shapes_in(start, start + 1)[0]) < 2:  # the longest row speaks for flat ones
+            return
+        found = shapes_in(start, stop)
+        shapes = {shape[1:]: shape for shape in found if len(shape) > 1 and shape[0]}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"rows of shapes {min(shapes.values())} and {max(shapes.values())} differ past "
+                "their first axis; say which is the length, as in dim=-1 or dim=0"
+            )
+
+    try:
+        each(check, batches.offsets[:-1].tolist(), batches.offsets[1:].tolist())
+    except Interrupted as stop:
+        raise Interrupted(batches.cut(0, len(stop.done)), stop.cause) from None
+    return batches
 
 
 def _too_long(length: int, budget: int) -> str:
@@ -55,7 +85,7 @@ class LengthBatch(Grouped):
         plan = self.plan(lengths, 0)
         sizes, longest = np.diff(plan.offsets), plan.counts[plan.offsets[:-1]]
         counts = sizes == 1, lengths > self.budget, lengths, sizes * longest
-        return plan.size, *(int(each.sum()) for each in counts)
+        return plan.size, *(int(own.sum()) for own in counts)
 
     def plan(self, lengths: Ints, before: int) -> Plan:
         return by_length(lengths, self.budget, before)
@@ -152,7 +182,7 @@ class LengthBatch(Grouped):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         assert work.offsets[0] is not None
-        return Ragged(blocks[0], work.offsets[0])
+        return _checked(Ragged(blocks[0], work.offsets[0]), self.tables.lengths.name)
 
 
 @stage
@@ -183,7 +213,14 @@ class StreamedLengthBatch(Expanding):
     def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
         for window, plan, marks in windows(flow, self.input, mark, _WINDOW, self._plan):
             block = Ragged(window.block.take(plan.rows), plan.offsets)
-            yield window.derive(block, plan.rows[plan.offsets[:-1]], marks)
+            batches = window.derive(block, plan.rows[plan.offsets[:-1]], marks)
+            try:
+                _checked(block, self.name)
+            except Interrupted as stop:
+                place = batches.where(len(stop.done))
+                add_context(stop.cause, f"in {self!r} at {self.site}, on the batch from {place}")
+                raise stop.cause from None
+            yield batches
 
 
 def _unsplit(node: Node, name: Hashable) -> tuple[Node, ShardingFilter | None]:
@@ -196,16 +233,17 @@ def _unsplit(node: Node, name: Hashable) -> tuple[Node, ShardingFilter | None]:
     return node.on(source), split
 
 
-def batched_by_length(node: Node, budget: int, input_col: Hashable) -> Node:
+def batched_by_length(node: Node, budget: int, input_col: Hashable, dim: int | None = None) -> Node:
     budget = integer(budget, "batch_by_length(budget)", 1)
     if not isinstance(input_col, str | int | None):
         raise TypeError(f"batch_by_length(input_col) must be one column, got {input_col!r}")
+    name = input_col if dim is None else Axis(input_col, integer(dim, "batch_by_length(dim)"))
     whole, split = _unsplit(node, input_col)
     if not (found := arranged(whole, input_col, _GROUP, _LEAST, _GROUP)):
-        return StreamedLengthBatch((node,), budget, input_col)
+        return StreamedLengthBatch((node,), budget, name)
     if split and split.uneven == "pad":
         raise ValueError(
             f'batch_by_length evens the steps itself; remove uneven="pad" at {split.site}'
         )
-    batches = LengthBatch((found[0],), Tables(Lengths(input_col)), _GROUP, _LEAST, budget)
+    batches = LengthBatch((found[0],), Tables(Lengths(name)), _GROUP, _LEAST, budget)
     return split.on(batches) if split else batches

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TypeAlias, cast
@@ -17,6 +17,7 @@ from shardpipe.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.errors import Interrupted, each
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Node, Pull, Work, stage
+from shardpipe.sources.fixed import ReadTokens
 from shardpipe.stages.columns import column
 from shardpipe.stages.combine import Concat
 from shardpipe.stages.rows import Map
@@ -40,9 +41,9 @@ class Documents(Node):
         return f"documents({', '.join(map(repr, self.columns))})"
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return self._read(blocks[0])
+        return self.read(blocks[0])
 
-    def _read(self, block: Block) -> Block:
+    def read(self, block: Block) -> Block:
         if typed := self._typed(block):
             return Columns(dict(zip(self.columns, typed, strict=True)))
         try:
@@ -125,14 +126,19 @@ def compacting(node: Node) -> Node:
     return _Tokenise(**{field.name: getattr(node, field.name) for field in fields(node)})
 
 
-def lent(node: Node, columns: Sequence[str]) -> Node:
-    """The plan with sources that lend these columns, where only the pack will see their rows."""
+def lent(node: Node, columns: Sequence[str], other: Callable[[Node], Node] | None = None) -> Node:
+    """The plan with sources that lend these columns, where only the pack will see their rows.
+
+    A source that cannot lend is replaced by `other` of it.
+    """
     if isinstance(node, Lender):
         return node.lending(columns)
+    if other and not node.inputs and not isinstance(node, ReadTokens):  # whose rows are short
+        return other(node)
     if isinstance(node, Widen):
         node = _WidenedLater(node.inputs, node.column, site=node.site)
     picks = node.indexed and (isinstance(node, Concat) or type(node).apply is Node.apply)
-    inputs = tuple(lent(source, columns) for source in node.inputs) if picks else node.inputs
+    inputs = tuple(lent(source, columns, other) for source in node.inputs) if picks else node.inputs
     return node if inputs == node.inputs else node.on(*inputs)
 
 
@@ -188,7 +194,7 @@ class Excerpts(Documents):
         codes = work.at.positions.numpy() & ((1 << self._bits) - 1)
         counts = np.minimum(codes, self.most)
         try:
-            return excerpts(self._read(blocks[0]), codes - counts, counts)
+            return excerpts(self.read(blocks[0]), codes - counts, counts)
         except Interrupted as stop:
             done = len(stop.done)
             stop.done = excerpts(stop.done, (codes - counts)[:done], counts[:done])

@@ -37,7 +37,7 @@ class Filler(Node):
         rows, last = 0, None
         for last in flow.open(self.input, mark):
             rows += len(last)
-            yield replace(last, block=_flagged(last.block, False))
+            yield replace(last, block=self._flagged(last.block, False))
         self.real.append(-(-rows // self.batch))
         end = last.mark(len(last)) if last else mark
         if not (last := last or next(flow.open(self.input, None), None)):
@@ -46,10 +46,10 @@ class Filler(Node):
             )
         repeats = last.take(np.full(self.batch, len(last) - 1), lambda count: end)
         while True:
-            yield replace(repeats, block=_flagged(repeats.block.take(np.arange(self.batch)), True))
+            block = repeats.block.take(np.arange(self.batch))
+            yield replace(repeats, block=self._flagged(block, True))
 
-
-def _flagged(block: Block, flag: bool) -> Block:
-    if isinstance(block, Ragged) and not block.stacked:  # batches by length: flag each row
-        return Ragged(_flagged(block.values, flag), block.offsets)
-    return flagged(block, torch.full((len(block),), flag, device="cpu"))
+    def _flagged(self, block: Block, flag: bool) -> Block:
+        if isinstance(block, Ragged) and not block.stacked:  # batches by length: flag each row
+            return Ragged(self._flagged(block.values, flag), block.offsets)
+        return flagged(block, torch.full((len(block),), flag, device="cpu"), self.batch_axes)

@@ -67,6 +67,21 @@ class Form:
         return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
 
 
+class LabelledForm(Form):
+    """For a model that shifts `labels`, and would learn a segment's first from the one before."""
+
+    def fill(self, pieces: Block, offsets: Ints) -> Block:
+        packs = super().fill(pieces, offsets)
+        if isinstance(packs, Columns) and isinstance(labels := packs.columns["labels"], Dense):
+            counts = token_counts(pieces)
+            starts, sizes = offsets_of(counts), np.diff(offsets)
+            shifts = np.arange(len(sizes)) * self.length - starts[offsets[:-1]]
+            if labels.tensor.dtype == torch.int64:  # floats and bools are no token ids
+                firsts = (starts[:-1] + shifts.repeat(sizes))[counts > 0]
+                labels.tensor.numpy().put(firsts, IGNORED)
+        return packs
+
+
 def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:
     """Integers become int64, which embeddings and losses take and which holds any pad."""
     wide = (np.dtype(np.int64) if dtype.kind in "iu" else dtype for dtype in dtypes)

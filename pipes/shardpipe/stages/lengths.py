@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Si
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Protocol, cast, runtime_checkable
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,11 +20,13 @@ from shardpipe.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.errors import Interrupted, add_context, each
 from shardpipe.node import At, Blocks, Choice, Node, Work, positions
 from shardpipe.pace import Pace
+from shardpipe.stages.absent import Presence
 from shardpipe.stages.columns import column
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.parsed import Parsed
 from shardpipe.stages.rows import Map, SeededMap
 from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.stages.widen import Widen
@@ -36,21 +38,50 @@ _FORMAT = 1
 _ROWS = 2**15  # that a scan announces, and reads at most, at a time
 
 
+class Axis(NamedTuple):
+    """One axis of a column. Where a column's name stands alone, its first is measured."""
+
+    name: Hashable
+    dim: int
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of an array, or of nested lists once padded."""
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    if not value or not shape_of(value[0]):
+        return (len(value),)
+    return len(value), *map(max, zip_longest(*map(shape_of, value), fillvalue=0))
+
+
+def column_of(block: Block, name: Hashable) -> Block:
+    return block.columns.get(name, block) if isinstance(block, Columns) else block
+
+
+def cell_of(row: Any, name: Hashable) -> Any:
+    if name is None and isinstance(row, Mapping):
+        raise TypeError(f"say which of the columns {list(row)} to measure, with input_col=")
+    whole = not isinstance(row, Mapping) and isinstance(name, str | None)
+    return row if whole else column(row, name)
+
+
 def measure(block: Block, name: Hashable) -> Ints:
     """The length of each row's `name`. A number is a length already, and None is empty."""
-    own = block.columns.get(name, block) if isinstance(block, Columns) else block
-    if isinstance(own, Views):
+    name, dim = name if isinstance(name, Axis) else (name, 0)
+    own = column_of(block, name)
+    if isinstance(own, Views) and not dim:
         return own.counts
-    if isinstance(own, Ragged):
+    if isinstance(own, Ragged) and not dim:
         return np.diff(own.offsets)
-    if isinstance(own, Dense) and own.tensor.ndim > 1:
+    if isinstance(own, Dense) and own.tensor.ndim > 1 and not dim:
         return np.full(len(own), own.tensor.shape[1])
 
     def length(row: Any) -> int:
-        if own is block and name is None and isinstance(row, Mapping):
-            raise TypeError(f"say which of the columns {list(row)} to measure, with input_col=")
-        if own is block and (isinstance(row, Mapping) or not isinstance(name, str | None)):
-            row = column(row, name)
+        row = cell_of(row, name) if own is block else row
+        if dim and row is not None and (shape := shape_of(row)) != (0,):
+            if not -len(shape) <= dim < len(shape):
+                raise IndexError(f"a row of shape {shape} has no axis dim={dim}")
+            return shape[dim]
         if getattr(row, "ndim", None) == 0:
             row = row.item()
         if row is None or isinstance(row, Sized):
@@ -114,16 +145,20 @@ class Lengths:
     """Looks up one column's lengths through a `stored` plan, or a shuffle of one."""
 
     name: Hashable
+    presence: Presence | None = None  # if an empty row would vanish
     _sources: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lengths, (self.name,)
+        return Lengths, (self.name, self.presence)
 
     def of(self, node: Node, at: At, path: tuple[int, ...] = ()) -> Ints:
         if not node.inputs:
+            node = node.source if isinstance(node, Parsed) else node
             if (key := (path, node.size)) not in self._sources:
                 self._sources[key] = self._all(node)
             lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
+            if self.presence:
+                self.presence.check(node, at.positions.numpy()[lengths == 0])
             return lengths
         if not isinstance(node, Choice):
             return self.of(node.input, node.locate(at)[0].at, path)

@@ -19,6 +19,7 @@ from shardpipe.errors import add_context, integer
 from shardpipe.index.hashing import extend
 from shardpipe.lazy import cached_property
 from shardpipe.node import Flow, Node, Size, Work, shown, stage
+from shardpipe.stages.absent import Presence
 from shardpipe.stages.documents import (
     Documents,
     Excerpts,
@@ -29,10 +30,12 @@ from shardpipe.stages.documents import (
     too_long,
 )
 from shardpipe.stages.expand import Expanding
+from shardpipe.stages.filter import Judge
 from shardpipe.stages.fitting import Plan, best_fit, end_to_end
 from shardpipe.stages.groups import Grouped, GroupShuffle, Order, Tables, arranged, windows
-from shardpipe.stages.laying import IGNORED, Form
-from shardpipe.stages.lengths import Counted, Lengths
+from shardpipe.stages.laying import IGNORED, Form, LabelledForm
+from shardpipe.stages.lengths import Counted, Lengths, keeps
+from shardpipe.stages.parsed import Parsed
 
 _FULL_SHUFFLE = 2**18  # documents whose order is worked out anew in each epoch
 _SLICE = 2**17  # tokens that a stream lays out at a time
@@ -204,11 +207,29 @@ class StreamedPack(Expanding):
         packs.keys = lambda: extend(keys(), torch.from_numpy(plan.starts[firsts]))
         return packs
 
+    @cached_property
+    def _doubted(self) -> tuple[Presence, dict[str | None, tuple[Node, Ints]]]:
+        """The files that may lack the column, each with its source and a row in it."""
+        presence, files = Presence(name := self.rule.column), {}
+        changing = (n for n in self.walk() if n.calls_user and n.inputs and not keeps(n, name))
+        if all(isinstance(node, Judge) for node in changing):  # a map may fill the column in
+            for source in filter(presence.doubts, self.walk()):
+                for row in np.unique(source.borders)[:-1, None]:  # type: ignore[arg-type]
+                    files[source.origin(int(row[0]))[0]] = source, row
+        return presence, files
+
+    def _counts(self, chunk: Chunk) -> Ints:
+        counts, (presence, files) = token_counts(chunk.block), self._doubted
+        for row in np.flatnonzero(counts == 0).tolist() if files else ():
+            if found := files.get(getattr(chunk.where(row), "origin", {}).get("file")):
+                presence.check(*found)
+        return counts
+
     def _fitted(self, flow: Flow, mark: Mark) -> Iterator[tuple[Chunk, Plan, Any, int]]:
         lost = [0]
 
         def plan(window: Chunk, before: int) -> Plan:
-            made = self.rule.plan(lengths := token_counts(window.block))
+            made = self.rule.plan(lengths := self._counts(window))
             lost[0] = int(lengths.sum() - made.counts.sum())
             return made
 
@@ -232,7 +253,7 @@ class StreamedPack(Expanding):
             return chunk, plan, partial(_token_mark, chunk, offsets, length), 0
 
         for chunk in flow.open(self.input, inner):
-            offsets = tokens + offsets_of(token_counts(chunk.block))
+            offsets = tokens + offsets_of(self._counts(chunk))
             waiting.append(chunk)
             packs, tokens = divmod(int(offsets[-1]), length)
             if packs:
@@ -286,16 +307,18 @@ def packed(
 
     concat = method == "concat"
     rule = Rule(length, names[0], method, None if concat else overflow)
-    form = Form(length, _pads(names, pad), bool(shift))
+    kind = LabelledForm if "labels" in names and not shift else Form
+    form = kind(length, _pads(names, pad), bool(shift))
     # Best fit leaves about half a pack empty in each group, so longer packs need more documents.
     rows, least = (2048, 1) if concat else (max(2 * length, 4096), max(length // 4, 512))
-    node = lent(node, names)
     found = arranged(node, names[0], rows, least, _FULL_SHUFFLE if concat else rows)
     if not found:
         longest = None if concat or overflow else length
-        return StreamedPack((Documents((compacting(node),), names, longest),), rule, form)
-    pieces = Excerpts((found[0],), names, None, length)
-    pack = Pack((pieces,), Tables(Lengths(names[0])), rows, least, rule, form)
+        documents = Documents((compacting(lent(node, names)),), names, longest)
+        return StreamedPack((documents,), rule, form)
+    node = lent(found[0], names, lambda own: Parsed((), own, names, length, site=own.site))
+    lengths = Lengths(names[0], Presence(names[0]))
+    pack = Pack((Excerpts((node,), names, None, length),), Tables(lengths), rows, least, rule, form)
     return found[1].on(pack) if found[1] else pack
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Dense
+from shardpipe.block import Block, Columns, Dense, Mixed, Objects
 from shardpipe.chunk import Chunk, Mark, regroup
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Flow, Node, Pull, RowStage, Size, Work, shown, stage
 from shardpipe.stages.columns import Selection
 from shardpipe.stages.lanes import split_notes
+from shardpipe.stages.laying import IGNORED
 from shardpipe.stages.sharding import Share, Uneven
 
 PAD = "__pad__"
@@ -191,13 +194,56 @@ class FlagPadding(RowStage):
         shard = self.input
         while not isinstance(shard, Shard):
             shard = shard.input
-        return flagged(blocks[0], work.at.positions >= min(shard.real, 2**63 - 1))
+        return flagged(blocks[0], work.at.positions >= min(shard.real, 2**63 - 1), self.batch_axes)
 
 
-def flagged(block: Block, flags: Tensor) -> Block:
+def flagged(block: Block, flags: Tensor, batch_axes: int) -> Block:
     if not all(isinstance(row, dict) for row in block.cut(0, 1).rows()):
         raise TypeError(
             f'uneven="pad" adds the column "{PAD}", so rows must be dicts; '
             'map them to dicts before batch(), or use uneven="drop"'
         )
-    return Selection((PAD,)).write(block, Dense(flags))
+    return Selection((PAD,)).write(_unlabelled(block, flags, batch_axes + 1), Dense(flags))
+
+
+def _unlabelled(block: Block, flags: Tensor, axes: int) -> Block:
+    """The rows, with no token's label left in the flagged ones for a loss to count again."""
+    if isinstance(block, Mixed):
+        own = (flags[torch.from_numpy(block.which == i)] for i in range(len(block.parts)))
+        return Mixed(list(map(partial(_unlabelled, axes=axes), block.parts, own)), block.which)
+    if not flags.any() and not any(_is_unsigned(r.get("labels")) for r in block.cut(0, 1).rows()):
+        return block
+    if not isinstance(block, Columns):
+        rows = zip(block.rows(), flags.tolist(), strict=True)
+        return Objects(
+            [
+                r | {"labels": _ignored(r["labels"], f, axes)} if "labels" in r else r
+                for r, f in rows
+            ]
+        )
+    if (labels := block.columns.get("labels")) is None:
+        return block
+    cells = list(map(partial(_ignored, axes=axes), labels.rows(), flags.tolist()))
+    if not isinstance(labels, Dense):
+        labels = Objects(cells)
+    elif labels.tensor.ndim > 1:
+        labels = Dense(torch.stack(cells))
+    return Columns(block.columns | {"labels": labels})
+
+
+def _is_unsigned(value: Any) -> bool:
+    return "uint" in str(getattr(value, "dtype", ""))
+
+
+def _ignored(labels: Any, flag: bool, axes: int) -> Any:
+    """Token labels are integers along `axes` axes. A class or a target has no value for "none"."""
+    if isinstance(labels, list):
+        if axes > 1:
+            return [_ignored(row, flag, axes - 1) for row in labels]
+        whole = all(type(label) is int or isinstance(label, np.integer) for label in labels)
+        return [IGNORED] * len(labels) if flag and whole else labels
+    if getattr(labels, "ndim", 0) != axes or "int" not in str(labels.dtype):
+        return labels
+    if _is_unsigned(labels):  # in every row, so that a batch has one dtype
+        labels = labels.long() if isinstance(labels, Tensor) else labels.astype(np.int64)
+    return labels * 0 + IGNORED if flag else labels
