@@ -393,9 +393,14 @@ class Pipe(IterableDataset[T]):
         """The rows of each list, `unbatch_level` deep; -1 for all the way."""
         return Pipe(unbatched(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
 
-    def batch_by_length(self, budget: int, input_col: Hashable = None) -> Pipe[list[T]]:
-        """Lists of rows of similar length, each within `budget` once padded to its longest."""
-        return Pipe(batched_by_length(self._node, budget, input_col))
+    def batch_by_length(
+        self, budget: int, input_col: Hashable = None, *, dim: int | None = None
+    ) -> Pipe[list[T]]:
+        """Lists of rows of similar length, each within `budget` once padded to its longest.
+
+        `dim` is the axis that is the length. Without it, rows may differ only in their first.
+        """
+        return Pipe(batched_by_length(self._node, budget, input_col, dim))
 
     def pack(
         self,
