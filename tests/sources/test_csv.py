@@ -5,9 +5,10 @@ import gzip
 import io
 import itertools
 
+import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardpipe as sp
@@ -144,3 +145,99 @@ def test_remote(tmp_path, read):
     with serving(tmp_path) as server:
         rows = sp.read_csv(f"{server.url}/a.csv").shuffle()
         assert sorted(row["id"] for row in rows) == list(range(40))
+
+
+@pytest.fixture
+def whole(read, monkeypatch):
+    monkeypatch.setattr(source, "_BLOCK_BYTES", 2**22)
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "great film,1\nawful,0\n",
+        "0,great film\n1,awful\n",
+        '"great film","1"\n"awful","0"\n',
+        "NA,1.5,x\n2,NA,y\n3,4,z\n",
+        "2024-01-05,rain\n2024-01-06,sun\n",
+        "great,pos\nawful,neg\nfine,pos\n",
+        "a,TRUE\nb,FALSE\n",
+        "country,2019,2020\nPeru,1,2\n",
+    ],
+)
+def test_a_first_row_like_data_is_a_header_only_if_said(whole, text):
+    with pytest.raises(ValueError, match=r"line 1 .* looks like data.* names=.* header=True"):
+        whole(text)
+    names, *rows = csv.reader(io.StringIO(text))
+    assert list(whole(text, header=True)[0]) == names
+    assert len(whole(text, names=names, header=False)) == len(rows) + 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,2019\n1,2\n",
+        "word,count\nword,2\n",
+        "name,2019\nAda,high\n",
+        ",0,1\n0,5,6\n",
+        "name,0,1,2,3\nAda,5,6,7,8\n",
+        '"name","2019"\n"Ada",5\n',
+        "a,b\n",
+    ],
+)
+def test_headers_that_need_no_saying(whole, text):
+    assert len(whole(text)) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"header": None}, {"header": 0}, {"header": False}, {"header": True, "names": ["a"]}],
+)
+def test_header_must_agree_with_names(read, options):
+    with pytest.raises(ValueError, match=r"read_csv\(header\)"):
+        read("a\n1\n", **options)
+
+
+def test_stray_quotes_swallow_no_rows(read):
+    text = 'id\ttext\n1\t"Fine, he said\n2\tplain\n\n3\tand left."\n4\tlast\n'
+    with pytest.raises(ValueError, match=r"line 2 opens a quote that joins 3 lines.* quote=None"):
+        read(text, ".tsv")
+    assert [row["id"] for row in read(text, ".tsv", quote=None)] == [1, 2, 3, 4]
+    assert [row["id"] for row in read(text, ".tsv", quote='"')] == [1, 4]
+    with pytest.raises(ValueError, match=r"line 2: .* quote=None"):
+        read('a\tb\tc\n1\t"x\ty"\n', ".tsv")
+
+
+def test_a_tsv_that_pandas_quoted(read):
+    frame = pd.DataFrame({"id": range(4), "text": ["a\nb", 'say "c"', "d\te\nf", '"\n\n"']})
+    assert list(read(frame.to_csv(sep="\t", index=False), ".tsv")) == frame.to_dict("records")
+
+
+_PARTS = [*"'\"=-@,;\t\r\n 7x\ufeff\0", "nan", "inf", "TRUE", "NA", "1/2"]
+_TEXTS = st.lists(st.sampled_from(_PARTS), max_size=4).map("".join) | st.text(max_size=4)
+
+
+@settings(max_examples=150, deadline=None)
+@given(st.lists(_TEXTS, min_size=1, max_size=3, unique=True), st.data(), st.sampled_from(",\t"))
+@example(["'tis", "''=x"], None, ",")
+@example(["nan", "2024"], None, ",")
+@example(["a\tb\nc\td", ""], None, "\t")
+def test_every_text_that_was_written_reads_back(tmp_path_factory, read, names, data, delimiter):
+    drawn = st.lists(st.fixed_dictionaries(dict.fromkeys(names, _TEXTS)), min_size=1, max_size=3)
+    rows = data.draw(drawn) if data else [{name: name for name in names}]
+    path = tmp_path_factory.mktemp("written") / ("a.csv" if delimiter == "," else "a.tsv")
+    assert list(sp.read(sp.from_sequence(rows).write(path))) == rows
+
+
+def test_only_the_apostrophes_of_the_writer_go(read):
+    cells = ["'=a", '"\'=b"', '"\'tis"', '"c,""\'=d"""', "e\"'=f", "\"''7\""]
+    text = '"\'-t"\n' + "\n".join(cells)
+    texts = ["'=a", "=b", "'tis", 'c,"\'=d"', "e\"'=f", "'7"]
+    assert list(read(text)) == [{"-t": each} for each in texts]
+    assert read(text, unescape=False)[1] == {"'-t": "'=b"}
+
+
+def test_quoted_nan_is_a_number_among_numbers(read):
+    rows = read('a,b,c\n"nan",nan,"nan"\n"1.5",nan,"inf"\n')
+    assert repr(rows[0]) == "{'a': nan, 'b': nan, 'c': 'nan'}"

@@ -223,3 +223,40 @@ def test_a_later_file_may_start_with_an_empty_line(tmp_path, texts):
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.txt").write_bytes(text.encode())
     assert [row["text"] for row in sp.read_text(tmp_path)] == "".join(texts).splitlines()
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([{"id": 0}, {"id": 1}], indent=2),
+        "\ufeff\n" + json.dumps({"id": [0]}, indent="\t").replace("\n", "\r\n"),
+        '[{"id": 0},\n {"id": 1}]',
+        "[\n]",
+    ],
+)
+def test_indented_json_is_refused_when_the_pipe_is_built(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    with pytest.raises(ValueError, match=f"{name} is indented JSON"):
+        sp.read(tmp_path)
+
+
+def test_a_first_line_that_is_cut_short_is_a_bad_row(tmp_path):
+    pipe = read(sp.read_jsonl, tmp_path, b'{"id": 0,\n' + numbered([1, 2]))
+    assert ids(pipe[1:]) == [1, 2]
+
+
+def test_a_folder_of_a_column_needs_objects(tmp_path):
+    (tmp_path / "y=1").mkdir()
+    (tmp_path / "y=1/a.jsonl").write_text("{}\n[2]\n")
+    with pytest.raises(ValueError, match=r"(?s)need an object.*line 2"):
+        list(sp.read(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "line"), [("txt", b"\n"), ("jsonl", b" \n"), ("csv", b"\r")], ids=str
+)
+def test_a_bomb_of_lines_is_refused(tmp_path, suffix, line):
+    (tmp_path / f"a.{suffix}.zst").write_bytes(zstd.compress(line * 2**22) * 1000)
+    with pytest.raises(ValueError, match=r"zst has over \d+ lines.* decompress it first"):
+        sp.read(tmp_path)

@@ -242,3 +242,57 @@ def test_lists_in_pieces_of_a_row_group(tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", 30, id=range(120), x=pa.array(lists, pa.list_(pa.int16())))
     for row in sp.read_parquet(path, filters=[("id", "!=", 40)]).shuffle():
         assert (None if row["x"] is None else row["x"].tolist()) == lists[row["id"]]
+
+
+def write_int96(path, **columns):
+    pq.write_table(pa.table(columns), path, use_deprecated_int96_timestamps=True)
+
+
+@pytest.mark.parametrize("year", [1, 1600, 9999])
+def test_int96_times_do_not_wrap(tmp_path, year):
+    far, near = datetime.datetime(year, 12, 31, microsecond=7), datetime.datetime(2020, 1, 1)
+    write_int96(tmp_path / "1.parquet", t=[near, None], n=[[{"t": near}]] * 2)
+    write_int96(tmp_path / "2.parquet", t=[far], n=[[{"t": far}]])
+    assert [row["t"] for row in sp.read(tmp_path)] == [near, None, far]
+    assert sp.read(tmp_path, columns=["n"])[2] == {"n": [{"t": far}]}
+    assert len(sp.read(tmp_path, columns=["n"], filters=[("t", "=", far)])) == 1
+
+
+def test_int96_nanoseconds_are_not_lost(tmp_path):
+    fine, far = pd.Timestamp("2020-01-01 00:00:00.000000001"), datetime.datetime(9999, 1, 1)
+    write_int96(tmp_path / "a.parquet", a=pa.array([fine], pa.timestamp("ns")), b=[far])
+    assert [sp.read(tmp_path, columns=[k])[0][k] for k in "ab"] == [fine, far]
+    with pytest.raises(ValueError, match=r"'b' of .* INT96 .* 'a' of .* nanoseconds"):
+        sp.read(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["text", "skewed", "list", "map", "fixed", "stored"])
+def test_repeated_strings_are_decoded_in_small_pieces(tmp_path, form):
+    """Each file takes a few KB, and 64 MB once decoded."""
+    indices = pa.array([0] * 2**10 + [1] * 2**14 * (form == "skewed"), pa.int32())
+    column = pa.DictionaryArray.from_arrays(indices, ["x" * 2**16, "y"])
+    offsets = pa.array(range(len(column) + 1), pa.int32())
+    if form == "list":
+        column = pa.ListArray.from_arrays(offsets, column)
+    elif form == "map":
+        column = pa.MapArray.from_arrays(offsets, offsets[1:], column)
+    elif form == "fixed":
+        column = column.cast(pa.string()).cast(pa.binary(2**16))
+    table = pa.table({"id": range(len(column)), "s": column})
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=form == "stored")
+    for filters in None, [("id", ">", 0)]:
+        pipe = sp.read(tmp_path, filters=filters)
+        tables = pipe._node.tables
+        assert max(piece.nbytes for piece in tables.pieces(0)) <= 2**25
+        assert tables.blocks.nbytes < 2**20  # the footer's, from which the lanes follow
+        assert pipe[-1] == table[-1:].to_pylist()[0]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_a_file_replaced_during_a_pass_is_not_read(tmp_path, suffix):
+    sp.from_sequence([{"v": [True]}] * 4).write(tmp_path / f"a.{suffix}")
+    node = sp.read(tmp_path)._node
+    sp.from_sequence([{"v": [False]}] * 40).write(tmp_path / f"b.{suffix}")
+    (tmp_path / f"b.{suffix}").replace(tmp_path / f"a.{suffix}")
+    with pytest.raises(OSError, match=rf"a\.{suffix} has changed"):
+        node.lengths("v") if suffix == "arrow" else next(node.whole_blocks([0]))

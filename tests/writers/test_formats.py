@@ -17,7 +17,6 @@ from PIL import Image
 import shardpipe as sp
 from shardpipe.block import Objects
 from shardpipe.typed import typed
-from shardpipe.writers.csv import unescaped
 from shardpipe.writers.jsonl import to_json, to_lines
 
 
@@ -73,7 +72,7 @@ def test_csv_reads_back(tmp_path, suffix):
     ]
     assert list(sp.read(written(rows, tmp_path / f"a.{suffix}", escape=False))) == rows
     escaped = sp.read(written(rows, tmp_path / f"b.{suffix}"))
-    assert list(escaped.map(unescaped, "code")) == rows
+    assert list(escaped) == rows
 
 
 def test_csv_text_stays_text_in_a_spreadsheet(tmp_path):
@@ -86,7 +85,7 @@ def test_csv_text_stays_text_in_a_spreadsheet(tmp_path):
     cells, lists = zip(*lines, strict=True)
     assert (header, set(lists)) == (["0", "1"], {"[1,2]"})
     assert list(cells) == ["'" + text for text in texts] + prose
-    assert list(map(unescaped, cells)) == texts + prose
+    assert [row["0"] for row in sp.read(tmp_path / "a.csv")] == texts + prose
 
 
 def test_csv_holds_no_formula(tmp_path):

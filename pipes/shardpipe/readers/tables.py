@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
@@ -37,9 +37,9 @@ def read_arrow(
     from shardpipe.sources.arrow import Arrow, arrow_files
     from shardpipe.sources.tables import ReadTables
 
-    names, known = chosen("read_arrow", columns), suffixes("read_arrow")
-    files = [file for entry in entries(path) for file in arrow_files(entry, known, storage_options)]
-    return Pipe(ReadTables((), Arrow(files, names)))
+    given, names, known = entries(path), chosen("read_arrow", columns), suffixes("read_arrow")
+    files = [file for entry in given for file in arrow_files(entry, known, storage_options)]
+    return Pipe(ReadTables((), Arrow(files, given, names)))
 
 
 def read_csv(
@@ -47,9 +47,11 @@ def read_csv(
     *,
     columns: Sequence[str] | None = None,
     names: Sequence[str] | None = None,
+    header: bool | Literal["auto"] = "auto",
     types: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
-    quote: str | None = '"',
+    quote: str | None = "auto",
+    unescape: bool = True,
     skip: int = 0,
     encoding: str = "utf-8",
     storage_options: Options = None,
@@ -57,12 +59,14 @@ def read_csv(
     """The rows of CSV or TSV files, after `skip` lines and a header unless `names` are given.
 
     A column is numeric if all its values are plain numbers, and text otherwise; `types` overrides.
+    `header=True` accepts names that look like data, and `quote='"'` a quoted field that looks like
+    rows. `unescape=False` keeps the apostrophes that `write` puts before formulas and numbers.
     """
     from shardpipe.sources.csv import Csv
     from shardpipe.sources.csv_records import Dialect
     from shardpipe.sources.tables import ReadTables
 
     wanted = chosen("read_csv", columns)
-    dialect = Dialect.checked(names, delimiter, quote, skip, encoding)
-    files = find_files(path, suffixes("read_csv"), storage_options)
-    return Pipe(ReadTables((), Csv(files, wanted, types, dialect)))
+    dialect = Dialect.checked(names, delimiter, quote, skip, encoding, header, unescape)
+    files = find_files(given := entries(path), suffixes("read_csv"), storage_options)
+    return Pipe(ReadTables((), Csv(files, given, wanted, types, dialect)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.block import Block, Ints, offsets_of
+from shardpipe.block import Block, Columns, Ints, offsets_of
 from shardpipe.sources.addresses import Addresses, places_of
 from shardpipe.sources.arrow_columns import (
     common_schema,
@@ -17,8 +17,9 @@ from shardpipe.sources.arrow_columns import (
     distinct,
     is_list,
     list_lengths,
+    to_block,
 )
-from shardpipe.sources.blocks import Tables, reading, stored_schemas
+from shardpipe.sources.blocks import Tables, partitioned, reading, stored_schemas, with_partition
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, is_scan, pick
 from shardpipe.sources.packed import Packing
@@ -37,10 +38,15 @@ class Arrow(Tables):
 
     reader = "read_arrow"
 
-    def __init__(self, files: Sequence[File], columns: Sequence[str] | None) -> None:
+    def __init__(
+        self, files: Sequence[File], given: Sequence[str], columns: Sequence[str] | None
+    ) -> None:
         index = indexed(files, "arrow 2", _scan)
-        schemas = [(files[number].path, schema) for number, schema in stored_schemas(index)]
-        super().__init__(index, common_schema(schemas, columns))
+        held = stored_schemas(index)
+        self._partitions, schemas = partitioned(files, given, held)
+        self._partitioned = any(self._partitions)
+        options = self._partitions if self._partitioned else None
+        super().__init__(index, common_schema(schemas, columns), options)
         self.mapped = all(info["mapped"] for info in index.info)
         self._batch_starts = offsets_of(index.joined("batches"))
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
@@ -52,15 +58,25 @@ class Arrow(Tables):
             word in str(field.type) for field in stored for word in ("dictionary", "_view")
         )
         self._addresses: Addresses | None = None
+        self._folders: dict[str, pa.Array] = {}  # a value for each file, to go with addresses
         if self.mapped:
             self.packing = Packing(self.schema, gathered=False)
-            if all(schema == schemas[0][1] for schema in kinds):
-                self._addresses = Addresses(index, schemas[0][1])
+            if all(schema == held[0][1] for _, schema in held):
+                self._addresses = Addresses(index, held[0][1])
+                self._folders = {
+                    field.name: pa.array([p.get(field.name) for p in self._partitions], field.type)
+                    for field in self.schema
+                    if field.name not in held[0][1].names
+                }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
 
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, self._stored(number, block)):
+            yield with_partition(batch, self._partitions[number], self.schema)
+
+    def _stored(self, number: int, block: int) -> Iterator[pa.RecordBatch]:
         file, info = self.files[number], self.index.info[number]
         start, stop = self.index.array(number, "cuts")[block : block + 2].tolist()
         with reading(file, "Arrow"):
@@ -79,15 +95,23 @@ class Arrow(Tables):
         """Views of a mapped file's batches. They hold no descriptor."""
         if number not in self._open:
             with pa.memory_map(self.files[number].path) as source:
+                self.files[number].check()
                 _, batches = _reader(source, self.index.info[number]["footer"])
-                names = self.schema.names
+                names = [name for name in self.schema.names if name not in self._partitions[number]]
                 self._open[number] = [b.select(names) if len(b) else b for b in batches]
         return self._open[number]
 
     def _by_address(self, positions: Ints, lend: bool) -> Block | None:
-        if self._addresses and self._addresses.flat.issuperset(names := self.schema.names):
-            return self._addresses.read(names, positions, lend)
-        return None
+        names = [name for name in self.schema.names if name not in self._folders]
+        if not self._addresses or not names or not self._addresses.flat.issuperset(names):
+            return None
+        block = self._addresses.read(names, positions, lend)
+        if not (folders := self._folders.keys() & self.schema.names):
+            return block
+        assert isinstance(block, Columns)
+        files = self.borders.searchsorted(positions, "right") - 1
+        found = block.columns | {k: to_block(self._folders[k].take(files)) for k in folders}
+        return Columns({name: found[name] for name in self.schema.names})
 
     def lend(self, positions: Ints, decoder: Decoder, epoch: int) -> Block | None:
         if not self.mapped:
@@ -104,23 +128,31 @@ class Arrow(Tables):
         files = self._batch_firsts.searchsorted(numbers, "right") - 1
         places = zip(files.tolist(), (numbers - self._batch_firsts[files]).tolist(), strict=True)
         batches = [self._batches(file)[number] for file, number in places]
-        parts = list(map(pick if self._alike else self._pick_and_cast, batches, groups.rows()))
+        parts = list(map(pick if self._alike else _pick_any, batches, groups.rows()))
+        if self._partitioned:
+            pairs = zip(parts, files.tolist(), strict=True)
+            parts = [with_partition(part, self._partitions[n], self.schema) for part, n in pairs]
+        if self._partitioned or not self._alike:
+            parts = [conformed(part, self.schema) for part in parts]
         return self.packing.unpack(conformed(groups.restored(parts), self.schema))
-
-    def _pick_and_cast(self, batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
-        try:
-            return conformed(pick(batch, rows), self.schema)
-        except pa.ArrowNotImplementedError:  # Arrow cannot gather from views of strings
-            return conformed(pa.concat_batches([batch.slice(row, 1) for row in rows]), self.schema)
 
     def lengths(self, column: str) -> Ints | None:
         if not self.mapped or column not in self.schema.names:
+            return None
+        if not is_list(self.schema.field(column).type):
             return None
         batches = (batch for number in range(len(self.files)) for batch in self._batches(number))
         arrays = [batch.column(column) for batch in batches if len(batch)]
         if not all(is_list(array.type) and not array.null_count for array in arrays):
             return None
         return np.concatenate([np.zeros(0, np.int64), *map(list_lengths, arrays)])
+
+
+def _pick_any(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
+    try:
+        return pick(batch, rows)
+    except pa.ArrowNotImplementedError:  # Arrow cannot gather from views of strings
+        return pa.concat_batches([batch.slice(row, 1) for row in rows])
 
 
 def _reader(source: Any, footer: bool) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

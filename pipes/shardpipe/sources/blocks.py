@@ -21,12 +21,15 @@ from shardpipe.node import Blocks
 from shardpipe.sources.arrow_columns import conformed
 from shardpipe.sources.decoding import Decoder
 from shardpipe.sources.gathering import Groups, picked
+from shardpipe.sources.hive import folder_values
 from shardpipe.sources.packed import Packing
 from shardpipe.storage.files import File, fingerprint
 from shardpipe.storage.indexes import Indexes
 from shardpipe.views import Views
 
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
+
+Partition = dict[str, pa.Scalar]  # the columns that a file has from its folders
 
 
 @contextmanager
@@ -60,14 +63,16 @@ class Tables(ABC):
         self.packing, self.form = Packing(schema), self.version  # `form` names decoded pieces
         self.decodes: dict[int, tuple[int, int]] = {}  # by piece: the last epoch, and how often
 
-        rows, sizes = self.sizes()
+        rows, stated, sizes = self.sizes()
+        if (stated != sizes).any():
+            self.form += f" {hashlib.sha256(sizes.tobytes()).hexdigest()[:16]}"
         firsts = offsets_of(index.counts("rows"))  # each file's first block, empty ones counted
         self.borders = offsets_of(rows)[firsts]
         self.kept = np.flatnonzero(rows)
         self._numbers = firsts.searchsorted(self.kept, "right") - 1
         self._within = self.kept - firsts[self._numbers]
         rows, sizes = rows[self.kept], sizes[self.kept]
-        self.blocks = Blocks(offsets_of(rows), int(sizes.max(initial=0)))
+        self.blocks = Blocks(offsets_of(rows), int(stated[self.kept].max(initial=0)))
 
         self._steps = -(-rows // np.maximum(sizes // PIECE_BYTES, 1))  # rows in a piece
         counts = -(-rows // self._steps)
@@ -84,7 +89,7 @@ class Tables(ABC):
         vars(own).pop("scanned", None)
         own.schema = pa.schema(map(self.schema.field, names))
         own.packing, own.decodes = Packing(own.schema, gathered=False), {}
-        own.form = f"{self.version} {list(names)}"
+        own.form = f"{self.form} {list(names)}"
         return own
 
     @cached_property
@@ -94,9 +99,13 @@ class Tables(ABC):
             return self
         return self.unpacked(self.schema.names)
 
-    def sizes(self) -> tuple[Ints, Ints]:
-        """The rows in each block of each file, and about their bytes once decoded."""
-        return self.index.joined("rows"), self.index.joined("bytes")
+    def sizes(self) -> tuple[Ints, Ints, Ints]:
+        """The rows in each block of each file, its stated bytes, and about those once decoded.
+
+        The stated bytes decide the number of lanes, and so the order of a shuffle.
+        """
+        sizes = self.index.joined("bytes")
+        return self.index.joined("rows"), sizes, sizes
 
     @abstractmethod
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
@@ -169,3 +178,30 @@ def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:
     numbers = [n for n in range(len(index.files)) if index.array(n, "rows").any()] or [0]
     parse = cache(lambda data: pa.ipc.read_schema(pa.py_buffer(data)))
     return [(n, parse(index.array(n, "schema").tobytes())) for n in numbers]
+
+
+def partitioned(
+    files: Sequence[File], given: Sequence[str], stored: Sequence[tuple[int, pa.Schema]]
+) -> tuple[list[Partition], list[tuple[str, pa.Schema]]]:
+    """Each file's partition, and the `stored` schemas by path with those columns added.
+
+    `given` has the paths as the user spelled them. A file's own column wins over a folder's.
+    """
+    values, texts = folder_values(files, given)
+    partitions = [
+        {k: pa.scalar(v, pa.large_string() if k in texts else pa.int64()) for k, v in own.items()}
+        for own in values
+    ]
+    schemas = []
+    for number, schema in stored:
+        own = {k: v for k, v in partitions[number].items() if k not in schema.names}
+        partitions[number], extra = own, [(name, value.type) for name, value in own.items()]
+        schemas.append((files[number].path, pa.schema([*schema, *extra]) if own else schema))
+    return partitions, schemas
+
+
+def with_partition(batch: pa.RecordBatch, own: Partition, schema: pa.Schema) -> pa.RecordBatch:
+    """Add those of its columns that `schema` has."""
+    for name in own and own.keys() & schema.names:
+        batch = batch.append_column(name, pa.repeat(own[name], len(batch)))
+    return batch

@@ -5,15 +5,18 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
+from shardpipe.block import Ints
 from shardpipe.errors import integer
+from shardpipe.sources.line_ends import open_lines
 from shardpipe.sources.spans import chosen
 from shardpipe.storage.files import File
 from shardpipe.storage.streams import check_unpacked
@@ -24,7 +27,7 @@ _SKIPPED = b"(?:\xef\xbb\xbf)?(?:[^\r\n]*+(?:\r\n?|\n|$)){%d}"
 UNBOUNDED = "nan|NaN|-?(inf|Inf|Infinity)"
 NUMBER = rf"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|{UNBOUNDED}"
 _REST_OF_LINE = re.compile(rb"[^\r\n]*\r?\n?")
-_MISSING = ["", "NA", "N/A", "NULL", "null", "None"]  # in a column that `types=` makes no text
+MISSING = ["", "NA", "N/A", "NULL", "null", "None"]  # in a column that `types=` makes no text
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Dialect:
     quote: str | None
     skip: int
     encoding: str
+    # The repr is part of the version of cached rows, which these change only in some files.
+    header: bool | str = field(repr=False)
+    quote_stated: bool = field(repr=False)
+    unescape: bool = field(repr=False)
 
     @staticmethod
     def checked(
@@ -42,7 +49,15 @@ class Dialect:
         quote: str | None,
         skip: int,
         encoding: str,
+        header: bool | str,
+        unescape: bool,
     ) -> Dialect:
+        if header != "auto" and header is not (names is None):
+            raise ValueError(
+                f"read_csv(header) is True for a first line of names, or False with names=, got "
+                f"{header!r}. To replace a header, pass names= and skip=1"
+            )
+        stated, quote = quote != "auto", '"' if quote == "auto" else quote
         for name, value in ("delimiter", delimiter), ("quote", quote):
             plain = isinstance(value, str) and re.fullmatch(r"[\x01-\t\x0b\x0c\x0e-\x7f]", value)
             if value is not None and not plain:
@@ -52,7 +67,8 @@ class Dialect:
             given = chosen("read_csv", names)
         except ValueError as error:
             raise ValueError(str(error).replace("(columns)", "(names)")) from None
-        return Dialect(given, delimiter, quote, integer(skip, "read_csv(skip)", 0), encoding)
+        skip = integer(skip, "read_csv(skip)", 0)
+        return Dialect(given, delimiter, quote, skip, encoding, header, stated, unescape)
 
     def delimiter_of(self, file: File) -> str:
         return self.delimiter or ("\t" if file.plain_path.lower().endswith(".tsv") else ",")
@@ -85,7 +101,52 @@ class Text:
     def place(self, at: int) -> str:
         return f"{self.file.path}, line {self.line + _lines(self.data[:at])}"
 
-    def parsed(self, names: list[str], types: Mapping[str, pa.DataType]) -> pa.Table:
+    def split(self, count: int = 1) -> tuple[Text, Text]:
+        """The first `count` records after any empty lines, and the rest."""
+        start = len(self.data) - len(self.data.lstrip(b"\r\n"))
+        end = _matched(self.dialect.records(self.file, f"{{,{count}}}"), self.data, start)
+        return self._cut(start, end), self._cut(end, len(self.data))
+
+    def _cut(self, start: int, stop: int) -> Text:
+        line = self.line + _lines(self.data[:start])
+        return Text(self.file, self.dialect, self.data[start:stop], self.start + start, line)
+
+    def without(self, offsets: Sequence[int] | Ints) -> Text:
+        """Less the bytes at these offsets in the file."""
+        if not len(offsets):
+            return self
+        kept = np.delete(np.frombuffer(self.data, np.uint8), np.subtract(offsets, self.start))
+        return replace(self, data=kept.tobytes())
+
+    def unquoted(self, names: list[str], values: list[str]) -> set[str]:
+        """The columns that have one of these values without quotes."""
+        nulls = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
+        table = self.parsed(names, dict.fromkeys(names, pa.string()), values, **nulls)
+        return {name for name in names if table[name].null_count}
+
+    def check_quotes(self, columns: int, rows: int) -> None:
+        """Raise at a quoted field whose lines are whole rows. Many TSV files quote nothing."""
+        dialect = self.dialect
+        if dialect.quote_stated or dialect.delimiter_of(self.file) != "\t" or columns < 2:
+            return
+        if b'"' not in self.data or _lines(self.data) <= rows:
+            return
+        for record in dialect.records(self.file, "").finditer(self.data):
+            lines = [*filter(None, record[0].splitlines())]
+            if len(lines) > 1 and all(line.count(b"\t") == columns - 1 for line in lines):
+                raise ValueError(
+                    f"{self.place(record.start())} opens a quote that joins {len(lines)} lines, "
+                    "each of which looks like a row. Pass quote=None if they are rows, or "
+                    "quote='\"' if they are one"
+                )
+
+    def parsed(
+        self,
+        names: list[str],
+        types: Mapping[str, pa.DataType],
+        missing: list[str] = MISSING,
+        **options: bool,
+    ) -> pa.Table:
         """The columns that `types` has. With no `names`, the first record gives them."""
         dialect = self.dialect
         data = b"\n" + self.data  # or Arrow would drop a U+FEFF at the start of any block
@@ -99,7 +160,7 @@ class Text:
                     newlines_in_values=True,
                 ),
                 csv.ConvertOptions(
-                    column_types=types, include_columns=list(types), null_values=_MISSING
+                    column_types=types, include_columns=list(types), null_values=missing, **options
                 ),
             )
         except pa.ArrowInvalid as error:
@@ -114,7 +175,8 @@ class Text:
             raise ValueError(f"{place}, column {names[int(column)]!r}: {cause}; check types=")
         raise ValueError(
             f"{place}: {cause!r}, where the columns are {names[:8]}. If the file is whole, check "
-            "delimiter=, or pass skip= for title lines above the header"
+            "delimiter=, or pass skip= for title lines above the header, or quote=None if quotes "
+            "are ordinary characters"
         )
 
 
@@ -129,7 +191,7 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
     """
     blank = dialect.delimiter_of(file).encode() + b"\r\n"
     records, quote = dialect.records(file), (dialect.quote or "").encode()
-    with file.stream() as raw:
+    with open_lines(file) as raw:
         read = partial(_read, dialect.as_utf8(raw), file)
         check_unpacked(file.path, data := read())
         start = _matched(re.compile(_SKIPPED % dialect.skip), data)
@@ -173,30 +235,3 @@ def _read(source: Any, file: File) -> bytes:
         return bytes(source.read(_BLOCK_BYTES))
     except UnicodeError as error:
         raise ValueError(f"{file.path}: {error}; check encoding=") from None
-
-
-def header(text: Text) -> tuple[list[str], Text]:
-    """The names in the first record, and the records after it."""
-    file, dialect = text.file, text.dialect
-    start = len(text.data) - len(text.data.lstrip(b"\r\n"))
-    end, place = _matched(dialect.records(file, ""), text.data, start), text.place(start)
-    names: list[str] = replace(text, data=text.data[:end]).parsed([], {}).column_names
-    if not dialect.delimiter and len(names) == 1 and (other := re.search("[,;\t|]", names[0])):
-        raise ValueError(
-            f"{place} is the one name {names[0][:80]!r}; pass delimiter={other[0]!r}, or skip=1 "
-            "if it is a title"
-        )
-    if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
-        raise ValueError(
-            f"{place} has a space after each delimiter, which would be part of each text. Remove "
-            "them, or keep them with names= and skip=1"
-        )
-    numbered = names == [str(i) for i in range(len(names))]  # as pandas names them
-    numbers = all(re.fullmatch(NUMBER, name) for name in names) and not numbered
-    if numbers or len({*names}) < len(names) or "" in names[1:]:
-        raise ValueError(
-            f"{place} is no header, having {'only numbers' if numbers else 'empty or equal names'}"
-            f": {names[:8]}. Pass names= to name the columns, and skip= to pass over lines"
-        )
-    rest = text.data[end:], text.start + end, text.line + _lines(text.data[:end])
-    return names, Text(file, dialect, *rest)

@@ -6,6 +6,7 @@ import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice, repeat
 from typing import Any, TypedDict, cast
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 from shardpipe.block import Block, Columns, Ints, Objects
 from shardpipe.errors import Interrupted, each
 from shardpipe.node import stage
+from shardpipe.sources.hive import Folders, folder_values
+from shardpipe.sources.line_ends import open_lines
 from shardpipe.sources.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
@@ -25,13 +28,14 @@ from shardpipe.storage.streams import check_unpacked
 
 _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the search
 _SEARCHED_LINES = 100_000
+_SOLID = np.array([not bytes([byte]).isspace() for byte in range(256)])
 _SHORT_LINE = 256  # bytes; longer ones are quicker to copy one by one
 
 
 def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
     """Runs of whole lines: where each run starts, its bytes, and the borders of lines in it."""
     buffer = np.empty(_CHUNK_BYTES, np.uint8)
-    with file.stream() as stream:
+    with open_lines(file) as stream:
         check_unpacked(file.path, stream.peek())  # type: ignore[attr-defined]
         head = stream.read(3)
         if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
@@ -58,23 +62,46 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
 def _scan(file: File, *, skip_blanks: bool) -> Scanned:
     """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
     starts, stops, skipped, count = [], [], [], 0
+    head: list[bytes] = []
     for at, data, borders in _lines(file):
         low, high = borders[:-1], borders[1:]
         for end in b"\n\r":
             high = high - ((data[high - 1] == end) & (high > low))
         if skip_blanks:
             blank = low == high
-            for i in np.flatnonzero((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).tolist():
-                blank[i] = data[low[i] : high[i]].tobytes().isspace()
+            if ((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).any():
+                blank = ~np.logical_or.reduceat(_SOLID[data[: borders[-1]]], low)
             skipped.append(np.flatnonzero(blank) + count)
             count += len(low)
             low, high = low[~blank], high[~blank]
+            head += (data[low[i] : high[i]].tobytes() for i in range(min(3 - len(head), len(low))))
         starts.append(low + at)
         stops.append(high + at)
+    if head:
+        _check_json_lines(file, head)
     lines = np.concatenate([np.empty(0, np.int64), *skipped])
     blanks = lines - np.arange(len(lines))
     return Scanned(
         {"starts": np.concatenate(starts), "stops": np.concatenate(stops), "blanks": blanks}
+    )
+
+
+def _check_json_lines(file: File, head: list[bytes]) -> None:
+    """Raise if these first lines are plain JSON. A damaged line is left to fail at its row."""
+    lines = [line.decode(errors="replace").strip() for line in head]
+    try:
+        reached = json.JSONDecoder().raw_decode("\n".join(lines))[1]
+    except (ValueError, RecursionError) as error:
+        reached = getattr(error, "pos", 0)
+    if reached > len(lines[0]) + 1:
+        cause = "is indented JSON, with a value that spans lines"
+    elif len(lines) == 1 and lines[0][:1] == "[" and file.plain_path.lower().endswith(".json"):
+        cause = "is one JSON array"
+    else:
+        return
+    raise ValueError(
+        f"{file.path} {cause}, not JSON Lines; "
+        "put each item on its own line, or use from_sequence(json.load(...))"
     )
 
 
@@ -120,19 +147,14 @@ class ReadText(_Lines):
 
 @stage
 class ReadJsonl(_Lines):
-    reader, kind = "read_jsonl", "jsonl 1"
+    folders: tuple[Folders, ...] = ()  # for each file, if any has some
 
-    @staticmethod
-    def scan(file: File) -> Scanned:
-        found = _scan(file, skip_blanks=True)
-        if file.plain_path.lower().endswith(".json") and len(found.arrays["starts"]) == 1:
-            with file.stream() as stream:
-                if stream.read(64).removeprefix(BOM_UTF8).lstrip().startswith(b"["):
-                    raise ValueError(
-                        f"{file.path} is one JSON array, not JSON Lines; "
-                        "put each item on its own line, or use from_sequence(json.load(...))"
-                    )
-        return found
+    reader, kind = "read_jsonl", "jsonl 2"
+    scan = staticmethod(partial(_scan, skip_blanks=True))
+
+    @property
+    def version(self) -> str:
+        return f"{super().version}{self.folders or ''}"
 
     @property
     def slice_bytes(self) -> int:
@@ -150,9 +172,12 @@ class ReadJsonl(_Lines):
                 f"{single[0].path} is one JSON value, and may describe the JSON Lines beside "
                 'it; choose with a pattern such as "*.jsonl", or name it in a list'
             )
+        folders, _ = folder_values(files, given)
+        if self.columns:
+            folders = [{k: own[k] for k in own if k in self.columns} for own in folders]
         # A row may lack a column, but a name that no early row has is taken for a slip.
         if self.columns and self.size:
-            seen: dict[str, None] = {}
+            seen = dict.fromkeys(key for own in folders for key in own)
             with closing(_first_lines(self.spans.files)) as lines:
                 for line in islice(lines, _SEARCHED_LINES):
                     with suppress(ValueError, TypeError):  # raised when the row is due
@@ -160,18 +185,35 @@ class ReadJsonl(_Lines):
                     if seen.keys() >= {*self.columns}:
                         break
             require_columns(self.columns, seen, f"the data, up to line {_SEARCHED_LINES},")
-        return self
+        return replace(self, folders=tuple(folders)) if any(folders) else self
 
     def parse(self, records: Records) -> Block:
         names = self.columns
         try:
-            rows = _parsed(records, _decoder(names))
+            rows = self._with_folders(_parsed(records, _decoder(names)), records)
         except (ValueError, RecursionError):
+            numbered = list(zip(records.data(), records.numbers.tolist(), strict=True))
             try:
-                rows = each(partial(_value, names=names), records.data())
+                rows = each(lambda pair: self._add(_value(pair[0], names), pair[1]), numbered)
             except Interrupted as stop:
                 raise Interrupted(self._block(stop.done.rows()), stop.cause) from None
         return self._block(rows) if names else Objects(rows, made_of=records.nbytes)
+
+    def _with_folders(self, rows: list[Any], records: Records) -> list[Any]:
+        return list(map(self._add, rows, records.numbers.tolist())) if self.folders else rows
+
+    def _add(self, row: Any, number: int) -> Any:
+        """The row with the values of its file's folders, where it has none of its own."""
+        if not (own := self.folders and self.folders[number]):
+            return row
+        if not isinstance(row, dict):
+            raise ValueError(
+                f"the folders give the columns {[*own]}, which need an object on each line, got "
+                f"{row!r:.60}; read each folder by its own path, and concat()"
+            )
+        for key, value in own.items():
+            row.setdefault(key, value)
+        return row
 
     def _block(self, rows: list[Any]) -> Block:
         if not self.columns:

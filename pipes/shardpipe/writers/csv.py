@@ -3,36 +3,12 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any, BinaryIO
 
 from shardpipe.block import Block
+from shardpipe.sources.csv_escapes import NO_TEXT
 from shardpipe.writers.jsonl import plain, to_json
 from shardpipe.writers.sink import Sink, named
-
-# What may stand beside the digits of a number, an amount, a date or a time.
-_BESIDE = r"""
-    [-+\s.,:/%()'$¢-¥\u20a0-\u20c0\u2212] | usd | eur | gbp
-    | jan(?:uary)? | feb(?:ruary)? | mar(?:ch)? | apr(?:il)? | may | june? | july?
-    | aug(?:ust)? | sep(?:tember|t)? | oct(?:ober)? | (?:nov|dec)(?:ember)?
-    | (?:mon|tues|wednes|thurs|fri|satur|sun)day | mon | tue | wed | thu | fri | sat | sun
-"""
-# Apostrophes that are there already count, so that dropping the first always undoes the escape.
-_NO_TEXT = re.compile(
-    rf"""
-    '*[\t\r\n] | ['\s]*+ (?:
-        [-+=@]
-        | (?: true | false | \#n/a | \#[a-z/0_]+[!?] ) \s*$
-        | (?:{_BESIDE})*+ \d (?: \d | {_BESIDE} | [ap]m?\b | [et](?=[-+\s]*\d) | z\b )*+ $
-    )
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
-
-
-def unescaped(cell: str) -> str:
-    """The text that a cell was written for."""
-    return cell.removeprefix("'") if _NO_TEXT.match(cell) else cell
 
 
 class Csv(Sink):
@@ -78,7 +54,7 @@ class Csv(Sink):
             if not isinstance(value, dict | list | tuple):
                 return text
             value = text
-        escape = "'" if self._escape and _NO_TEXT.match(value) else ""
+        escape = "'" if self._escape and NO_TEXT.match(value) else ""
         return '"{}{}"'.format(escape, value.replace('"', '""'))
 
     def adopt(self, known: bytes) -> None:
