@@ -103,7 +103,10 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
         rows, sizes = [sum(rows)], [sum(sizes)]
     arrays = {"rows": rows, "bytes": sizes, "starts": starts, "stops": stops, "lines": lines}
     columns = {name: [seen[name], odd.get(name)] for name in names}
-    marks = {"blanks": list(filter(None, blanks)), "escapes": np.concatenate(apostrophes)}
+    marks: dict[str, Any] = {
+        "blanks": list(filter(None, blanks)),
+        "escapes": np.concatenate(apostrophes),
+    }
     return Scanned({**arrays, **marks}, columns)
 
 
