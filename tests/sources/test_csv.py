@@ -222,6 +222,7 @@ _TEXTS = st.lists(st.sampled_from(_PARTS), max_size=4).map("".join) | st.text(ma
 @given(st.lists(_TEXTS, min_size=1, max_size=3, unique=True), st.data(), st.sampled_from(",\t"))
 @example(["'tis", "''=x"], None, ",")
 @example(["nan", "2024"], None, ",")
+@example(["", "1"], None, ",")
 @example(["a\tb\nc\td", ""], None, "\t")
 def test_every_text_that_was_written_reads_back(tmp_path_factory, read, names, data, delimiter):
     drawn = st.lists(st.fixed_dictionaries(dict.fromkeys(names, _TEXTS)), min_size=1, max_size=3)

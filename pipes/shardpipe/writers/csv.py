@@ -35,8 +35,9 @@ class Csv(Sink):
         if not self._headed:
             self._headed = True
             # A tuple's columns are named by numbers, which need no escape.
-            names = (n if str(name) == str(n) else str(name) for n, name in enumerate(self._names))
-            self.handle.write(self._line(names).encode())
+            names, numbers = list(map(str, self._names)), range(len(self._names))
+            line = self._line(numbers if names == [*map(str, numbers)] else names)
+            self.handle.write(line.encode())
         self.handle.write(encoded)
 
     def _line(self, values: Any) -> str:
