@@ -1,6 +1,7 @@
 """An HTTP server on loopback that serves a folder, and misbehaves on request."""
 
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -17,6 +18,12 @@ class Handler(BaseHTTPRequestHandler):
             server.requests.append((self.command, self.path, asked))
             fault = server.faults.pop(0) if server.faults and self.command in server.faulty else 0
             server.changed.notify_all()
+        if fault == "stall":
+            return server.closing.wait()
+        if isinstance(fault, tuple):
+            self.send_response(fault[0])
+            self.send_header("Retry-After", fault[1])
+            return self.end_headers()
         if isinstance(fault, int) and (fault or not path.is_file()):
             return self.send_error(fault or 404)
         data, partial = path.read_bytes(), asked and server.ranges
@@ -28,14 +35,21 @@ class Handler(BaseHTTPRequestHandler):
         if server.etags:
             self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
         self.end_headers()
-        if self.command == "GET":
+        if fault == "slow":
+            for part in range(8):
+                time.sleep(0.1)
+                self.wfile.write(data[len(data) * part // 8 : len(data) * (part + 1) // 8])
+        elif self.command == "GET":
             self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
 
     do_HEAD = do_GET
 
 
 class Server(ThreadingHTTPServer):
-    """`faults` are answered in turn: a status, or "cut" for half a body."""
+    """`faults` are answered in turn.
+
+    Each is a status, a status and its Retry-After, "cut" for half a body, "slow" or "stall".
+    """
 
     request_queue_size = 128
     ranges = etags = True
@@ -45,6 +59,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults, self.changed = [], [], threading.Condition()
+        self.closing = threading.Event()
 
     def gets(self):
         return [(path, asked) for method, path, asked in self.requests if method == "GET"]
@@ -58,5 +73,6 @@ def serving(folder):
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()
             thread.join()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from inspect import signature
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from shardpipe.errors import integer
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.session import Session
+from shardpipe.runtime.stalls import TimedPrefetch
 from shardpipe.stages.device import Move
 
 T = TypeVar("T")
@@ -64,8 +66,13 @@ def _loader(
     pin_memory: bool = False,
     prefetch_factor: int | None = None,
     multiprocessing_context: Any = None,
+    timeout: float = 0,
 ) -> DataLoader[Any]:
     whole, workers = pipe, integer(num_workers, "loader(num_workers)", 0)
+    if not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
+        raise ValueError(f"loader(timeout) must be seconds, or 0 for none, got {timeout!r}")
+    if timeout and not workers:
+        raise ValueError("loader(timeout) needs num_workers, as the caller's own work cannot stop")
     if batch_size is not None:
         whole = whole.batch(batch_size, drop_last).collate(collate_fn)
     elif drop_last:
@@ -85,7 +92,7 @@ def _loader(
         if not isinstance(method, str | None):
             method = method.get_start_method()
         ahead = prefetch_factor and workers * integer(prefetch_factor, "loader(prefetch_factor)", 1)
-        whole = whole.prefetch(ahead, processes=workers, start_method=method)
+        whole = Pipe(TimedPrefetch((whole._node,), ahead, None, workers, method, timeout))
     # One ledger, so that the pipe and its loader have one epoch and one state.
     dataset: Pipe[Any] = Pipe(whole._node)
     dataset.__setstate__(Session(whole._node, pipe._session._ledger))

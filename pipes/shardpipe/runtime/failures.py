@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -15,12 +14,9 @@ import numpy as np
 from shardpipe.chunk import Chunk
 from shardpipe.errors import add_context
 from shardpipe.runtime.task import Failure, Skip
-from shardpipe.seeding import DrawError
 from shardpipe.stages.skip import Holed
-from shardpipe.storage.drafts import NO_ROOM
 
 _log = logging.getLogger("shardpipe")
-_EXHAUSTED = *NO_ROOM, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
 def fail(failure: Failure, place: str) -> NoReturn:
@@ -51,9 +47,8 @@ class Skips:
 
     def _count(self, skip: Skip, place: str, delivered: bool) -> None:
         allowance, failure = skip
-        exhausted = isinstance(failure.error, OSError) and failure.error.errno in _EXHAUSTED
-        if exhausted or isinstance(failure.error, DrawError):
-            fail(failure, f"{place}; the row is not at fault, so it is not skipped")
+        if failure.spent:
+            fail(failure, place)
         self._counts[allowance.site] += 1
         if self._counts[allowance.site] > allowance.limit:
             fail(failure._replace(spent=allowance.spent), place)

@@ -42,10 +42,11 @@ class Flow:
             return replace(self, epoch=epoch).open(node, mark)
         if node.indexed:
             return self._run(self._located(node, mark or 0), list(node.walk()))
-        if isinstance(node, Prefetch) and self.pools.get(node):
+        if isinstance(node, Prefetch) and (pool := self.pools.get(node)):
             limit = min(self.limit, max((node.buffer_size or 2**20) // 2, 1) * node.fan)
+            limit = min(limit, pool.workers * node.fan) if pool.timeout else limit
             chunks = replace(self, prefetch=node, limit=limit).open(node.input, mark)
-            return self.pools.read_ahead(chunks, node.buffer_size or 0)
+            return self.pools.read_ahead(chunks, node)
         if node.one_to_one:
             stages = [node]
             while (source := stages[0].input).one_to_one and not source.indexed:

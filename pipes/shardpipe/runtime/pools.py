@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 import multiprocessing
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, pairwise
 from queue import SimpleQueue
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import get_worker_info
@@ -20,17 +19,24 @@ from shardpipe.chunk import Chunk
 from shardpipe.index.hashing import combine
 from shardpipe.node import Node
 from shardpipe.runtime.processes import Process
+from shardpipe.runtime.stalls import TimedPrefetch, awaited
 from shardpipe.runtime.task import Outcome, Pending, Task
 from shardpipe.runtime.topology import NESTED
 from shardpipe.seeding import may_draw
+from shardpipe.sources.iterable import Passes, iterables_of
 from shardpipe.stages.rows import SeededMap
 from shardpipe.stages.running import Prefetch
+from shardpipe.threads import Threads
 
 _log = logging.getLogger("shardpipe")
+_last_readers = WeakKeyDictionary[Passes, set[Threads]]()
 
 
-def _threads(workers: int, name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, name, partial(NESTED.set, True))
+def wait_for_readers(plan: Node) -> None:
+    """An earlier pass may have left a thread inside a user's iterable, which two must not share."""
+    for iterable in iterables_of(plan):
+        for reader in _last_readers.pop(iterable, ()):
+            reader.join()
 
 
 class Pool:
@@ -38,7 +44,8 @@ class Pool:
 
     def __init__(self, node: Prefetch, seed: int, name: str) -> None:
         self.node, self.workers = node, node.workers
-        self.threads = _threads(self.workers * (2 if node.processes else 1), name)
+        self.threads = Threads(self.workers * (2 if node.processes else 1), name)
+        self.timeout = node.timeout if isinstance(node, TimedPrefetch) else None
         self.processes: list[Process] = []
         self._idle: SimpleQueue[Process] = SimpleQueue()
         self._seeds = map(partial(combine, seed), count())
@@ -54,9 +61,10 @@ class Pool:
         cuts = pairwise(task.count * number // pieces for number in range(pieces + 1))
         parts = [task.cut(start, stop) for start, stop in cuts]
         futures = [self.threads.submit(self._run, part, next(self._seeds)) for part in parts]
-        return Pending(task, futures, task.count)
+        return Pending(task, futures, task.count, partial(awaited, self.timeout))
 
     def _run(self, task: Task, seed: int) -> Outcome:
+        NESTED.set(True)
         if not self.processes:
             return may_draw(task.run)
         process = self._idle.get()
@@ -74,7 +82,7 @@ class Pools:
         self._name = f"shardpipe-{id(self):x}"  # of its threads
         self._seed = combine(torch.initial_seed(), plan.salt, epoch)
         self._pools: dict[Node, Pool] = {}
-        self._readers: set[ThreadPoolExecutor] = set()
+        self._readers: set[Threads] = set()
 
     def __enter__(self) -> Pools:
         served: dict[Pool, list[Node]] = {}
@@ -104,25 +112,26 @@ class Pools:
         processes = [process for pool in pools for process in pool.processes]
         executors = [*(pool.threads for pool in pools), *self._readers]
         for executor in executors:
-            executor.shutdown(wait=False, cancel_futures=True)
+            executor.shutdown(wait=False)
         for process in processes:
             process.kill()
-        # The collector may run this on one of these very threads.
-        outside = not threading.current_thread().name.startswith(self._name)
         for executor in executors:
-            executor.shutdown(wait=outside)
+            executor.shutdown()
+        _last_readers.update(dict.fromkeys(iterables_of(self._plan), self._readers))
         for process in processes:
             process.close()
 
     def get(self, node: Node) -> Pool | None:
         return self._pools.get(node)
 
-    def read_ahead(self, chunks: Iterator[Chunk], rows: int) -> Iterator[Chunk]:
-        """Pull `chunks` on a thread of their own, at least two and about `rows` rows ahead."""
-        self._readers.add(reader := _threads(1, self._name))
+    def read_ahead(self, chunks: Iterator[Chunk], node: Prefetch) -> Iterator[Chunk]:
+        """Pull `chunks` on a thread of their own, at least two and about a buffer ahead."""
+        self._readers.add(reader := Threads(1, self._name))
+        reader.submit(NESTED.set, True)
+        rows, timeout = node.buffer_size or 0, self._pools[node].timeout
         pull = partial(may_draw, next, chunks, None)
         ahead = deque(reader.submit(pull) for _ in range(2))
-        while chunk := ahead.popleft().result():
+        while chunk := awaited(timeout, ahead.popleft()):
             # One more at a time, because the first chunks are smaller than those to come.
             wanted = max(2, min(rows // len(chunk), len(ahead) + 2))
             ahead.extend([reader.submit(pull) for _ in range(wanted - len(ahead))])

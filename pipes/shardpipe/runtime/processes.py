@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import fcntl
 import multiprocessing
+import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -24,6 +29,15 @@ from shardpipe.seeding import seed_generators
 from shardpipe.stages.running import Prefetch
 
 _BUFFER_BYTES = 2**22  # or each slice would take dozens of turns between the two processes
+_lifelines = WeakSet[Connection]()  # the parent's ends of pipes, whose closing ends a process
+
+
+def _drop_lifelines() -> None:
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)  # or any fork would keep the processes alive
 
 
 class Process:
@@ -36,13 +50,16 @@ class Process:
         self._socket, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         context: Any = multiprocessing.get_context(owner.start_method)
-        args = theirs, self._socket, pickling.Portable(nodes, without_streams=True)
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
+        args = theirs, lifeline, pickling.Portable(nodes, without_streams=True)
         self._process = context.Process(target=_serve, args=args, daemon=True)
-        with theirs:
+        with theirs, lifeline:
             try:
                 self._process.start()
             except Exception as error:
                 self._socket.close()
+                self._lifeline.close()
                 add_context(error, f"while starting a process for {self._name}")
                 raise
 
@@ -78,10 +95,22 @@ class Process:
         self._process.join()
         self._process.close()  # a traceback may keep this object for long
         self._socket.close()
+        self._lifeline.close()
 
 
-def _serve(parent: socket.socket, parents_end: socket.socket, nodes: Any) -> None:
-    parents_end.close()  # or the parent's death would go unnoticed
+def _die_with_parent(lifeline: Connection) -> None:
+    """The system signals the pipe's closing. On Linux that kills, even inside a call to C."""
+    signal.signal(
+        signal.SIGIO, signal.SIG_DFL if sys.platform == "linux" else lambda *_: os._exit(1)
+    )
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os._exit(1)
+
+
+def _serve(parent: socket.socket, lifeline: Connection, nodes: Any) -> None:
+    _die_with_parent(lifeline)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     torch.set_num_threads(1)  # OpenMP hangs after a fork
     NESTED.set(True)

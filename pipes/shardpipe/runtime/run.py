@@ -15,11 +15,12 @@ from shardpipe.runtime.bind import Binding, check_tail, deal
 from shardpipe.runtime.failures import Skips, fail
 from shardpipe.runtime.flow import Flow
 from shardpipe.runtime.locate import locate
-from shardpipe.runtime.pools import Pools
+from shardpipe.runtime.pools import Pools, wait_for_readers
 from shardpipe.runtime.resize import ready_for, with_legs
+from shardpipe.runtime.stalls import watched
 from shardpipe.runtime.state import Place, check_layout, layout_of, memos_of, recalled
 from shardpipe.runtime.task import Outcome
-from shardpipe.runtime.topology import Ranks, nested
+from shardpipe.runtime.topology import NESTED, Ranks, nested
 from shardpipe.sources.iterable import iterables_of
 from shardpipe.stages.filler import Filler
 from shardpipe.stages.sharding import Share
@@ -48,6 +49,7 @@ class Pass:
         self.before: tuple[Callable[[int], Mark] | None, int] = None, 0
         self.held = False  # whether the consumer has yet to use the latest output
         self.ended = False
+        self._nested = NESTED.get()  # in another pass, which is watched
         # As they are now: a resume may run one from its start, though this pass has finished it.
         self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
 
@@ -88,6 +90,7 @@ class Pass:
                 for note in shard.notes(shard.ranks):
                     if note.startswith("cost: "):
                         _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
+        wait_for_readers(self.plan)
         for iterable in iterables_of(self.plan):
             iterable.begin(self.start.epoch)
         with ExitStack() as stack:
@@ -99,7 +102,8 @@ class Pass:
             flow = Flow(self.start.epoch, pools, self.worker is not None, skips=skips)
             chunks = flow.open(self.plan, self.start.worker and self.start.worker["mark"])
             filler = next((node for node in self.plan.walk() if isinstance(node, Filler)), None)
-            yield from self._lockstep.run(chunks, filler) if self._lockstep else chunks
+            chunks = self._lockstep.run(chunks, filler) if self._lockstep else chunks
+            yield from chunks if self._nested else watched(chunks)
 
     def place(self) -> Place:
         start = self.start

@@ -53,7 +53,9 @@ class Slicer:
         burst = BURST_ROWS * self._pieces // self._fan
         if calls_user and not all(processes):
             most = min(most, burst)  # leaving a pass has to wait for what threads have begun
-        for node in self._pools:
+        for node, pool in self._pools.items():
+            if pool.timeout and calls_user:  # which is for one output, so a piece has no more
+                most = min(most, pool.workers * node.fan // self._fan)
             if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
                 self._buffered = max(self._buffered, node.buffer_size * node.fan // self._fan)
                 most = min(most, max(node.buffer_size // 2, workers) * node.fan // self._fan)

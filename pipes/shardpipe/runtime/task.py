@@ -15,17 +15,18 @@ import torch
 from shardpipe.block import Block, Ints, Objects, offsets_of
 from shardpipe.errors import Interrupted, Where
 from shardpipe.node import Node
-from shardpipe.seeding import drawing_nothing
+from shardpipe.seeding import DrawError, drawing_nothing
 from shardpipe.stages.origin import origins_of
 from shardpipe.stages.running import Prefetch
 from shardpipe.stages.skip import Allowance, Holed, join_holed
+from shardpipe.storage.faults import is_store_fault
 
 
 class Failure(NamedTuple):
     error: Exception
     stage: str
     place: str  # empty if only the stream that the rows came from knows
-    spent: str = ""  # says so if a `skip_errors` is past its limit; no other may then skip it
+    spent: str = ""  # why no `skip_errors` may skip it: one is past its limit, or the row is good
 
 
 class Skip(NamedTuple):
@@ -99,11 +100,12 @@ class Pending(Task):
     task: Task
     pieces: list[Future[Outcome]]
     count: int
+    wait: Callable[[Future[Outcome]], Outcome]
 
     def run(self) -> Outcome:
         outcomes = []
         for piece in self.pieces:
-            outcomes.append(piece.result())
+            outcomes.append(self.wait(piece))
             if outcomes[-1].failure:
                 break
         blocks, weights, failures = zip(*outcomes, strict=True)
@@ -230,7 +232,9 @@ class Step(Task):
         if isinstance(error, StopIteration):  # it would end the user's loop
             error = RuntimeError("the function raised StopIteration")
         node = self.node.input if absorbed else self.node
-        return Failure(error, f"{node!r} at {node.site}", self.where(row))
+        good = is_store_fault(error) or isinstance(error, DrawError)
+        spent = "; the row is not at fault, so it is not skipped" * good
+        return Failure(error, f"{node!r} at {node.site}", self.where(row), spent)
 
     def where(self, row: int) -> str:
         if self.part_of:

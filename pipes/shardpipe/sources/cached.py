@@ -16,6 +16,7 @@ from shardpipe.lazy import cached_property
 from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import list_lengths
 from shardpipe.sources.gathering import Groups, pick
+from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import version_of
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import find_files
@@ -97,7 +98,8 @@ class Folder:
         paths = [part_path(self.path, number) for number in range(len(self._sizes))]
         for path, size in zip(paths, self._sizes, strict=True):
             if not path.exists() or path.stat().st_size != size:
-                raise OSError(f"{path} is missing or damaged; delete {self.path} to build it anew")
+                problem = f"{path} is missing or damaged; delete {self.path} to build it anew"
+                raise store_fault(OSError(problem))
         return MappedFiles(find_files(paths, ("",)))
 
     @cached_property
@@ -123,6 +125,7 @@ class Folder:
         ]
 
     def read(self, positions: Ints) -> Block:
+        self._mapped.memory()  # which checks the parts
         if len(self._columns) == 1:
             return self._columns[0].read(positions)
         forms = self._forms[self.starts.searchsorted(positions, "right") - 1]

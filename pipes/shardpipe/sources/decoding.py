@@ -10,7 +10,8 @@ import os
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache as once
 from functools import partial
 from itertools import islice
@@ -23,7 +24,10 @@ from shardpipe.cores import default_threads
 from shardpipe.sources.packed import Piece
 from shardpipe.stages.lanes import BUDGET
 from shardpipe.storage import cache
+from shardpipe.storage.faults import blaming_the_store, is_store_fault
+from shardpipe.storage.files import File
 from shardpipe.storage.remote import REQUESTS
+from shardpipe.threads import Threads
 
 if TYPE_CHECKING:
     from shardpipe.sources.blocks import Tables
@@ -63,9 +67,17 @@ def _recent(pid: int) -> _Recent:
     return _Recent()
 
 
-def shut_down(pool: ThreadPoolExecutor, name: str) -> None:
-    # The collector may end a pass on one of these very threads.
-    pool.shutdown(not threading.current_thread().name.startswith(name), cancel_futures=True)
+@contextmanager
+def _unchanged(file: File) -> Iterator[None]:
+    """Whatever was decoded, rows or an error, counts only if the file is still the same."""
+    try:
+        with blaming_the_store():
+            yield
+    except Exception as error:
+        if not is_store_fault(error):
+            file.check()
+        raise
+    file.check()
 
 
 class Decoder:
@@ -97,13 +109,15 @@ class Decoder:
         self._decodes[piece] = epoch, (count := 1 + count * (last == epoch))
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
-            data = cache.shared(f"table 4 {tables.form} {block}", partial(self._write, block))
+            with blaming_the_store():
+                data = cache.shared(f"table 4 {tables.form} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
             if at > piece:
                 at, cursor = first, tables.pieces(block)
-            batch = next(islice(cursor, piece - at, None))
+            with _unchanged(tables.file_of(block)):
+                batch = next(islice(cursor, piece - at, None))
             if piece + 1 < stop:
                 cursors[block] = piece + 1, cursor
         recent.put(key, found := Piece(batch), mapped)
@@ -112,12 +126,16 @@ class Decoder:
         return found
 
     def _write(self, block: int, target: BinaryIO) -> None:
-        pieces = self.tables.pieces(block)
-        with pa.ipc.new_file(target, (batch := next(pieces)).schema) as writer:
-            writer.write_batch(batch)
-            for batch in pieces:
+        with _unchanged(self.tables.file_of(block)):
+            pieces = self.tables.pieces(block)
+            with pa.ipc.new_file(target, (batch := next(pieces)).schema) as writer:
                 writer.write_batch(batch)
-        self.tables.file_of(block).check()
+                for batch in pieces:
+                    writer.write_batch(batch)
+
+
+def _end_turn(turn: threading.Event, future: Future[Piece]) -> None:
+    turn.set()
 
 
 class Schedule(Decoder):
@@ -129,7 +147,7 @@ class Schedule(Decoder):
         remote = any(file.remote for file in tables.files)
         threads = REQUESTS if remote else default_threads()
         self.name = f"shardpipe-{id(self):x}"  # of its threads
-        self._pool = ThreadPoolExecutor(threads, self.name)
+        self._pool = Threads(threads, self.name)
         # Workers take batches in turn, so each would decode all the rank's blocks.
         self._share = (worker := get_worker_info()) is not None and worker.num_workers > 1
         self._lock, self._epoch, self._closed = threading.Lock(), 0, False
@@ -175,7 +193,7 @@ class Schedule(Decoder):
 
     def close(self) -> None:
         self._closed = True
-        shut_down(self._pool, self.name)
+        self._pool.shutdown()
         self._held.clear()
         self._cursors.clear()
 
@@ -201,23 +219,14 @@ class Schedule(Decoder):
             before, done = self._turns.get(block), threading.Event()
             if stop - first > 1:
                 self._turns[block] = done
-            self._held[each] = self._pool.submit(self._run, each, self._epoch, share, before, done)
+            self._held[each] = self._pool.submit(self._run, each, self._epoch, share, before)
+            self._held[each].add_done_callback(partial(_end_turn, done))  # even if it is cancelled
         return self._held[piece]
 
-    def _run(
-        self,
-        piece: int,
-        epoch: int,
-        share: bool,
-        before: threading.Event | None,
-        done: threading.Event,
-    ) -> Piece:
-        try:
-            if before:
-                before.wait()
-            found = self._load(piece, epoch, share, self._cursors)
-        finally:
-            done.set()
+    def _run(self, piece: int, epoch: int, share: bool, before: threading.Event | None) -> Piece:
+        if before:
+            before.wait()
+        found = self._load(piece, epoch, share, self._cursors)
         with self._lock:
             if self._private.get(piece):  # a footer only hints at the size
                 self._private[piece] = found.batch.get_total_buffer_size()

@@ -14,6 +14,7 @@ from shardpipe.errors import Interrupted, each
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Node, Size, Work, stage
 from shardpipe.sources.spans import require_columns
+from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.shelf import Shelf, fetching
 
@@ -40,15 +41,18 @@ class Listing:
 
 
 def _contents(file: File) -> bytes:
-    """One system call reads it, where a file object would make five."""
-    descriptor = os.open(file.path, os.O_RDONLY)
+    """It takes half the system calls of a file object."""
     try:
-        data = os.read(descriptor, file.size + 1)
-    finally:
-        os.close(descriptor)
-    if len(data) == file.size:
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            data, status = os.read(descriptor, file.size + 1), os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        store_fault(error)
+        raise
+    if len(data) == file.size and file.matches(status):
         return data
-    file.check()
     with file.open() as handle:  # a call may stop short, as on Linux at 2 GiB
         return handle.read()
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 import numpy as np
 import pyarrow as pa
 
 from shardpipe.block import Ints, offsets_of, spans
-from shardpipe.sources.decoding import Decoder, Schedule, shut_down
+from shardpipe.sources.decoding import Decoder, Schedule
+from shardpipe.threads import Threads
 
 _RUN_BYTES = 2**23
 _RUNS_AHEAD = 3
@@ -81,7 +82,7 @@ class Gatherer:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self._tables = schedule, schedule.tables
-        self._pool = ThreadPoolExecutor(1, f"{schedule.name}-gather")
+        self._pool = Threads(1, schedule.name)
         self._lock, self._in_step = threading.Lock(), not self._tables.lends
         self._waiting: deque[tuple[Ints, Groups, int]] = deque()
         self._begun: deque[tuple[Ints, Groups, Future[pa.RecordBatch]]] = deque()
@@ -126,9 +127,9 @@ class Gatherer:
 
     def close(self) -> None:
         self._waiting.clear()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown(wait=False)
         self.schedule.close()
-        shut_down(self._pool, self.schedule.name)
+        self._pool.shutdown()
 
     def _top_up(self) -> None:
         while self._waiting and len(self._begun) < _RUNS_AHEAD:

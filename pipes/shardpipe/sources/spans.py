@@ -118,8 +118,8 @@ class Spans:
         numbers, rows = self.place(positions)
         mapped = None if self.shelf else self.mapped
         if not self.shelf:
-            buffers: list[Buffer] = [self.mapped.memory()]
             which, shifts = np.zeros(len(rows), np.int64), self.mapped.starts[numbers]
+            buffers: list[Buffer] = [self.mapped.memory(shifts)]
         else:
             blocks = self.blocks_of(positions)
             buffers, which = self.shelf.get(blocks)

@@ -14,7 +14,8 @@ from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, is_scan
-from shardpipe.storage.files import check_local
+from shardpipe.storage.files import Patrol, check_local
+from shardpipe.storage.mapped import sampled
 
 
 @stage
@@ -82,6 +83,10 @@ class ReadTables(Node):
         """Each pass runs its own copy of the node."""
         return Transient()
 
+    @cached_property
+    def _patrol(self) -> Patrol:
+        return Patrol(self.tables.files)
+
     def prepare(self) -> None:
         check_local(self.tables.files)
 
@@ -99,6 +104,10 @@ class ReadTables(Node):
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
+        if self.tables.mapped and self._patrol.due:
+            self._patrol.check(
+                (self.borders.searchsorted(sampled(positions), "right") - 1).tolist()
+            )
         decoder = gatherer.schedule if gatherer else Decoder(self.tables)
         tables, epoch = decoder.tables, _epoch(work.at)
         if tables.lends and (views := tables.lend(positions, decoder, epoch)):

@@ -23,6 +23,7 @@ from shardpipe.storage.mapped import map_file
 Buffer: TypeAlias = mmap.mmap | bytes
 
 SECTIONS = "indexes", "files", "blocks"
+PRIVATE = 0o600  # an entry may hold data that others cannot read at its source
 _FORMAT = 1
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -54,7 +55,7 @@ def cached(key: str, build: Callable[[Path], object]) -> Path:
     if not path.exists():
         with locked(path):
             if not path.exists():
-                with drafted(path) as handle:
+                with drafted(path, PRIVATE) as handle:
                     build(Path(handle.name))
                     synced(handle)
     return path
@@ -71,7 +72,7 @@ def shared(key: str, build: Callable[[BinaryIO], object]) -> Buffer:
         return found
     with locked(path):
         if (found := _mapped(path)) is None:
-            with drafted(path) as handle:
+            with drafted(path, PRIVATE) as handle:
                 build(handle)
                 size = handle.seek(0, os.SEEK_END)
                 handle.write(size.to_bytes(8))  # shows a write that a power cut undid

@@ -12,6 +12,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,11 +25,11 @@ def _ending() -> str:
 
 
 @contextmanager
-def _claimed(path: Path) -> Iterator[Path]:
+def _claimed(path: Path, mode: int) -> Iterator[Path]:
     """A new draft, locked so that `sweep` knows that its writer lives."""
     while True:
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{_ending()}")
-        with open(draft, "xb") as claim:
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as claim:
             with suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(claim, fcntl.LOCK_EX)
             if draft.exists():  # or else it was swept before it was locked
@@ -37,9 +38,9 @@ def _claimed(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[BinaryIO]:
+def drafted(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file to write, which becomes `path` if it also closes well."""
-    with _claimed(path) as draft:
+    with _claimed(path, mode) as draft:
         try:
             with open(draft, "r+b") as handle:
                 yield handle

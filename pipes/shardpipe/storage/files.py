@@ -6,15 +6,20 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, BinaryIO, cast
 
-from shardpipe.storage.remote import Store, stamp
+from shardpipe.storage.faults import blaming_the_store, changed
+from shardpipe.storage.remote import Store
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
 
 _MOST_NAMED = 4
 _STREAMED_BYTES = 2**23  # in one request
+_CHECK_SECONDS = 0.002  # of one round of checks
+_CHECK_SHARE = 0.005  # of the time that goes to them
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,8 @@ class File:
     address: str = field(default="", repr=False)  # what the store calls it, secrets included
     # Set for a scan. It is told how far `stream` has got, and raises if the scan should stop.
     watch: Callable[[int], None] | None = field(default=None, repr=False, compare=False)
+    link: str = field(default="", repr=False, compare=False)  # a URL without its archive's
+    inode: int = field(default=0, repr=False, compare=False)
 
     @property
     def remote(self) -> bool:
@@ -44,7 +51,14 @@ class File:
 
     def open(self) -> BinaryIO:
         """The bytes as stored, seekable. Each read of a remote file is one request."""
-        return cast(BinaryIO, Ranges(self.read, self.size)) if self.store else open(self.path, "rb")
+        if self.store:
+            return cast(BinaryIO, Ranges(self.read, self.size))
+        with blaming_the_store():
+            handle = open(self.path, "rb")  # noqa: SIM115
+        if not self.matches(os.fstat(handle.fileno())):
+            handle.close()
+            raise changed(self.path)
+        return handle
 
     def read(self, start: int, stop: int) -> bytes:
         """The stored bytes from `start` to `stop`, or to the end if that comes first."""
@@ -85,26 +99,67 @@ class File:
 
     def check(self) -> None:
         """Raise if it has been written since it was found."""
-        now = self.current()
-        # What follows a | may change while the bytes stay, as a ctime does at a chmod.
-        if (now.size, now.version.split("|")[0]) != (self.size, self.version.split("|")[0]):
-            raise OSError(f"{self.path} has changed since the pipe was built; build the pipe again")
+        if self.store:
+            now = self.current()  # what follows a | may change while the bytes stay
+            same = (now.size, now.version.split("|")[0]) == (self.size, self.version.split("|")[0])
+        else:
+            with blaming_the_store():
+                same = self.matches(os.stat(self.path))
+        if not same:
+            raise changed(self.path)
+
+    def matches(self, status: os.stat_result) -> bool:
+        """Whether a local file is as it was found. One without a version has only its size."""
+        written, _, touched = self.version.partition("|")
+        if status.st_size != self.size or (written and int(written) != status.st_mtime_ns):
+            return False
+        # A chmod changes the ctime alone, and some mounts renumber the files that they forget.
+        return not written or status.st_ino == self.inode or int(touched) == status.st_ctime_ns
 
 
-def _file(path: str, size: int, version: str, store: Store | None = None, at: str = "") -> File:
-    return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), store, at)
+class Patrol:
+    """Checks local files that stay mapped: every second or more often, and a few at a time."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files, self._next, self._due = files, 0, 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patrol, (self.files,)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def check(self, used: Iterable[int] = ()) -> None:
+        """The files with these numbers first, and then the others in turn, while there is time."""
+        start, first = time.monotonic(), dict.fromkeys(used)
+        turns = ((self._next + step) % len(self.files) for step in range(len(self.files)))
+        number = self._next
+        for number in chain(first, (number for number in turns if number not in first)):
+            self.files[number].check()
+            if time.monotonic() - start > _CHECK_SECONDS and number not in first:
+                break
+        now = time.monotonic()
+        self._next, self._due = number + 1, now + min((now - start) / _CHECK_SHARE, 1)
+
+
+def _file(path: str, size: int, version: str, **more: Any) -> File:
+    return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), **more)
 
 
 def local_file(path: str) -> File:
     if stat.S_ISFIFO((status := os.stat(path)).st_mode):
         raise ValueError(f"{path} is a pipe, which has no offsets; save it, or use from_iterable")
-    return _file(path, status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}")
+    return _file(
+        path, status.st_size, f"{status.st_mtime_ns}|{status.st_ctime_ns}", inode=status.st_ino
+    )
 
 
 def remote_file(store: Store, address: str, info: Mapping[str, Any]) -> File:
     if info.get("size") is None:
         raise OSError(f"the server gives no size for {store.shown(address)}; download it first")
-    return _file(store.shown(address), info["size"], stamp(info), store, address)
+    remote = {"store": store, "address": address, "link": store.link(address)}
+    return _file(store.shown(address), info["size"], store.version(info), **remote)
 
 
 def check_local(files: Sequence[File]) -> None:
@@ -116,8 +171,11 @@ def check_local(files: Sequence[File]) -> None:
 
 def fingerprint(files: Sequence[File]) -> str:
     """Relative names and sizes, so that data is the same wherever it is moved."""
-    root = os.path.commonprefix([file.path for file in files]).rfind("/") + 1  # noqa: RUF071
-    names = [f"{file.path[root:]}: {file.size} bytes" for file in files]
+    paths = [file.link or file.path for file in files]
+    if len(set(paths)) < len({file.path for file in files}):  # only their archives tell them apart
+        paths = [file.path for file in files]
+    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
+    names = [f"{path[root:]}: {file.size} bytes" for path, file in zip(paths, files, strict=True)]
     if len(names) <= _MOST_NAMED:
         return ", ".join(names)
     digest = hashlib.sha256(os.fsencode("\n".join(names))).hexdigest()[:12]

@@ -10,7 +10,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,7 @@ from shardpipe.storage.drafts import drafted, synced
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.remote import REQUESTS
+from shardpipe.threads import Threads
 
 _FORMAT = 3
 _SEALED_BYTES = 2**16
@@ -113,10 +114,8 @@ class Indexes:
             headers |= {path: _header(path) for path in missing}
         mapped = MappedFiles([File(str(path), headers[path]["size"]) for path in paths])
         self._starts = mapped.starts[:-1]
-        self._views = {
-            8: np.frombuffer(mapped.memory(), "<i8"),
-            1: np.frombuffer(mapped.memory(), "u1"),
-        }
+        memory = mapped.memory()
+        self._views = {8: np.frombuffer(memory, "<i8"), 1: np.frombuffer(memory, "u1")}
         return [headers[path] for path in paths]
 
     def _build_all(self, missing: dict[Path, File]) -> None:
@@ -141,7 +140,7 @@ class Indexes:
                 if mine and not _header(path):
                     arrays, info = self._scan(replace(file, watch=watch))
                     file.check()
-                    with drafted(path) as draft:
+                    with drafted(path, cache.PRIVATE) as draft:
                         _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
             if mine:
                 watch(file.size)
@@ -152,7 +151,7 @@ class Indexes:
         todo, stopped, counting = list(missing), False, threading.Lock()
         with (
             Bar(None, "Indexing", total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar,
-            ThreadPoolExecutor(REQUESTS if remote else default_threads()) as pool,
+            Threads(REQUESTS if remote else default_threads()) as pool,
         ):
             try:
                 # Passing over the files that others are at shares the work between ranks.

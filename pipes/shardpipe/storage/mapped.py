@@ -21,12 +21,14 @@ from torch import Tensor
 from shardpipe import buffers
 from shardpipe.block import Ints, offsets_of
 from shardpipe.cores import join_openmp
-from shardpipe.storage.files import File
+from shardpipe.storage.faults import blaming_the_store, store_fault
+from shardpipe.storage.files import File, Patrol
 
 Memory: TypeAlias = mmap.mmap | bytes | memoryview
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
+_MOST_IN_USE = 8  # files that are checked out of turn
 _WIDE = 256  # bytes; the misses of narrower rows overlap by themselves
 _SHARED_BYTES = 2**19  # less is not worth waking threads for
 
@@ -45,7 +47,7 @@ class MappedFiles:
         pages = np.array([-(-file.size // _HUGE_PAGE) for file in files])
         self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
         self._memory: mmap.mmap | None = None
-        self._versions: list[tuple[int, int]] = []
+        self._patrol = Patrol(files)
         self._unfolded: dict[tuple[mmap.mmap, int], Tensor] = {}  # the key keeps it mapped
         self._disk_reads = 0
 
@@ -53,38 +55,42 @@ class MappedFiles:
         return MappedFiles, (self.files, self._heads)
 
     def refresh(self) -> None:
-        """Notice files that were replaced. One of another size is an error."""
-        versions = []
-        for file in self.files:
-            status = os.stat(file.path)
-            if status.st_size != file.size:
+        """Accept files that were replaced, between passes. One of another size is an error."""
+        files = [f if f.matches(os.stat(f.path)) else f.current() for f in self.files]
+        for file, now in zip(self.files, files, strict=True):
+            if now.size != file.size:
                 raise OSError(
                     f"{file.path} had {file.size} bytes when the pipe was built and has "
-                    f"{status.st_size} now; build the pipe again"
+                    f"{now.size} now; build the pipe again"
                 )
-            versions.append((status.st_ino, status.st_mtime_ns))
-        if versions != self._versions:
-            self._memory, self._versions, self._unfolded = self._map(), versions, {}
+        if files != list(self.files):
+            self.files, self._patrol, self._memory, self._unfolded = files, Patrol(files), None, {}
+        self.memory()
 
-    def memory(self) -> mmap.mmap:
-        if self._memory is None:
-            self.refresh()
-        assert self._memory is not None
-        return self._memory
+    def memory(self, offsets: Ints | None = None) -> mmap.mmap:
+        """Raises soon after a file has changed, and soonest if these offsets are in it."""
+        if (memory := self._memory) is None:
+            with blaming_the_store():
+                memory = self._memory = self._map()
+        elif self._patrol.due:
+            used = sampled(offsets) if offsets is not None else self.starts[:0]
+            self._patrol.check((self.starts[:-1].searchsorted(used, "right") - 1).tolist())
+        return memory
 
     def gather(self, offsets: Ints, width: int) -> NDArray[np.uint8]:
         """A copy of `width` bytes from each offset, as (offsets, width)."""
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
+        memory = self.memory(offsets)
         large = width >= _WIDE and len(offsets) * width >= _SHARED_BYTES
-        if large and _can_unfold(memory := self.memory(), width) and join_openmp():
+        if large and _can_unfold(memory, width) and join_openmp():
             self._request(offsets, offsets + width)
             rows, index = buffers.empty((len(offsets), width), np.uint8), torch.from_numpy(offsets)
             # Each of torch's threads waits for its own cache misses and page faults.
             torch.index_select(self._windows(memory, width), 0, index, out=torch.from_numpy(rows))
             return rows
         (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
-        return gather(self.memory(), offsets, width)
+        return gather(memory, offsets, width)
 
     def _windows(self, memory: mmap.mmap, width: int) -> Tensor:
         """The `width` bytes at every offset. The caller holds `memory`, and writes nothing."""
@@ -102,7 +108,7 @@ class MappedFiles:
         self._request(starts, stops)
         # Touching all their ends first lets the cache misses overlap.
         ends = np.concatenate((starts, stops - 1))
-        np.frombuffer(self.memory(), np.uint8).take(ends)
+        np.frombuffer(self.memory(starts), np.uint8).take(ends)
 
     def _request(self, starts: Ints, stops: Ints) -> None:
         """Ask for these spans all at once, if the process has lately had to wait for a disk.
@@ -125,15 +131,18 @@ class MappedFiles:
         for file, (start, stop) in zip(self.files, pairwise(self.starts.tolist()), strict=True):
             if file.size:
                 # Mapping the slack as well leaves no gap, which would count as another mapping.
-                with open(file.path, "rb", buffering=0) as handle:
+                with file.open() as handle:
                     _place(handle, memory, start, stop)
         for file, start, head in zip(self.files, self.starts.tolist(), self._heads, strict=False):
             if memory[start : start + len(head)] != head:
-                raise OSError(
-                    f"{file.path} has another header than when the pipe was built; "
-                    "build the pipe again"
-                )
+                problem = f"{file.path} has another header than when the pipe was built"
+                raise store_fault(OSError(f"{problem}; build the pipe again"))
         return memory
+
+
+def sampled(values: Ints) -> Ints:
+    """A few, evenly spaced."""
+    return values[:: len(values) // _MOST_IN_USE + 1]
 
 
 def gather(memory: Memory, offsets: Ints, width: int) -> NDArray[np.uint8]:

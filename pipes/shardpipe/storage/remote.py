@@ -6,17 +6,29 @@ import logging
 import os
 import random
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, TypeVar
+
+from shardpipe.lazy import cached_property
+from shardpipe.storage.faults import changed, store_fault
+from shardpipe.threads import pause
 
 T = TypeVar("T")
 
 REQUESTS = 16  # at a time
 WAITS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
+SILENT_SECONDS = 30  # without a byte, after which a request has failed
+RETRY_SECONDS = 120  # from a request's first failure to its last try
+MOST_RETRY_AFTER = 60  # seconds
 
+_CACHES = "simplecache", "filecache", "blockcache", "cached"
 _STAMPS = "ETag etag generation blob_id md5Hash Last-Modified LastModified mtime created"
 _LASTING = FileNotFoundError, PermissionError, ImportError, ValueError, TypeError, RuntimeError
 # People paste URLs with spaces, and passwords with slashes.
@@ -46,33 +58,113 @@ def _redact(record: logging.LogRecord) -> bool:
 logging.getLogger("fsspec.http").addFilter(_redact)  # it logs each URL whole
 
 
-def stamp(info: Mapping[str, Any]) -> str:
-    """What a listing says of an object's version. One that says nothing never matches a cache."""
-    value = next(filter(None, map(info.get, _STAMPS.split())), f"|{uuid.uuid4()}")
+def _stamp(info: Mapping[str, Any]) -> str:
+    value = next(filter(None, map(info.get, _STAMPS.split())), "")
     # A store may give a time in one form when listing, and in the other for a single object.
     return str(value.timestamp() if isinstance(value, datetime) else value)
 
 
+def _protocol(link: str) -> str:
+    return link.partition("://")[0] if "://" in link or link in _CACHES else "file"
+
+
+def _rest(links: list[str], options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A chain without its first link. In a chain, options go by protocol."""
+    own = {name: options[name] for name in map(_protocol, links[1:]) if name in options}
+    return "::".join(links[1:]), own if links[2:] else own.get(_protocol(links[1]), {})
+
+
+def _tuned(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, over defaults that limit a request's silence and not its length."""
+    defaults: dict[str, dict[str, Any]] = {}
+    if protocol in ("http", "https"):
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(None, sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        defaults["client_kwargs"] = {"timeout": timeout}
+        defaults["headers"] = {"Accept-Encoding": "identity"}  # offsets count the bytes as stored
+    elif protocol in ("s3", "s3a"):  # botocore's tries would multiply those of `Store.call`
+        once = {"total_max_attempts": 1}
+        defaults["config_kwargs"] = {"read_timeout": SILENT_SECONDS, "retries": once}
+    return {**options, **{key: own | (options.get(key) or {}) for key, own in defaults.items()}}
+
+
 class Store:
-    """The file system of a URL. It pickles as that URL and the options."""
+    """The file system of a URL, which may be a chain. It pickles as that URL and the options."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        self._url, self._options = url, dict(options or {})
+        options = dict(options or {})
+        while (links := url.split("::"))[1:] and _protocol(links[0]) in _CACHES:
+            url, options = _rest(links, options)  # blocks are cached anyway, and never stale
         self.web = url.startswith(("http://", "https://"))
-        if self.web:  # offsets count the bytes as stored
-            headers = self._options.get("headers", {})
-            self._options["headers"] = {"Accept-Encoding": "identity", **headers}
-        self._key = repr((url.split("/")[:3], url.partition("::")[2], self._options))
+        self._archive: Store | None = None
+        if links[1:] and not self.web:
+            if _protocol(links[-1]) == "file":
+                links[-1] = os.path.abspath(os.path.expanduser(links[-1].removeprefix("file://")))
+            url, self._archive = "::".join(links), Store(*_rest(links, options))
+        self.url, self._options = url, options
+        self._key = repr((url.split("/")[:3], url.partition("::")[2], options))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> tuple[str, str]:
+        """What it opens, and which version of the archive, if it is in one."""
+        return self._key, self._archive._own_version() if self._archive else ""
+
+    def _own_version(self) -> str:
+        info = self.info(self._own_name())
+        return f"{info.get('size')} {self.version(info)}"
+
+    def _own_name(self) -> str:
+        link = self.url.partition("::")[0]
+        return self.url if self.web else self.call(link, lambda fs: fs._strip_protocol(link))
+
+    def version(self, info: Mapping[str, Any]) -> str:
+        """What a listing says of an object's version. One that says nothing matches no cache."""
+        if self._archive:
+            return f"{_stamp(info)} in {self._identity[1]}"
+        return _stamp(info) or f"|{uuid.uuid4()}"
 
     def system(self) -> Any:
-        key = os.getpid(), self._key
-        if key not in _systems:
-            import fsspec
+        return self._opened()[0]
 
-            _systems[key] = fsspec.url_to_fs(self._url, **self._options)[0]
-        return _systems[key]
+    def _opened(self) -> tuple[Any, AbstractContextManager[Any]]:
+        if self._archive:
+            return _opened_archive(self, os.getpid())
+        if (key := (os.getpid(), self._key)) not in _systems:
+            _systems[key] = self._open()
+        return _systems[key], nullcontext()
+
+    def _open(self) -> Any:
+        import fsspec
+
+        if self._archive:
+            last = _protocol(self.url.rpartition("::")[2])
+            options = {**self._options, last: _tuned(last, self._options.get(last, {}))}
+            return fsspec.url_to_fs(self.url, **options)[0]
+        protocol = _protocol(self.url)
+        options = {**self._options.get(protocol, {}), **self._options}
+        options.pop(protocol, None)
+        system = fsspec.url_to_fs(self.url, **_tuned(protocol, options))[0]
+        if protocol in ("s3", "s3a"):
+            system.retries = 1  # s3fs has a loop of its own around botocore's
+        return system
 
     def shown(self, name: str) -> str:
+        """A member comes after its archive, as in "s3://b/x.zip/a.txt", so its suffix is last."""
+        return f"{self._archive._own_path}/{name.lstrip('/')}" if self._archive else self.link(name)
+
+    @cached_property
+    def _own_path(self) -> str:
+        return self.shown(self._own_name()).removeprefix("file://")
+
+    def link(self, name: str) -> str:
+        """The URL of `name`, without secrets and without the archive that it may be in."""
         if self.web:
             return redacted(name)
         return _USER.sub(r"\1", self.system().unstrip_protocol(name))  # a key may hold a ?
@@ -82,6 +174,11 @@ class Store:
             system.invalidate_cache(name)
             return dict(system.info(name))
 
+        # An open archive answers from the listing that it began with.
+        if self._archive:
+            versions = self._identity[1], self._archive._own_version()
+            if len({version.split("|")[0] for version in versions}) > 1:
+                raise changed(self.shown(name))
         return self.call(name, fresh)
 
     def read(self, name: str, start: int, stop: int, size: int) -> bytes:
@@ -97,25 +194,36 @@ class Store:
 
     def call(self, name: str, request: Callable[[Any], T]) -> T:
         """`request(file system)`, tried again while the failure may pass."""
-        waits = iter(WAITS)
+        hash(self)  # an archive's version is asked for with retries of its own
+        tries, deadline = 0, 0.0
         while True:
             try:
-                return request(self.system())
+                system, turn = self._opened()
+                with turn:
+                    return request(system)
             except Exception as error:
-                kind, passing, cause = _judge(error)
-            place = redacted(name if "://" in name else f"{self._url.split('://')[0]}://{name}")
+                kind, passing, cause, asked = _judge(error)
+            tries, deadline = tries + 1, deadline or time.monotonic() + RETRY_SECONDS
+            place = redacted(name if "://" in name else f"{self.url.split('://')[0]}://{name}")
+            place += f" in {redacted(self._archive.url)}" if self._archive else ""
             problem = f"cannot read {place}: {self._scrubbed(cause)}"
-            if not passing or (wait := next(waits, None)) is None:
+            if not passing or tries > len(WAITS) or time.monotonic() > deadline:
                 # Raised out here, it has no link to the first error, which may hold secrets.
-                raise kind(problem + f" (tried {len(WAITS) + 1} times)" * passing)
+                raise store_fault(kind(problem + f" (tried {tries} times)" * passing))
             _log.info("%s; trying again", problem)
-            time.sleep(wait * random.SystemRandom().uniform(0.5, 1))
+            pause(max(WAITS[tries - 1] * random.SystemRandom().uniform(0.5, 1), asked))
 
     def _scrubbed(self, text: str) -> str:
         for secret in sorted(_strings(self._options), key=len, reverse=True):
             if len(secret) > 3 and "://" not in secret:
                 text = text.replace(secret, "***")
         return redacted(text)
+
+
+@lru_cache(maxsize=64)  # each holds a descriptor
+def _opened_archive(store: Store, pid: int) -> tuple[Any, threading.Lock]:
+    """Its members share one file and its offset, so threads take turns."""
+    return store._open(), threading.Lock()
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -126,18 +234,39 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _judge(error: BaseException) -> tuple[type[Exception], bool, str]:
-    """The type to raise, whether to try again, and the cause in words."""
+def _judge(error: BaseException) -> tuple[type[Exception], bool, str, float]:
+    """The type to raise, whether to try again, the cause in words, and the seconds to wait."""
     # fsspec reports any failure of an HTTP look-up as a missing file, so the root cause decides.
-    while (status := _status(error)) is None and error.__cause__:
+    while (status := _status(error)) is None and isinstance(error.__cause__, Exception):
         error = error.__cause__
     cause = f"{type(error).__name__}: {error}"
     if status:
         kinds = {404: FileNotFoundError, 401: PermissionError, 403: PermissionError}
-        return kinds.get(status, OSError), status in (408, 429) or status >= 500, cause
+        passing = status in (408, 429) or status >= 500
+        return (
+            kinds.get(status, OSError),
+            passing,
+            cause,
+            min(_retry_after(error), MOST_RETRY_AFTER),
+        )
     kind = next((kind for kind in _LASTING if isinstance(error, kind)), OSError)
-    refused = re.search("Credentials|Validation", type(error).__name__)  # before any request
-    return kind, kind is OSError and not refused, cause
+    # These come before any request, or from a damaged archive.
+    refused = re.search("Credentials|Validation|BadZip|^ReadError", type(error).__name__)
+    return kind, kind is OSError and not refused, cause, 0
+
+
+def _retry_after(error: BaseException) -> float:
+    """The header holds seconds or a date."""
+    response = getattr(error, "response", error)
+    if isinstance(response, dict):  # botocore
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(response, "headers", None)
+    if (text := (headers or {}).get("retry-after", "").strip()).isdecimal():
+        return float(text)
+    with suppress(ValueError):
+        return parsedate_to_datetime(text).timestamp() - time.time()
+    return 0
 
 
 def _status(error: BaseException) -> int | None:

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -17,13 +16,14 @@ from shardpipe.block import Block, Ints, Objects
 from shardpipe.errors import Interrupted
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
+from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.remote import REQUESTS
+from shardpipe.threads import Threads, pause
 
 BLOCK_BYTES = 2**22  # of a remote file; part of what decides the order of a shuffle
 _AHEAD_BYTES = 2**28
 _COPIED_BYTES = 2**20
-_FINISH_SECONDS = 2
 
 
 class _Unfetched(Exception):
@@ -43,12 +43,11 @@ class _Pass:
     """What one process knows of the rows to come."""
 
     def __init__(self) -> None:
-        self.lock, self.over = threading.RLock(), threading.Event()
-        self.pool = ThreadPoolExecutor(REQUESTS, "shardpipe-fetch")
+        self.lock, self.over = threading.RLock(), False
+        self.pool = Threads(REQUESTS, "shardpipe-fetch")
         self.due: Counter[int] = Counter()  # rows, by block
         self.queue: dict[int, None] = {}  # blocks to fetch, in order
         self.ahead: dict[int, int] = {}  # the sizes of those begun and not yet used
-        self.begun: set[Future[None]] = set()
         self.held: dict[int, Buffer] = {}
 
 
@@ -87,13 +86,13 @@ class Shelf:
                 state.queue.pop(block, None)
                 state.ahead.pop(block, None)
             self._top_up(state)
-        with ThreadPoolExecutor(REQUESTS) as pool:
+        with Threads(REQUESTS) as pool:
             results = (pool.map if len(unbegun) > 1 else map)(self._load, missing)
             for block in missing:
                 try:
                     found[block] = next(results)
                 except Exception as error:
-                    raise _Unfetched(int((blocks == block).argmax()), error) from None
+                    raise _Unfetched(int((blocks == block).argmax()), store_fault(error)) from None
         with state.lock:
             state.due -= Counter(used)
             state.held = {b: data for b, data in state.held.items() if b in state.due} | found
@@ -103,45 +102,38 @@ class Shelf:
         # At exit the threads have ended, and this module's names may be gone.
         if not exiting() and (state := self._passes.pop(os.getpid(), None)):
             with state.lock:
-                state.over.set()
-                state.queue.clear()
-                running = [future for future in list(state.begun) if not future.cancel()]
-            # A request may hang, and the collector may run this on a thread that others wait for.
-            state.pool.shutdown(wait=not wait(running, _FINISH_SECONDS).not_done)
+                state.over = True
+            state.pool.shutdown()
 
     def _state(self) -> _Pass:
         return self._passes.get(os.getpid()) or self._passes.setdefault(os.getpid(), _Pass())
 
     def _top_up(self, state: _Pass) -> None:
-        if not state.queue or state.over.is_set():
+        if not state.queue or state.over:
             return
         room = min(_AHEAD_BYTES, cache.limit() // 4) - sum(state.ahead.values())
         while state.queue and room > 0 and len(state.ahead) < 16 * REQUESTS:
             del state.queue[block := next(iter(state.queue))]
             state.ahead[block] = size = int(self.stops[block] - self.starts[block])
-            state.begun.add(future := state.pool.submit(self._warm, state, block))
-            future.add_done_callback(state.begun.discard)
+            state.pool.submit(self._warm, block)
             room -= size
 
-    def _warm(self, state: _Pass, block: int) -> None:
+    def _warm(self, block: int) -> None:
         # An error here is dropped, and comes again when the block is due.
-        self._load(block, state.over)
+        self._load(block)
 
-    def _load(self, block: int, over: threading.Event | None = None) -> Buffer:
+    def _load(self, block: int) -> Buffer:
         number, start, stop = (int(each[block]) for each in (self.numbers, self.starts, self.stops))
         key = f"range 1 {version_of([self.files[number]])} {start} {stop}"
-        return cache.shared(key, partial(self._copy, number, start, stop, over))
+        return cache.shared(key, partial(self._copy, number, start, stop))
 
-    def _copy(
-        self, number: int, start: int, stop: int, over: threading.Event | None, target: BinaryIO
-    ) -> None:
+    def _copy(self, number: int, start: int, stop: int, target: BinaryIO) -> None:
         file = self.files[number]
         step = _COPIED_BYTES if file.compression else 4 * BLOCK_BYTES
         with file.stream() if file.compression else file.open() as source:
             source.seek(start)
             for at in range(start, stop, step):
-                if over and over.is_set():
-                    raise CancelledError
+                pause()
                 target.write(source.read(min(step, stop - at)))
         file.check()  # after every block, or a file that is replaced would give some of each
         if target.tell() != stop - start:

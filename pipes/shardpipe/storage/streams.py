@@ -10,6 +10,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from shardpipe.storage.faults import is_store_fault
+
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSIONS = {
     ".gz": "gzip",
@@ -169,7 +171,7 @@ class Decompressed(_Unpacking):
             if not count and not self._raw.tell():
                 raise EOFError("it is empty")  # which gzip would let pass
         except Exception as error:
-            if isinstance(error, OSError) and (error.errno or self._path in str(error)):
+            if is_store_fault(error) or (isinstance(error, OSError) and error.errno):
                 raise  # the store failed, not the data
             raise ValueError(
                 f"{self._path} is cut short, damaged or no {self._compression} file, "
