@@ -105,6 +105,18 @@ def test_a_decoded_file_that_is_replaced_during_a_pass(tmp_path, suffix):
     assert seen == [{"v": 1}]
 
 
+@pytest.mark.parametrize("suffix", [".jsonl", ".arrow"])
+def test_rows_that_look_bad_have_their_file_checked_at_once(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(files.Patrol, "due", False)
+    for name in "ab":
+        write(path := tmp_path / f"{name}{suffix}", 1)
+    next(rows := iter(sp.read(tmp_path / f"?{suffix}").batch(100).skip_errors(10**6)))
+    with open(path, "r+b") as handle:
+        handle.write(b"?" * path.stat().st_size)
+    with pytest.raises(OSError, match=rf"b\{suffix} has changed"):
+        list(rows)
+
+
 def test_a_patrol_takes_the_files_in_use_and_then_the_others_in_turn(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_CHECK_SECONDS", 0)
     for number in range(10):

@@ -190,7 +190,12 @@ class ReadSpans(Node):
             self.spans.shelf.finish()
 
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
-        return fetching(self._read, work.at.positions.numpy())
+        try:
+            return fetching(self._read, positions := work.at.positions.numpy())
+        except Interrupted as stop:  # a row may look bad because its file was overwritten
+            numbers, _ = self.spans.place(positions[len(stop.done) :][:1])
+            check_local([self.spans.files[number] for number in numbers])
+            raise
 
     def _read(self, positions: Ints) -> Block:
         records = self.spans.read(positions)

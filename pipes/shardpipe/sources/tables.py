@@ -105,16 +105,22 @@ class ReadTables(Node):
     def apply(self, blocks: Sequence[Block], work: Work) -> Block:
         positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
         if self.tables.mapped and self._patrol.due:
-            self._patrol.check(
-                (self.borders.searchsorted(sampled(positions), "right") - 1).tolist()
-            )
+            self._check(sampled(positions))
         decoder = gatherer.schedule if gatherer else Decoder(self.tables)
         tables, epoch = decoder.tables, _epoch(work.at)
         if tables.lends and (views := tables.lend(positions, decoder, epoch)):
             return views
         if gatherer and (ready := gatherer.take(positions)):
             return tables.packing.unpack(ready)
-        return tables.read(positions, decoder, epoch)
+        try:
+            return tables.read(positions, decoder, epoch)
+        except Exception:
+            if tables.mapped:  # rows may look bad because their file has changed or gone
+                self._check(positions)
+            raise
+
+    def _check(self, positions: Ints) -> None:
+        self._patrol.check((self.borders.searchsorted(positions, "right") - 1).tolist())
 
 
 def _epoch(at: At) -> int:

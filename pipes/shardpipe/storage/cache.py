@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from shardpipe.storage.drafts import NO_ROOM, drafted, sweep, synced
+from shardpipe.storage.faults import blaming_the_store
 from shardpipe.storage.mapped import map_file
 
 Buffer: TypeAlias = mmap.mmap | bytes
@@ -135,7 +136,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
     The lock only saves work: without it, entries are still whole.
     """
     lock = path.with_suffix(".lock")
-    with _naming_the_folder():
+    with blaming_the_store(), _naming_the_folder():
         folder().mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
         while True:
