@@ -7,7 +7,6 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +16,7 @@ from shardpipe.storage.names import HIDDEN
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted
 from shardpipe.storage.shards import check_fetched
+from shardpipe.threads import Threads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -56,7 +56,7 @@ def suffixed(entry: str, suffix: str) -> str:
 
 def for_each(request: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """On threads, since each call may wait for a server."""
-    with ThreadPoolExecutor(REQUESTS) as pool:
+    with Threads(REQUESTS) as pool:
         return list(pool.map(request, items))
 
 
@@ -100,6 +100,7 @@ def _braces(pattern: str) -> list[str]:
 
 def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     store = Store(url, options)
+    url = store.url
     if store.web:  # which has no folders, and where ? starts a query
         return [remote_file(store, url, store.info(url))]
     name = store.call(url, lambda system: system._strip_protocol(url.split("::")[0]))
