@@ -18,6 +18,7 @@ from shardpipe.index import Layout
 from shardpipe.node import Node
 from shardpipe.runtime.session import Session
 from shardpipe.stages.device import Move, Staging
+from shardpipe.stages.parsed import Parsed
 from shardpipe.stages.running import Prefetch, Progress
 from shardpipe.stages.sharding import Unsharded
 from shardpipe.typed import bytes_of
@@ -42,6 +43,8 @@ def digest(*values: Any) -> str:
 
 def described(node: Node) -> Any:
     """What shapes a plan's outputs, but for the code of its functions: data, order and options."""
+    if isinstance(node, Parsed):
+        return described(node.source)
     if isinstance(node, Move | Staging | Prefetch | Progress | Unsharded):
         return described(node.input)
     if not node.inputs and (version := node.version) is not None:
