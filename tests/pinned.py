@@ -1,4 +1,4 @@
-"""Pipes whose states, orders and cache folders release 0.1.0 made, and every later one must keep."""
+"""Pipes whose states, orders and cache folders release 0.1.0 made, and later ones must keep."""
 
 import json
 

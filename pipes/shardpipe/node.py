@@ -268,6 +268,11 @@ class Node:
         """A source's key for what is cached about it. It changes whenever its rows may have."""
         return None
 
+    @property
+    def files(self) -> Sequence[Any]:
+        """The `File`s that a source reads."""
+        return ()
+
     def lengths(self, column: str) -> Ints | None:
         """The length of each row's list in this column, if a source knows without reading them."""
         return None

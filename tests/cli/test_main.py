@@ -58,7 +58,7 @@ def test_the_installed_command_ends_quietly_when_its_reader_leaves():
         ("dump data --world-size 2 --step 5", [], "has 5 steps"),
         ("dump plans.py:stream --step 5", [], "past the end"),
         ("dump data --state plans.py", [], "plans.py is not Pipe.state_dict()"),
-        ("dump data --state plans.py --step 1", [], "leave out"),
+        ("dump data --state plans.py --epoch 1", [], "leave out"),
         ("dump data --limit -1", [], "--limit"),
         ("dump data --option x", [], "NAME=VALUE"),
         ("dump data --overwrite", [], "need -o"),

@@ -204,3 +204,39 @@ def test_a_state_of_several_ranks_is_plain_yaml(dump, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     state = sp.arange(10).sharding_filter().state_dict()
     assert yaml.safe_load(dump(state)) == state
+
+
+READERS = {
+    "a.bin": lambda path: sp.read_tokens(path, 4),
+    "a.npy": sp.read_npy,
+    "a.jsonl": lambda path: sp.read_jsonl(path).pack(4),
+    "a.csv": lambda path: sp.mix({"x": sp.read_csv(path), "y": sp.arange(3)}, [1, 1]),
+    "a.arrow": lambda path: sp.read_arrow(path).cache(path.parent / "cache", "v1"),
+    "a.tar": sp.read_files,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_other_data_of_the_same_names_and_sizes_is_refused(tmp_path, name):
+    def make(folder, token):
+        sp.from_arrays(input_ids=np.full((9, 4), token)).write(tmp_path / folder / name)
+        return READERS[name](tmp_path / folder / name)
+
+    state = after(make("first", 1), 1)
+    assert saved(resumed(make("moved", 1), state)) == state
+    with pytest.raises(ValueError, match="same names and sizes, but other contents"):
+        resumed(make("other", 2), state)
+
+
+def test_the_sample_of_the_content_is_part_of_the_format(tmp_path):
+    for n in range(20):
+        np.arange(n, n + 30_000, dtype=np.uint16).tofile(tmp_path / f"{n}.bin")
+    place = json.loads(saved(sp.read_tokens(tmp_path, 4, "uint16"))["place"])
+    assert place["content"] == {"": "e407547aa3a6"}
+
+
+def test_a_state_is_saved_though_the_data_has_gone(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    next(iter(pipe := sp.read_text(tmp_path)))
+    (tmp_path / "a.txt").unlink()
+    assert saved(pipe)["position"] == 1

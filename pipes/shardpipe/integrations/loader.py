@@ -15,7 +15,7 @@ from shardpipe.errors import integer
 from shardpipe.pipe import Pipe
 from shardpipe.runtime.session import Session
 from shardpipe.runtime.stalls import TimedPrefetch
-from shardpipe.stages.device import Move
+from shardpipe.stages.device import check_on_host
 
 T = TypeVar("T")
 # Order and state are exact at every step whatever these say, and processes last for one pass.
@@ -82,17 +82,12 @@ def _loader(
     elif collate_fn:
         whole = whole.map(collate_fn)
     if workers:
-        for node in whole._node.walk():
-            if isinstance(node, Move) and node.target.given.type != "cpu":
-                raise ValueError(
-                    f"{node!r} at {node.site} cannot run in the loader's processes; "
-                    f"put prefetch(processes={workers}) before it in place of num_workers"
-                )
         method = multiprocessing_context
         if not isinstance(method, str | None):
             method = method.get_start_method()
         ahead = prefetch_factor and workers * integer(prefetch_factor, "loader(prefetch_factor)", 1)
-        whole = Pipe(TimedPrefetch((whole._node,), ahead, None, workers, method, timeout))
+        check_on_host(node := TimedPrefetch((whole._node,), ahead, None, workers, method, timeout))
+        whole = Pipe(node)
     # One ledger, so that the pipe and its loader have one epoch and one state.
     dataset: Pipe[Any] = Pipe(whole._node)
     dataset.__setstate__(Session(whole._node, pipe._session._ledger))

@@ -60,7 +60,8 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
                 sizes = [part_path(folder, number).stat().st_size for number in range(parts)]
                 manifest = {"format": FORMAT, "key": key, "sizes": sizes}
                 save(folder / MANIFEST, json.dumps(manifest).encode())
-    return ReadCache((), Folder(folder), key, digest(node.order())[:12], node.batch_axes)
+    files = [file for source in node.walk() for file in source.files]
+    return ReadCache((), Folder(folder), key, digest(node.order())[:12], node.batch_axes, files)
 
 
 def _lock(folder: Path, name: object) -> FileLock:

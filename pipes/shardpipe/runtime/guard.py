@@ -43,6 +43,7 @@ class Guarded(str):
         _saves[group and group.group_name, name] += 1
         number = _saves[group and group.group_name, name]
         place = json.loads(self, object_hook=_without_sources if self.one_order else None)
+        place.pop("content", None)  # which a rank whose store fails leaves out
         mine = [self.where, hashlib.sha256(repr(place).encode()).hexdigest()]
         rank, theirs = agreement.first_post((name, number), mine, group, self.since)
         if theirs != mine:

@@ -124,7 +124,8 @@ class Pass:
 
     def _with_layout(self, place: Place) -> Place:
         layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
-        return replace(place, layout=layout, memos=memos_of(self._whole) if place.begun else [])
+        memos = memos_of(self._whole) if place.begun or self.start.memos else []
+        return replace(place, layout=layout, memos=memos)
 
 
 def fetch(plan: Node, at: At) -> Block:

@@ -70,6 +70,8 @@ def _record(session: Session, run: Pass | None) -> Record:
     if not run and place.steps and place.layout is None:
         place = Pass(plan, place, session._ranks, None).place()
     record = state.record_of(place, session.order)
+    if content := session.content.save():
+        record["content"] = content
     if any(node.stateful for node in iterables):
         starts = run.iterables if run else [node.before(place.epoch) for node in iterables]
         record["iterables"] = [packed() for packed in starts]
@@ -88,6 +90,7 @@ def load(session: Session, saved: Any) -> Place:
     place = _place(session, [state.parse(record, session.order) for record in records], listed)
     session.saved_length = records[0].get("length")
     own = records[session._ranks().share.id % len(records) if listed else 0]
+    session.content.check(own.get("content", {}))
     iterables = iterables_of(session.plan)
     for node in iterables:
         node.restored.clear()

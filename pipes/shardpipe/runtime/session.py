@@ -24,6 +24,7 @@ from shardpipe.runtime import parcels, saving
 from shardpipe.runtime.agreement import Agreement, rank_filters
 from shardpipe.runtime.bind import Binding
 from shardpipe.runtime.callers import read_ahead, split_by_accelerate
+from shardpipe.runtime.content import Content
 from shardpipe.runtime.explain import explain
 from shardpipe.runtime.ledger import Launch, Ledger
 from shardpipe.runtime.lightning import catch_up
@@ -55,7 +56,7 @@ class Session:
     ) -> None:
         self.plan, self._ledger = plan, ledger or Ledger(Place())
         self._parents_ranks, self._pid = parents_ranks, os.getpid()
-        self._agreement = Agreement(plan)
+        self._agreement, self.content = Agreement(plan), Content(plan)
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from shardpipe.node import Node, Size, Work, stage
 from shardpipe.sources.arrow_columns import list_lengths
 from shardpipe.sources.gathering import Groups, pick
 from shardpipe.storage.faults import store_fault
-from shardpipe.storage.files import version_of
+from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import find_files
 from shardpipe.typed import interleaved
@@ -156,6 +156,7 @@ class ReadCache(Node):
     name: str  # the user's key
     upstream: str  # a digest of the order that it stored
     batch_axes: int = 0
+    files: Sequence[File] = ()  # that it was made from
 
     def __repr__(self) -> str:
         return f"cache({str(self.folder.path.parent)!r}, {self.name!r})"

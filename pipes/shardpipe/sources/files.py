@@ -74,6 +74,10 @@ class ReadFiles(Node):
         files = [file if file.remote else file.current() for file in self.listing.files]
         return f"read_files {self.columns} {version_of(files)}"
 
+    @property
+    def files(self) -> Sequence[File]:
+        return self.listing.files
+
     def length(self, *sizes: Size) -> Size:
         return len(self.listing.files)
 

@@ -6,7 +6,6 @@ import io
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -27,6 +26,7 @@ from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.remote import REQUESTS
 from shardpipe.storage.shelf import BLOCK_BYTES, Shelf, fetching
+from shardpipe.threads import Threads
 
 _SAMPLED_BYTES = 2**12
 _LLMC_HEADER = 1024
@@ -151,6 +151,10 @@ class _ReadRecords(Node):
     def version(self) -> str:
         return " ".join([repr(self), *(records.version for records in self.parts)])
 
+    @property
+    def files(self) -> Sequence[File]:
+        return [file for records in self.parts for file in records.files]
+
     def length(self, *sizes: Size) -> Size:
         return len(self.parts[0])
 
@@ -241,7 +245,7 @@ def npy_records(paths: Paths, options: Options = None) -> Records:
 def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Region]:
     if packed := [file.path for file in files if file.compression]:
         raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
-    with ThreadPoolExecutor(REQUESTS) as pool:
+    with Threads(REQUESTS) as pool:
         return list((pool.map if files[0].remote else map)(region, files))
 
 

@@ -167,6 +167,10 @@ class ReadSpans(Node):
     def version(self) -> str:
         return f"{self.reader} {self.columns} {self.spans.index.version}"
 
+    @property
+    def files(self) -> Sequence[File]:
+        return self.spans.files
+
     def length(self, *sizes: Size) -> Size:
         return int(self.spans.firsts[-1])
 

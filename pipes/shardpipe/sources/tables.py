@@ -14,7 +14,7 @@ from shardpipe.sources.arrow_columns import is_number_list, may_be_list
 from shardpipe.sources.blocks import Tables
 from shardpipe.sources.decoding import Decoder, Schedule
 from shardpipe.sources.gathering import Gatherer, is_scan
-from shardpipe.storage.files import Patrol, check_local
+from shardpipe.storage.files import File, Patrol, check_local
 from shardpipe.storage.mapped import sampled
 
 
@@ -29,6 +29,10 @@ class ReadTables(Node):
     @property
     def version(self) -> str:
         return self.tables.version
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.tables.files
 
     def length(self, *sizes: Size) -> Size:
         return int(self.tables.borders[-1])

@@ -16,6 +16,7 @@ from shardpipe.sources.fixed import ReadNpy
 from shardpipe.sources.memory import FromArrays, block_of, indexed
 from shardpipe.stages.samples import ROW, picked
 from shardpipe.stages.split import FlagPadding
+from shardpipe.storage.files import File
 
 
 def crop(array: Any, row: tuple[int, ...], start: list[int], size: tuple[int, ...]) -> Block:
@@ -49,6 +50,10 @@ class Unread(Node):
     @property
     def identity(self) -> str:
         return self.source.identity
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.source.files
 
     def length(self, *sizes: Size) -> Size:
         return self.source.length()

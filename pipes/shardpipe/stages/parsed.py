@@ -16,6 +16,7 @@ from shardpipe.errors import Interrupted
 from shardpipe.lazy import cached_property
 from shardpipe.node import At, Blocks, Node, Size, Work, stage
 from shardpipe.stages.documents import Documents, token_counts, views_of
+from shardpipe.storage.files import File
 from shardpipe.views import Views
 
 _HELD_TOKENS = 2**24  # besides the latest document, whatever its length
@@ -59,6 +60,10 @@ class Parsed(Node):
     @property
     def version(self) -> str | None:
         return self.source.version
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.source.files
 
     def length(self, *sizes: Size) -> Size:
         return self.source.length()

@@ -15,8 +15,10 @@ from typing import Any, BinaryIO, cast
 from shardpipe.storage.faults import blaming_the_store, changed
 from shardpipe.storage.remote import Store
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
+from shardpipe.threads import Threads
 
 _MOST_NAMED = 4
+_SAMPLED_FILES, _SAMPLE_BYTES = 8, 2**15  # part of the state format
 _STREAMED_BYTES = 2**23  # in one request
 _CHECK_SECONDS = 0.002  # of one round of checks
 _CHECK_SHARE = 0.005  # of the time that goes to them
@@ -186,3 +188,18 @@ def version_of(files: Sequence[File]) -> str:
     """A key for what is cached about these files. It changes when any is written or moved."""
     facts = [(f.path, f.address, f.size, f.version, f.compression) for f in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def sample_content(files: Sequence[File]) -> str:
+    """A digest of the middle of a few files, which tells apart shards of one name and size."""
+
+    def read_middle(file: File) -> bytes:
+        # A gzip header holds the time of compression.
+        start = max((file.size - _SAMPLE_BYTES) // 2, 10 if file.compression else 0)
+        return file.read(start, start + _SAMPLE_BYTES)
+
+    last, parts = len(files) - 1, _SAMPLED_FILES - 1
+    chosen = [files[number] for number in sorted({last * n // parts for n in range(parts + 1)})]
+    with Threads(_SAMPLED_FILES) as pool:
+        samples = (pool.map if any(file.remote for file in chosen) else map)(read_middle, chosen)
+        return hashlib.sha256(b"".join(samples)).hexdigest()[:12]

@@ -18,10 +18,12 @@ from shardpipe.runtime.digest import described, digest, has_functions
 from shardpipe.runtime.sections import Section, running
 from shardpipe.runtime.session import Session
 from shardpipe.runtime.state import recalled
+from shardpipe.sources.memory import FromArrays, FromSequence
+from shardpipe.stages.crops import Unread
 from shardpipe.stages.cursor import Cursor
+from shardpipe.stages.parsed import Parsed
 from shardpipe.stages.sharding import WHOLE, ShardingFilter, Share
 from shardpipe.stages.split import Shard
-from shardpipe.storage.files import File
 from shardpipe.writers.formats import Target
 from shardpipe.writers.parts import Parts
 
@@ -117,7 +119,7 @@ def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
     if not (targets := {_inode(path): path for path in paths if path.exists()}):
         return
     for source in (node for node in plan.walk() if not node.inputs):
-        for name in _files(source, 6):
+        for name in _files(source):
             if os.path.exists(name) and (path := targets.get(_inode(name))):
                 raise FileExistsError(f"{path} is an input of this pipe; choose another name")
 
@@ -127,16 +129,12 @@ def _inode(path: str | Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _files(value: Any, depth: int) -> Iterator[str]:
-    """The files that a source holds, wherever its format keeps them."""
-    if isinstance(value, File):
-        yield value.path
-    elif isinstance(value, np.memmap) and value.filename:
-        yield value.filename
-    elif depth:
-        if type(value).__module__.startswith("shardpipe."):
-            value = getattr(value, "__dict__", value)
-        items = list(value.values()) if isinstance(value, dict) else value
-        if isinstance(items, list | tuple):
-            for item in items:
-                yield from _files(item, depth - 1)
+def _files(source: Node) -> Iterator[str]:
+    yield from (file.path for file in source.files)
+    for array in source.arrays.values() if isinstance(source, FromArrays) else ():
+        if isinstance(array, np.memmap) and array.filename:
+            yield array.filename
+    if isinstance(source, FromSequence) and isinstance(source.items, np.memmap):
+        yield source.items.filename or ""
+    if isinstance(source, Parsed | Unread):
+        yield from _files(source.source)
