@@ -93,8 +93,8 @@ def train(ranks: int, job: Path) -> None:
         sys.exit(f"error: training on {ranks} ranks failed; the cause is above")
 
 
-def run(files: list[Path], dtype: str, length: int, folder: Path) -> None:
-    windows = [map_windows(file, dtype, length) for file in files]
+def run(files: list[Path], dtype: str | None, length: int, folder: Path) -> None:
+    windows = [map_windows(file, dtype or "uint16", length) for file in files]
     total = sum(map(len, windows))
     if total < MIN_ROWS:
         sys.exit(
@@ -133,9 +133,8 @@ def main() -> None:
     )
     parser.add_argument(
         "--dtype",
-        default="uint16",
         choices=["uint8", "uint16", "uint32", "int32", "int64"],
-        help="of the tokens in bare FILES (default: %(default)s)",
+        help="of the tokens in bare FILES (default: uint16)",
     )
     parser.add_argument(
         "--length", type=int, default=128, metavar="N", help="tokens a row (default: %(default)s)"

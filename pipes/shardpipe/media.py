@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe import buffers
+from shardpipe import buffers, npy
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -265,6 +265,9 @@ def _numpy(data: bytes) -> Any:
         return loaded
     with loaded:
         _check_unpacked(sum(member.file_size for member in loaded.zip.infolist()))
+        for member in loaded.zip.infolist():
+            with loaded.zip.open(member) as stream:
+                npy.check_header(stream.read(npy.PREFIX_BYTES))
         return dict(loaded)
 
 

@@ -38,6 +38,8 @@ def assert_reads(pipe, blocks):
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("words", [WORDS, WORDS.dictionary_encode(), WORDS.cast(pa.string_view())])
 def test_local_and_remote(tmp_path, monkeypatch, new, compression, words):
+    if words.type == pa.string_view() and int(pa.__version__.split(".")[0]) < 25:
+        pytest.skip("pyarrow crashes as it writes an empty slice of views")
     monkeypatch.setattr(arrow, "_BLOCK_BYTES", 400)
     path = write(tmp_path / "a.arrow", TABLE.set_column(1, "word", words), new, compression)
     assert_reads(sp.read_arrow(path), blocks=bool(compression))

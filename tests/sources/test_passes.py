@@ -71,6 +71,8 @@ def plain(rows):
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
 def test_plain_and_shuffled_passes_follow_each_other(tmp_path, name, table):
+    if "pairs" in table.column_names and int(pa.__version__.split(".")[0]) < 27:
+        table = table.drop_columns("pairs")  # a null list of a fixed size, which it cannot write
     expected = table.to_pylist()
     for number, shuffles in enumerate(itertools.permutations([False, True])):
         WRITERS[name](table, path := tmp_path / f"{number}{name}")

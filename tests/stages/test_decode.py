@@ -5,6 +5,7 @@ import pickle
 import struct
 import tarfile
 import threading
+import zipfile
 import zlib
 
 import msgspec
@@ -239,7 +240,7 @@ def test_only_decoding_leaves_the_callers_thread_and_no_thread_stays():
 
     batches = iter(columns(jpg=JPEGS).map(note).decode(threads=2).map(note).batch(4))
     next(batches)
-    assert len(set(threading.enumerate()) - before) == 1
+    assert len(set(threading.enumerate()) - before) == 2  # the other watches for stalls
     batches.close()
     assert set(threading.enumerate()) <= before and callers == {threading.current_thread()}
 
@@ -335,3 +336,10 @@ def test_orientation_is_never_applied(kind, stored, options):
     plain = decode(encoded(image, kind, **options))
     for exif[274] in range(1, 9):
         assert_close(decode(encoded(image, kind, exif=exif.tobytes(), **options)), plain)
+
+
+def test_an_npz_member_with_a_huge_header_is_refused_unread():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("a.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 2**30) + b" " * 99)
+    with pytest.raises(ValueError, match="10,000"):
+        sp.from_sequence([{"npz": file.getvalue()}]).decode()[0]
