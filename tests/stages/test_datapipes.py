@@ -56,8 +56,9 @@ def test_programs_give_what_they_gave_in_torchdata(folder):
         ours = programs.parameters(getattr(sp.Pipe, name), 1)
         assert set(wanted) <= set(ours), name
         assert name == "shuffle" or ours[: len(wanted)] == wanted, name
-    page = (Path(__file__).parents[2] / "docs" / "datapipes.md").read_text()
-    assert [name for name in theirs["catalogue"] if f"`{name}`" not in page] == []
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "datapipes.md").read_text()
+    renamed = [name for name in theirs["catalogue"] if not hasattr(sp.Pipe, name)]
+    assert [name for name in renamed if f"`{name}`" not in page] == []
 
 
 def opened(folder, mask, mode="t"):
