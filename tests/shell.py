@@ -16,10 +16,7 @@ from typing import NamedTuple
 
 import torch
 
-import shardpipe.cli.dumping
-import shardpipe.cli.reports
-import shardpipe.readers.suffix  # noqa: F401 (these three once, and not in every fork)
-from shardpipe.cli.main import main
+from shardpipe.tools.cli.main import main
 
 COMMAND = Path(sysconfig.get_path("scripts"), "shardpipe")
 

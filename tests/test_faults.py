@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipe as sp
-from shardpipe.runtime import cache as row_cache
-from shardpipe.storage import drafts, shelf
+from shardpipe.stages import cache as row_cache
+from shardpipe.storage import atomic as drafts
+from shardpipe.storage import ranges as shelf
 from shardpipe.storage.paths import find_files
 from webserver import serving
 
@@ -162,7 +163,7 @@ def test_parts_are_read_once_every_rank_has_finished(tmp_path):
 
 
 def test_a_live_writers_draft_is_not_swept(tmp_path):
-    with drafts.drafted(tmp_path / "a") as handle:
+    with drafts.atomic_write(tmp_path / "a") as handle:
         for part in b"x", b"y":
             drafts.sweep(tmp_path)
             handle.write(part)
@@ -238,7 +239,7 @@ def test_a_full_disk_is_no_bad_row(data, cache_folder):
 def test_a_short_copy_is_never_kept(data, cache_folder):
     (file,) = find_files(data / "a.gz", ())
     size = (data / "a.jsonl").stat().st_size
-    blocks = shelf.Shelf([file], np.array([0]), np.array([0]), np.array([size + 1]))
+    blocks = shelf.RangeCache([file], np.array([0]), np.array([0]), np.array([size + 1]))
     with pytest.raises(Exception, match=r"a\.gz ends before byte"):
         blocks.get(np.array([0]))
     blocks.finish()

@@ -16,10 +16,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from sources import test_mds, test_megatron, test_tar, test_tfrecord
 
 import shardpipe as sp
 from reference import saved
-from sources import test_mds, test_megatron, test_tar, test_tfrecord
 
 ROUNDS = int(os.environ.get("SHARDPIPE_FUZZ_ROUNDS", "200"))
 pytestmark = [pytest.mark.usefixtures("cache_folder"), pytest.mark.timeout(30 + ROUNDS // 10)]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 import shardpipe as sp
-from shardpipe.stages.pack import Pack
+from shardpipe.stages.packing.pack import Pack
 
 IMAGES = torch.arange(7 * 16.0).reshape(7, 4, 4) ** 2
 DOCUMENTS = [{"input_ids": list(range(10 * n, 11 * n))} for n in (3, 1, 7, 2, 2, 5, 4)]

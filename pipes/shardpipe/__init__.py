@@ -12,8 +12,8 @@ _HOMES = {
     "readers.records": "read_files read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
-    "stages.pack": "cu_seqlens",
-    "stages.sharding": "SHARDING_PRIORITIES",
+    "stages.packing.pack": "cu_seqlens",
+    "plan.sharding": "SHARDING_PRIORITIES",
 }
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shardpipe.index import broadcast_args as broadcast_args
     from shardpipe.index import match_levels as match_levels
     from shardpipe.pipe import Pipe as Pipe
+    from shardpipe.plan.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
     from shardpipe.readers.containers import read_mds as read_mds
     from shardpipe.readers.containers import read_megatron as read_megatron
     from shardpipe.readers.containers import read_tfrecord as read_tfrecord
@@ -43,8 +44,7 @@ if TYPE_CHECKING:
     from shardpipe.readers.tables import read_arrow as read_arrow
     from shardpipe.readers.tables import read_csv as read_csv
     from shardpipe.readers.tables import read_parquet as read_parquet
-    from shardpipe.stages.pack import cu_seqlens as cu_seqlens
-    from shardpipe.stages.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
+    from shardpipe.stages.packing.pack import cu_seqlens as cu_seqlens
 else:
     __all__ = sorted(name for names in _HOMES.values() for name in names.split())
 

@@ -1,4 +1,4 @@
-from shardpipe.cli.main import main
+from shardpipe.tools.cli.main import main
 
 if __name__ == "__main__":
     main(prog_name="shardpipe")

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from shardpipe.errors import integer
+from shardpipe.core.errors import integer
+from shardpipe.formats.iterable import FromIterable
+from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
 from shardpipe.pipe import Pipe, nodes_of
-from shardpipe.sources.iterable import FromIterable
-from shardpipe.sources.memory import Arange, FromArrays, FromSequence, by_name, by_position
-from shardpipe.stages.mix import mixed
+from shardpipe.stages.mix import build_mix
 
 T = TypeVar("T", covariant=True)
 F = TypeVar("F", bound=Callable[..., Iterable[Any]])
@@ -86,7 +86,7 @@ def mix(
     """An endless blend of pipes, given as a list or by name, with counts that follow `weights`."""
     named = dict(pipes) if isinstance(pipes, Mapping) else dict(enumerate(pipes))
     return Pipe(
-        mixed(dict(zip(named, nodes_of("mix", *named.values()), strict=True)), weights, seed)
+        build_mix(dict(zip(named, nodes_of("mix", *named.values()), strict=True)), weights, seed)
     )
 
 

@@ -25,40 +25,42 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from shardpipe.errors import function, integer
+from shardpipe.core.columns import Selection
+from shardpipe.core.errors import function, integer
+from shardpipe.core.holes import SkipErrors
+from shardpipe.core.node import Node
 from shardpipe.index import Layout
-from shardpipe.node import Node
-from shardpipe.runtime.holdout import Ends
-from shardpipe.runtime.session import Session
-from shardpipe.stages import datapipes, opened, sharding
-from shardpipe.stages.axes import axis_reindexed, context_split, rearranged
-from shardpipe.stages.batch import batched
-from shardpipe.stages.broadcast import broadcast_mapped
-from shardpipe.stages.bucket import batched_by_length
-from shardpipe.stages.collate import collated
-from shardpipe.stages.columns import Selection
-from shardpipe.stages.combine import Cycle, Zip, concatenated
+from shardpipe.integrations import datapipes
+from shardpipe.integrations import datapipes_files as opened
+from shardpipe.integrations.datapipes_files import Opened
+from shardpipe.plan import sharding
+from shardpipe.plan.directives import Prefetch, Progress
+from shardpipe.plan.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
+from shardpipe.session import Session
+from shardpipe.stages.batch import build_batch
+from shardpipe.stages.collate import build_collate
+from shardpipe.stages.combine import Cycle, Zip, build_concat
 from shardpipe.stages.decode import decoded
 from shardpipe.stages.device import check_on_host, moved, moved_again
-from shardpipe.stages.expand import flat_mapped, mapped_batches, unbatched
-from shardpipe.stages.filter import Filter, Judge
-from shardpipe.stages.opened import Opened
-from shardpipe.stages.order import Reindex, sliced
+from shardpipe.stages.expand import build_flatmap, build_map_batches, build_unbatch
+from shardpipe.stages.filter import Filter, Predicate
+from shardpipe.stages.holdout import Ends
+from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
-from shardpipe.stages.pack import packed
+from shardpipe.stages.packing.length_batch import build_length_batch
+from shardpipe.stages.packing.pack import build_pack
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
-from shardpipe.stages.running import Prefetch, Progress
-from shardpipe.stages.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
-from shardpipe.stages.shuffle import shuffled, split
-from shardpipe.stages.skip import SkipErrors
-from shardpipe.stages.tiles import tiled
-from shardpipe.stages.transform import Transform
-from shardpipe.stages.windows import windowed
+from shardpipe.stages.shapes.axes import build_context_parallel, build_rearrange, build_reindex_axis
+from shardpipe.stages.shapes.broadcast import build_broadcast_map
+from shardpipe.stages.shapes.tiles import build_tile
+from shardpipe.stages.shapes.windows import windowed
+from shardpipe.stages.shuffle import build_shuffle, split
+from shardpipe.stages.transform import IterableTransform
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from shardpipe.runtime.profile import Profile
+    from shardpipe.tools.profile import Profile
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -104,8 +106,8 @@ class Pipe(IterableDataset[T]):
         A finite, indexed pipe is shuffled whole; any other, `buffer_size` rows at a time.
         `lanes` concerns formats that are read a block at a time, and no other source.
         """
-        node = unbatched(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
-        return Pipe(shuffled(node, seed, buffer_size, lanes))
+        node = build_unbatch(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
+        return Pipe(build_shuffle(node, seed, buffer_size, lanes))
 
     def header(self, limit: int | None = 10) -> Pipe[T]:
         """The first `limit` outputs, or all for None."""
@@ -124,7 +126,7 @@ class Pipe(IterableDataset[T]):
 
     def concat(self, *others: Pipe[U]) -> Pipe[T | U]:
         """This pipe, then the others."""
-        return Pipe(concatenated(nodes_of("concat", self, *others)))
+        return Pipe(build_concat(nodes_of("concat", self, *others)))
 
     def __add__(self, other: Pipe[U]) -> Pipe[T | U]:  # type: ignore[override]
         return self.concat(other)
@@ -260,19 +262,19 @@ class Pipe(IterableDataset[T]):
             function(fn, "map_batches(fn)"),
             integer(batch_size, "map_batches(batch_size)", 1),
         )
-        return Pipe(mapped_batches(self._node, fn, size, Selection.of(input_col)))
+        return Pipe(build_map_batches(self._node, fn, size, Selection.of(input_col)))
 
     def filter(self, filter_fn: Callable[..., Any], input_col: Column = None) -> Pipe[T]:
         """Keep the rows for which `filter_fn` returns True."""
         fn = function(filter_fn, "filter(filter_fn)")
-        return Pipe(Filter((Judge((self._node,), "filter", fn, Selection.of(input_col)),)))
+        return Pipe(Filter((Predicate((self._node,), "filter", fn, Selection.of(input_col)),)))
 
     def flatmap(
         self, fn: Callable[..., Iterable[U]] | None = None, input_col: Column = None
     ) -> Pipe[U]:
         """The items of what `fn` returns for each row, or of the row itself."""
         fn = None if fn is None else function(fn, "flatmap(fn)")
-        return Pipe(flat_mapped(self._node, fn, Selection.of(input_col)))
+        return Pipe(build_flatmap(self._node, fn, Selection.of(input_col)))
 
     def decode(self, mode: str | None = "RGB", *, threads: int | None = None) -> Pipe[Any]:
         """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors."""
@@ -291,15 +293,15 @@ class Pipe(IterableDataset[T]):
 
         `key` names the functions upstream: change it when they change.
         """
-        from shardpipe.runtime.cache import cached
+        from shardpipe.stages.cache import cached
 
         return Pipe(cached(self._node, path, key))
 
     def in_memory_cache(self, size: int | None = None) -> Pipe[T]:
         """Keep the outputs of the stages so far in memory, up to `size` MB, for later epochs."""
-        from shardpipe.runtime.keep import kept_in_memory
+        from shardpipe.stages.memory_cache import build_memory_cache
 
-        return Pipe(kept_in_memory(self._node, size))
+        return Pipe(build_memory_cache(self._node, size))
 
     # Shapes
 
@@ -315,15 +317,15 @@ class Pipe(IterableDataset[T]):
         An operand is a column's name, a constant, or `...` for the row. `dims` names their axes
         and the result's, as in "h w c, c -> c h w"; without it they align from the right.
         """
-        return Pipe(broadcast_mapped(self._node, fn, operands, dims, output_col))
+        return Pipe(build_broadcast_map(self._node, fn, operands, dims, output_col))
 
     def rearrange(self, pattern: str, input_col: Column = None, **sizes: int) -> Pipe[Any]:
         """Apply an einops pattern to each sample."""
-        return Pipe(rearranged(self._node, pattern, input_col, sizes))
+        return Pipe(build_rearrange(self._node, pattern, input_col, sizes))
 
     def reindex_axis(self, layout: Layout, input_col: Column = None, dim: int = 0) -> Pipe[Any]:
         """Reorder one axis inside each sample, so that its entry t is the old `layout(t)`."""
-        return Pipe(axis_reindexed(self._node, layout, input_col, dim))
+        return Pipe(build_reindex_axis(self._node, layout, input_col, dim))
 
     def tile(
         self,
@@ -332,7 +334,7 @@ class Pipe(IterableDataset[T]):
         input_col: Column = None,
     ) -> Pipe[Any]:
         """One row for each tile of a sample, with the tile's coordinates."""
-        return Pipe(tiled(self._node, size, stride, input_col))
+        return Pipe(build_tile(self._node, size, stride, input_col))
 
     def context_parallel(
         self,
@@ -347,7 +349,7 @@ class Pipe(IterableDataset[T]):
         given = sharding.given_share(mesh, rank, world_size)
         if mesh is not None and mesh.ndim != 1:
             raise ValueError('context_parallel needs a mesh of one dimension, as in mesh["cp"]')
-        return Pipe(context_split(self._node, given, columns, dim))
+        return Pipe(build_context_parallel(self._node, given, columns, dim))
 
     # Batches
 
@@ -363,7 +365,7 @@ class Pipe(IterableDataset[T]):
 
         After `sharding_filter`, the last two batches are cut so that all ranks take equal steps.
         """
-        node: Node = batched(self._node, batch_size, global_size, drop_last)
+        node: Node = build_batch(self._node, batch_size, global_size, drop_last)
         if wrapper_class is not list:
             node = Map((node,), "batch", function(wrapper_class, "batch(wrapper_class)"))
         return Pipe(node)
@@ -384,14 +386,14 @@ class Pipe(IterableDataset[T]):
         {'x': tensor([1, 2]), 's': ['a', 'b']}
         """
         if (fn := conversion if collate_fn is None else collate_fn) in (None, default_collate):
-            return Pipe(moved_again(collated(self._node, ragged, pad, fill_null)))
+            return Pipe(moved_again(build_collate(self._node, ragged, pad, fill_null)))
         if ragged is not None or fill_null is not None:
             raise ValueError("collate takes a function, or ragged= and fill_null=, but not both")
         return Pipe(Map((self._node,), "collate", function(fn, "collate(collate_fn)")))
 
     def unbatch(self, unbatch_level: int = 1) -> Pipe[Any]:
         """The rows of each list, `unbatch_level` deep; -1 for all the way."""
-        return Pipe(unbatched(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
+        return Pipe(build_unbatch(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
 
     def batch_by_length(
         self, budget: int, input_col: Hashable = None, *, dim: int | None = None
@@ -400,7 +402,7 @@ class Pipe(IterableDataset[T]):
 
         `dim` is the axis that is the length. Without it, rows may differ only in their first.
         """
-        return Pipe(batched_by_length(self._node, budget, input_col, dim))
+        return Pipe(build_length_batch(self._node, budget, input_col, dim))
 
     def pack(
         self,
@@ -413,7 +415,7 @@ class Pipe(IterableDataset[T]):
         shift: bool = False,
     ) -> Pipe[dict[str, Tensor]]:
         """Rows of `length` tokens made of whole or split documents, with positions and segments."""
-        return Pipe(packed(self._node, length, columns, method, pad, overflow, shift))
+        return Pipe(build_pack(self._node, length, columns, method, pad, overflow, shift))
 
     # Extending
 
@@ -430,7 +432,7 @@ class Pipe(IterableDataset[T]):
         >>> list(sp.arange(5).transform(itertools.accumulate))
         [0, 1, 3, 6, 10]
         """
-        return Pipe(Transform((self._node,), function(fn, "transform(fn)")))
+        return Pipe(IterableTransform((self._node,), function(fn, "transform(fn)")))
 
     # Running
 
@@ -477,7 +479,7 @@ class Pipe(IterableDataset[T]):
     def __getitem__(self, index: int | slice) -> T | Pipe[T]:
         """One output of the coming epoch, which this does not begin; or a slice, as a Pipe."""
         if isinstance(index, slice):
-            return Pipe(self._ends.take(sliced(self._node, index)))
+            return Pipe(self._ends.take(build_slice(self._node, index)))
         return self._session.get(index)  # type: ignore[no-any-return]
 
     def set_epoch(self, epoch: int) -> None:
@@ -503,7 +505,7 @@ class Pipe(IterableDataset[T]):
 
     def profile(self, steps: int | None = 100) -> Profile:
         """Time each stage over the first `steps` outputs of the coming epoch, and begin none."""
-        from shardpipe.runtime.profile import profile
+        from shardpipe.tools.profile import profile
 
         return profile(self._session, steps)
 
@@ -516,7 +518,7 @@ class Pipe(IterableDataset[T]):
         **options: Any,
     ) -> list[str]:
         """Write the outputs in the format of `path`'s suffix, and return this rank's files."""
-        from shardpipe.writers.write import write
+        from shardpipe.formats.writing.write import write
 
         return write(self._session, path, rows_per_file, overwrite, options)
 
@@ -634,7 +636,9 @@ class Pipe(IterableDataset[T]):
 
     def enumerate(self, starting_index: int = 0) -> Pipe[tuple[int, T]]:
         """`(number, output)` pairs."""
-        return Pipe(datapipes.enumerated(self._node, integer(starting_index, "starting_index")))
+        return Pipe(
+            datapipes.build_enumerate(self._node, integer(starting_index, "starting_index"))
+        )
 
     def fork(
         self, num_instances: int, buffer_size: int = 1000, copy: str | None = None
@@ -672,7 +676,7 @@ class Pipe(IterableDataset[T]):
 
     def mux(self, *others: Pipe[U]) -> Pipe[T | U]:
         """One output from each pipe in turn, until the shortest ends."""
-        return Pipe(datapipes.muxed(nodes_of("mux", self, *others)))
+        return Pipe(datapipes.build_mux(nodes_of("mux", self, *others)))
 
     def groupby(
         self,
@@ -709,7 +713,7 @@ class Pipe(IterableDataset[T]):
         """Pair each row with the other pipe's row of the same key."""
         matcher = datapipes.Matcher(function(key_fn, "zip_with_iter(key_fn)"), merge_fn, keep_key)
         match = partial(matcher.with_iter, key=ref_key_fn or key_fn, most=buffer_size)
-        return Pipe(Transform(nodes_of("zip_with_iter", self, ref_datapipe), match))
+        return Pipe(IterableTransform(nodes_of("zip_with_iter", self, ref_datapipe), match))
 
     def zip_with_map(
         self,

@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import shardpipe as sp
 from jobs.parts import KINDS, checkpointed, drain, example
 from jobs.ranks import lockstep, refusal, workers
-from shardpipe.runtime import agreement
+from shardpipe.state import agreement
 
 
 def disagreements(folder, rank):

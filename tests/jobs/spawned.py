@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import shardpipe as sp
 from jobs.parts import loader
-from shardpipe.runtime.exchange import Exchange
+from shardpipe.execution.exchange import Exchange
 
 
 def stream():

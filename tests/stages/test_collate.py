@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
 import shardpipe as sp
-from shardpipe.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
-from shardpipe.node import Node, stage
-from shardpipe.nullable import ListWithNulls, Nullable, nullable
+from shardpipe.core.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
+from shardpipe.core.node import Node, stage
+from shardpipe.core.nullable import ListWithNulls, Nullable, nullable
 
 Point = namedtuple("Point", "x y")
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.stages import cuda
+from shardpipe.core import cuda
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MEAN, STD = torch.tensor([1.0, 20.0, 300.0]), torch.tensor([3.0, 7.0, 11.0])

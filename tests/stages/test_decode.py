@@ -19,8 +19,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe import media
-from shardpipe.cores import default_threads
+from shardpipe.execution.cores import default_threads
+from shardpipe.media import decoders as media
 
 
 def picture(seed=0, size=(48, 32)):
@@ -341,5 +341,5 @@ def test_orientation_is_never_applied(kind, stored, options):
 def test_an_npz_member_with_a_huge_header_is_refused_unread():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("a.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 2**30) + b" " * 99)
-    with pytest.raises(ValueError, match="10,000"):
+    with pytest.raises(ValueError, match="limit is 10000"):
         sp.from_sequence([{"npz": file.getvalue()}]).decode()[0]

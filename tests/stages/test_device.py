@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from reference import assert_resumes, saved
-from shardpipe.stages import transfer
+from shardpipe.core import transfer
 
 X, MEAN = torch.arange(40 * 24, dtype=torch.int16).view(40, 4, 6).byte(), torch.rand(6)
 Pair = namedtuple("Pair", "a b")

@@ -9,8 +9,8 @@ import pytest
 
 import shardpipe as sp
 from reference import assert_resumes
-from shardpipe.block import Dense, offsets_of
-from shardpipe.node import Blocks, Node, stage
+from shardpipe.core.block import Dense, offsets_of
+from shardpipe.core.node import Node, RowGroups, stage
 from shardpipe.stages.lanes import within_blocks
 
 
@@ -24,7 +24,7 @@ class Stored(Node):
 
     @cached_property
     def blocks(self):
-        return Blocks(offsets_of(np.array(self.sizes, int)), self.nbytes)
+        return RowGroups(offsets_of(np.array(self.sizes, int)), self.nbytes)
 
     def apply(self, blocks, work):
         return Dense(work.at.positions.clone())

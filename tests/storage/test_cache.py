@@ -17,7 +17,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.sources.lines import ReadText
+from shardpipe.formats.records.lines import ReadText
 from shardpipe.storage import cache, indexes
 from shardpipe.storage.paths import find_files
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 import shardpipe as sp
-from shardpipe.sources import spans
+from shardpipe.formats.records import spans
 from shardpipe.storage.paths import find_files
 from webserver import serving
 

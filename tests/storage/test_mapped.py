@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe import cores
+from shardpipe.execution import cores
 from shardpipe.storage import mapped
 
 

@@ -21,8 +21,10 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from reference import assert_resumes
-from shardpipe.sources import fixed, spans
-from shardpipe.storage import cache, remote, shelf
+from shardpipe.formats.arrays import fixed
+from shardpipe.formats.records import spans
+from shardpipe.storage import cache, remote
+from shardpipe.storage import ranges as shelf
 from shardpipe.storage.paths import find_files
 from webserver import serving
 

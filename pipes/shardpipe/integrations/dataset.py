@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset
 
-from shardpipe.errors import integer
-from shardpipe.node import ENDLESS, At, Node
+from shardpipe.core.errors import integer
+from shardpipe.core.node import ENDLESS, Node, Positions
+from shardpipe.execution.pickling import Portable
+from shardpipe.execution.run import fetch
+from shardpipe.execution.simulate import simulate_rank
+from shardpipe.integrations.callers import samplers_epoch
 from shardpipe.pipe import Pipe
-from shardpipe.runtime.bind import Binding
-from shardpipe.runtime.callers import samplers_epoch
-from shardpipe.runtime.pickling import Portable
-from shardpipe.runtime.rehearse import posing_as
-from shardpipe.runtime.run import fetch
+from shardpipe.plan.bind import Binding
+from shardpipe.plan.sharding import WHOLE
 from shardpipe.stages.device import delivered
-from shardpipe.stages.sharding import WHOLE
 
 T = TypeVar("T", covariant=True)
 
@@ -28,7 +28,7 @@ class View(Dataset[T]):
 
     def __init__(self, plan: Node, epoch: torch.Tensor) -> None:
         self._source, self._epoch = plan, epoch.share_memory_()  # persistent workers see it change
-        self._plan = Binding(plan, posing_as(WHOLE), None).plan
+        self._plan = Binding(plan, simulate_rank(WHOLE), None).plan
         self._prepared_by: int | None = None
         self._first: int | None = int(epoch)  # None once it has been told an epoch
         if not self._plan.indexed or self._plan.size in (None, ENDLESS):
@@ -71,7 +71,7 @@ class View(Dataset[T]):
         positions = torch.tensor(
             [index % size for index in numbers], dtype=torch.int64, device="cpu"
         )
-        block = fetch(self._plan, At(positions, int(self._epoch)))
+        block = fetch(self._plan, Positions(positions, int(self._epoch)))
         return list(delivered((row for row in block.rows()), self._plan))
 
     def set_epoch(self, epoch: int) -> None:
@@ -80,4 +80,4 @@ class View(Dataset[T]):
 
 
 def as_dataset(pipe: Pipe[T]) -> View[T]:
-    return View(pipe._node, torch.tensor(pipe._session._ledger.peek().epoch, device="cpu"))
+    return View(pipe._node, torch.tensor(pipe._session._epochs.peek().epoch, device="cpu"))

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shardpipe.errors import integer
+from shardpipe.core.errors import integer
+from shardpipe.execution.stalls import TimedPrefetch
 from shardpipe.pipe import Pipe
-from shardpipe.runtime.session import Session
-from shardpipe.runtime.stalls import TimedPrefetch
+from shardpipe.session import Session
 from shardpipe.stages.device import check_on_host
 
 T = TypeVar("T")
@@ -90,5 +90,5 @@ def _loader(
         whole = Pipe(node)
     # One ledger, so that the pipe and its loader have one epoch and one state.
     dataset: Pipe[Any] = Pipe(whole._node)
-    dataset.__setstate__(Session(whole._node, pipe._session._ledger))
+    dataset.__setstate__(Session(whole._node, pipe._session._epochs))
     return Loader(dataset, batch_size=None, num_workers=workers, pin_memory=pin_memory)

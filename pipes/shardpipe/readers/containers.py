@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from shardpipe.formats.records.mds import mds_source
+from shardpipe.formats.records.megatron import ReadMegatron, megatron_files
+from shardpipe.formats.records.spans import chosen, require_columns
 from shardpipe.pipe import Pipe
-from shardpipe.sources.mds import mds_source
-from shardpipe.sources.megatron import ReadMegatron, megatron_files
-from shardpipe.sources.spans import chosen, require_columns
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.paths import Options, Paths
 
@@ -38,6 +38,6 @@ def read_tfrecord(
     storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
-    from shardpipe.sources.tfrecord import tfrecord_source
+    from shardpipe.formats.records.tfrecord import tfrecord_source
 
     return Pipe(tfrecord_source(path, columns, raw, storage_options))

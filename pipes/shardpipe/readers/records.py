@@ -8,14 +8,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from shardpipe.errors import integer
+from shardpipe.core.errors import integer
+from shardpipe.formats.arrays.fixed import ReadNpy, ReadTokens, npy_records, token_windows
+from shardpipe.formats.files import Listing, ReadFiles
+from shardpipe.formats.memory import by_name
+from shardpipe.formats.records.spans import chosen
+from shardpipe.formats.records.tar import ReadTar
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
-from shardpipe.sources.files import Listing, ReadFiles
-from shardpipe.sources.fixed import ReadNpy, ReadTokens, npy_records, token_windows
-from shardpipe.sources.memory import by_name
-from shardpipe.sources.spans import chosen
-from shardpipe.sources.tar import ReadTar
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 
@@ -55,7 +55,7 @@ def read_jsonl(
 
     With `columns`, a row has just those keys, and None for one that its line lacks.
     """
-    from shardpipe.sources.lines import ReadJsonl
+    from shardpipe.formats.records.lines import ReadJsonl
 
     files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
     return Pipe(ReadJsonl.over(files, columns).checked(given))
@@ -65,7 +65,7 @@ def read_text(
     path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
 ) -> Pipe[dict[str, str]]:
     """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
-    from shardpipe.sources.lines import ReadText
+    from shardpipe.formats.records.lines import ReadText
 
     return Pipe(ReadText.over(find_files(path, suffixes("read_text"), storage_options), columns))
 

@@ -9,8 +9,8 @@ from importlib import import_module
 from itertools import compress
 from typing import Any
 
+from shardpipe.formats.records.megatron import partner
 from shardpipe.pipe import Pipe
-from shardpipe.sources.megatron import partner
 from shardpipe.storage.files import File
 from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for
 from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
-from shardpipe.sources.spans import chosen
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 
 
@@ -22,8 +22,8 @@ def read_parquet(
 
     `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
     """
-    from shardpipe.sources.parquet import Parquet
-    from shardpipe.sources.tables import ReadTables
+    from shardpipe.formats.tables.parquet import Parquet
+    from shardpipe.formats.tables.source import ReadTables
 
     given, names = entries(path), chosen("read_parquet", columns)
     files = find_files(given, suffixes("read_parquet"), storage_options)
@@ -34,8 +34,8 @@ def read_arrow(
     path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
 ) -> Pipe[dict[str, Any]]:
     """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
-    from shardpipe.sources.arrow import Arrow, arrow_files
-    from shardpipe.sources.tables import ReadTables
+    from shardpipe.formats.tables.arrow import Arrow, arrow_files
+    from shardpipe.formats.tables.source import ReadTables
 
     given, names, known = entries(path), chosen("read_arrow", columns), suffixes("read_arrow")
     files = [file for entry in given for file in arrow_files(entry, known, storage_options)]
@@ -62,9 +62,9 @@ def read_csv(
     `header=True` accepts names that look like data, and `quote='"'` a quoted field that looks like
     rows. `unescape=False` keeps the apostrophes that `write` puts before formulas and numbers.
     """
-    from shardpipe.sources.csv import Csv
-    from shardpipe.sources.csv_records import Dialect
-    from shardpipe.sources.tables import ReadTables
+    from shardpipe.formats.tables.csv import Csv
+    from shardpipe.formats.tables.csv_records import Dialect
+    from shardpipe.formats.tables.source import ReadTables
 
     wanted = chosen("read_csv", columns)
     dialect = Dialect.checked(names, delimiter, quote, skip, encoding, header, unescape)

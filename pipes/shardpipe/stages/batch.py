@@ -8,11 +8,21 @@ from functools import partial
 import numpy as np
 import torch
 
-from shardpipe.block import Block, Ints, Ragged, offsets_of, spans
-from shardpipe.chunk import Chunk, Mark, regroup
-from shardpipe.errors import integer
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Flow, Node, Pull, Size, Work, shown, stage
+from shardpipe.core.block import Block, Ints, Ragged, offsets_of, spans
+from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import (
+    ENDLESS,
+    Context,
+    Node,
+    Positions,
+    Request,
+    Size,
+    StreamContext,
+    format_call,
+    stage,
+)
 
 
 @stage
@@ -28,7 +38,7 @@ class Batch(Node):
 
     def __repr__(self) -> str:
         size = f"global_size={self.rows}" if self.divided else self.rows
-        return shown("batch", size, drop_last=self.drop_last)
+        return format_call("batch", size, drop_last=self.drop_last)
 
     def _plain(self, size: int) -> int:
         return size // self.rows if self.drop_last else -(-size // self.rows)
@@ -54,8 +64,8 @@ class Batch(Node):
         return not self.divided and self.input.settled
 
     @cached_property
-    def fan(self) -> int:
-        return self.input.fan * self.rows
+    def rows_per_output(self) -> int:
+        return self.input.rows_per_output * self.rows
 
     def _cuts(self, steps: Ints) -> Ints:
         """Where these steps start. A short rank leaves one row for each step still to come."""
@@ -66,7 +76,7 @@ class Batch(Node):
             return np.minimum(cuts, size)
         return np.minimum(cuts, size - (self._steps - steps))
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         steps = at.positions.numpy()
         starts = self._cuts(steps)
         lengths = self._cuts(steps + 1) - starts
@@ -74,21 +84,21 @@ class Batch(Node):
         epoch = at.epoch
         if not isinstance(epoch, int):
             epoch = epoch.repeat_interleave(torch.from_numpy(lengths))
-        return [Pull(At(torch.from_numpy(spans(starts, offsets)), epoch), offsets)]
+        return [Request(Positions(torch.from_numpy(spans(starts, offsets)), epoch), offsets)]
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         assert work.offsets[0] is not None
         return Ragged(blocks[0], work.offsets[0])
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        for chunk in regroup(flow.open(self.input, mark), self.rows):
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        for chunk in regroup(flow.open(self.input, cursor), self.rows):
             count = len(chunk)
             if self.drop_last and count < self.rows:
                 return
             offsets = np.arange(0, count + self.rows, self.rows)
             offsets[-1] = count
             block = Ragged(chunk.block, offsets)
-            yield chunk.derive(block, offsets[:-1], partial(_mark, chunk.mark, offsets))
+            yield chunk.derive(block, offsets[:-1], partial(_mark, chunk.cursor, offsets))
 
     @cached_property
     def regrouped(self) -> bool:
@@ -109,11 +119,11 @@ class Batch(Node):
         return self.input.position(count * self.rows)
 
 
-def _mark(mark: Callable[[int], Mark], offsets: Ints, count: int) -> Mark:
-    return mark(int(offsets[count]))
+def _mark(cursor: Callable[[int], Cursor], offsets: Ints, count: int) -> Cursor:
+    return cursor(int(offsets[count]))
 
 
-def batched(node: Node, size: int | None, global_size: int | None, drop_last: bool) -> Batch:
+def build_batch(node: Node, size: int | None, global_size: int | None, drop_last: bool) -> Batch:
     if (size is None) == (global_size is None):
         raise TypeError("batch takes either a batch_size for each rank or a global_size for all")
     if size is None:

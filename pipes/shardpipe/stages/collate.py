@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shardpipe.block import Block, Columns, Dense, Ints, Objects, Ragged
-from shardpipe.errors import Interrupted, each
-from shardpipe.node import Node, RowStage, Work, shown, stage
-from shardpipe.nullable import ListWithNulls, Nullable, unmixed, with_nulls
+from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged
+from shardpipe.core.errors import Interrupted, each
+from shardpipe.core.node import Context, Node, RowStage, format_call, stage
+from shardpipe.core.nullable import ListWithNulls, Nullable, unmixed, with_nulls
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
 
 
@@ -31,13 +31,15 @@ class Collate(RowStage):
     weighed = False
 
     def __repr__(self) -> str:
-        return shown("collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null)
+        return format_call(
+            "collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null
+        )
 
     @property
     def batch_axes(self) -> int:
         return self.input.batch_axes + 1
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         block, root = blocks[0], _Column(self.ragged, self.pad, self.fill_null)
         if isinstance(block, Ragged) and not block.stacked:
             return root.of_runs(block.values, block.offsets)
@@ -382,7 +384,7 @@ def _plain(value: Any, option: str, kinds: Any, wanted: str) -> Any:
     return value
 
 
-def collated(node: Node, ragged: str | None, pad: Any, fill_null: Any) -> Node:
+def build_collate(node: Node, ragged: str | None, pad: Any, fill_null: Any) -> Node:
     if ragged not in (None, "pad", "jagged"):
         raise ValueError(f'collate(ragged) must be "pad" or "jagged", got {ragged!r}')
     pad = _plain(pad, "pad", int | float, "a number")

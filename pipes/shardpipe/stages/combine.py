@@ -12,12 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Ints, offsets_of
-from shardpipe.chunk import Chunk, Mark
+from shardpipe.core.block import Block, Columns, Ints, offsets_of
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import (
+    ENDLESS,
+    Choice,
+    Context,
+    Node,
+    Positions,
+    Request,
+    RowGroups,
+    Size,
+    StreamContext,
+    format_call,
+    stage,
+)
 from shardpipe.index.hashing import Key, extend, wrap
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Blocks, Choice, Flow, Node, Pull, Size, Work, shown, stage
-from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.lanes import Lanes, blocks_of
 from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
@@ -38,12 +50,12 @@ class Concat(Choice):
         return sum(size or 0 for size in sizes)
 
     @cached_property
-    def borders(self) -> Ints | None:
-        parts = [node.borders for node in self.inputs if node.borders is not None]
+    def file_offsets(self) -> Ints | None:
+        parts = [node.file_offsets for node in self.inputs if node.file_offsets is not None]
         return _end_to_end(parts) if len(parts) == len(self.inputs) else None
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> RowGroups | None:
         parts = [blocks_of(node) for node in self.inputs]
         stored = [part for part in parts if part]
         if not stored or not self.indexed or self.size in (None, ENDLESS):
@@ -54,15 +66,15 @@ class Concat(Choice):
             part.offsets if part else np.append(np.arange(0, node.size or 0, rows), node.size or 0)
             for node, part in zip(self.inputs, parts, strict=True)
         ]
-        return Blocks(_end_to_end(offsets), max(part.nbytes for part in stored))
+        return RowGroups(_end_to_end(offsets), max(part.nbytes for part in stored))
 
-    def choose(self, at: At) -> tuple[Ints, At]:
+    def choose(self, at: Positions) -> tuple[Ints, Positions]:
         starts = offsets_of(np.array([node.size for node in self.inputs[:-1]], np.int64))
         which = starts.searchsorted(positions := at.positions.numpy(), "right") - 1
         return which, at.moved(torch.from_numpy(positions - starts[which]))
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        first, inner = mark or (0, None)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        first, inner = cursor or (0, None)
         for number in range(first, len(self.inputs)):
             for chunk in flow.open(self.inputs[number], inner if number == first else None):
                 yield replace(chunk.under(number), keys=partial(_keys_of_part, chunk, number))
@@ -76,7 +88,7 @@ def _keys_of_part(chunk: Chunk, number: int) -> Tensor:
     return extend(chunk.keys(), number)
 
 
-def concatenated(nodes: Sequence[Node]) -> Concat:
+def build_concat(nodes: Sequence[Node]) -> Concat:
     """Flat, so that calling `concat` in a loop builds no deep tree."""
     parts = (node.inputs if isinstance(node, Concat) else (node,) for node in nodes)
     return Concat(tuple(node for part in parts for node in part))
@@ -102,12 +114,12 @@ class Zip(Node):
                     )
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> RowGroups | None:
         stored = list(filter(None, map(blocks_of, self.inputs)))
         if not stored or not self.indexed:
             return None
         offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.size or 0)
-        return Blocks(np.unique(offsets), sum(part.nbytes for part in stored))
+        return RowGroups(np.unique(offsets), sum(part.nbytes for part in stored))
 
     @cached_property
     def lanes(self) -> int:
@@ -120,24 +132,24 @@ class Zip(Node):
     def length(self, *sizes: Size) -> Size:
         return None if None in sizes else min(size or 0 for size in sizes)
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         return Columns(dict(enumerate(blocks)), tuple)
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        marks = mark or [None] * len(self.inputs)
-        cursors = [Cursor(flow.open(*each)) for each in zip(self.inputs, marks, strict=True)]
-        while all(cursor.ready() for cursor in cursors):
-            count = min(cursor.ready() for cursor in cursors)
-            parts = [cursor.take(count) for cursor in cursors]
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        cursors = cursor or [None] * len(self.inputs)
+        readers = [ChunkReader(flow.open(*each)) for each in zip(self.inputs, cursors, strict=True)]
+        while all(reader.ready() for reader in readers):
+            count = min(reader.ready() for reader in readers)
+            parts = [reader.take(count) for reader in readers]
             block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
             # If only a later input is sharded, the first has the same keys on every rank.
-            shard = 0 if self.input.salt else self.salt
+            shard = 0 if self.input.shard_id else self.shard_id
             keys = partial(_keys_of_part, parts[0], shard) if shard else parts[0].keys
             yield Chunk(block, partial(_marks, parts), parts[self.placed].where, keys)
 
 
-def _marks(chunks: list[Chunk], count: int) -> Mark:
-    return [chunk.mark(count) for chunk in chunks]
+def _marks(chunks: list[Chunk], count: int) -> Cursor:
+    return [chunk.cursor(count) for chunk in chunks]
 
 
 def _last(node: Node, kind: type[Shuffle | Split]) -> tuple[Shuffle | Split, object] | None:
@@ -167,14 +179,14 @@ class Cycle(Node):
         return self.input.lanes
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> RowGroups | None:
         if not self.count or not (stored := blocks_of(self.input)):
             return None
-        return Blocks(_end_to_end([stored.offsets] * self.count), stored.nbytes)
+        return RowGroups(_end_to_end([stored.offsets] * self.count), stored.nbytes)
 
     @property
     def identity(self) -> str:
-        return shown("cycle", count=self.count)
+        return format_call("cycle", count=self.count)
 
     def length(self, *sizes: Size) -> Size:
         if sizes[0] is None:
@@ -184,18 +196,18 @@ class Cycle(Node):
     def inner_epoch(self, epoch: Key, turn: Key) -> Key:
         return wrap(epoch * (self.count or 2**32) + turn)
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         size = self.input.size or 1
         if size == ENDLESS:
-            return [Pull(At(at.positions, self.inner_epoch(at.epoch, 0)))]
+            return [Request(Positions(at.positions, self.inner_epoch(at.epoch, 0)))]
         turn: Key = at.positions // size
         if isinstance(turn, Tensor) and turn.is_cpu and turn.numel():
             low, high = map(int, turn.aminmax())
             turn = low if low == high else turn  # one key is cheaper than a key for each
-        return [Pull(At(at.positions % size, self.inner_epoch(at.epoch, turn)))]
+        return [Request(Positions(at.positions % size, self.inner_epoch(at.epoch, turn)))]
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        turn, inner = mark or (0, None)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        turn, inner = cursor or (0, None)
         while self.count is None or turn < self.count:
             empty = inner is None
             for chunk in flow.open(self.input, inner, int(self.inner_epoch(flow.epoch, turn))):
@@ -257,10 +269,10 @@ class _ResumedCycle(Concat):
         rounds = self._cycle.count
         return first + (whole and whole - (self.turn + 1) * whole // (rounds or ENDLESS))
 
-    def routes(self, at: At) -> tuple[Ints, dict[int, tuple[Ints, At]]]:
+    def routes(self, at: Positions) -> tuple[Ints, dict[int, tuple[Ints, Positions]]]:
         which, routes = super().routes(at)
         for later, (rows, own) in routes.items():
-            rest = At(own.positions, self._cycle.inner_epoch(own.epoch, self.turn))
+            rest = Positions(own.positions, self._cycle.inner_epoch(own.epoch, self.turn))
             routes[later] = rows, own.moved(own.positions + self._later) if later else rest
         return which, routes
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe import media
-from shardpipe.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
-from shardpipe.cores import Crew
-from shardpipe.errors import Interrupted, add_context, integer
-from shardpipe.lazy import cached_property
-from shardpipe.node import Node, RowStage, Work, shown, stage
-from shardpipe.nullable import Nullable
-from shardpipe.sources.memory import block_of
+from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
+from shardpipe.core.errors import Interrupted, add_context, integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, Node, RowStage, format_call, stage
+from shardpipe.core.nullable import Nullable
+from shardpipe.execution.cores import ThreadPool
+from shardpipe.formats.memory import block_of
+from shardpipe.media import decoders as media
 
 _MOST_SHARED = 2**30  # bytes in one buffer of images
 _SLICE_BYTES, _SLICE_ROWS = 2**25, 2**11
@@ -33,16 +33,16 @@ class Decode(RowStage):
     threads: int | None
 
     def __repr__(self) -> str:
-        return shown("decode", repr(self.mode), threads=self.threads)
+        return format_call("decode", repr(self.mode), threads=self.threads)
 
     @cached_property
-    def _crew(self) -> Crew:
-        return Crew(self.threads)
+    def _threads(self) -> ThreadPool:
+        return ThreadPool(self.threads)
 
     @property
     def slice_bytes(self) -> int:
         # The threads meet after each slice, and wait while the next is read.
-        return _SLICE_BYTES if self._crew.threads > 1 else 0
+        return _SLICE_BYTES if self._threads.threads > 1 else 0
 
     def weight(self, block: Block) -> int:
         """Stacked images count for half, as their memory is reused. Small rows need no long run."""
@@ -53,16 +53,16 @@ class Decode(RowStage):
         return max(block.weight() - stacked // 2, len(block) * most // _SLICE_ROWS)
 
     def finish(self) -> None:
-        self._crew.close()
+        self._threads.close()
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         block = blocks[0]
         try:
             return self._block(block, "")
         except Exception:
             if len(block) == 1:
                 raise
-        done, error = self._crew.attempt(  # again, row by row, to find the first bad one
+        done, error = self._threads.attempt(  # again, row by row, to find the first bad one
             lambda i: self._block(block.cut(i, i + 1), ""), range(len(block))
         )
         if error:
@@ -111,16 +111,16 @@ class Decode(RowStage):
             if not any(images):  # threads would only take turns
                 return Objects(list(map(self._value, values, names)))
         rows = range(len(values))
-        return Objects(self._crew.map(lambda i: self._value(values[i], names[i]), rows))
+        return Objects(self._threads.map(lambda i: self._value(values[i], names[i]), rows))
 
     def _images(self, values: list[bytes]) -> Block:
         """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
         shape, *others = {media.jpeg_shape(v, self.mode) for v in values[:: len(values) // 3 + 1]}
         if others or not shape or len(values) * math.prod(shape) > _MOST_SHARED:
-            images = self._crew.map(partial(media.decode_image, mode=self.mode), values)
+            images = self._threads.map(partial(media.decode_image, mode=self.mode), values)
             return Objects(list(map(torch.from_numpy if self.mode else _tensors, images)))
         stack = media.Stack(values, shape, self.mode)
-        each = self._crew.map if shape[0] * shape[1] >= _LEAST_THREADED else map
+        each = self._threads.map if shape[0] * shape[1] >= _LEAST_THREADED else map
         odd = list(each(stack.fill, range(len(values))))
         if all(image is None for image in odd):
             return Dense(torch.from_numpy(stack.pixels))

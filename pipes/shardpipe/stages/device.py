@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from shardpipe.block import Block
-from shardpipe.cores import default_threads
-from shardpipe.lazy import cached_property
-from shardpipe.node import Node, RowStage, Work, stage
-from shardpipe.sources.memory import DEVICE_SLICE_BYTES
-from shardpipe.stages import cuda
+from shardpipe.core import cuda
+from shardpipe.core.block import Block
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, Node, RowStage, stage
+from shardpipe.core.transfer import DeviceTarget, sent, staged, tensors_in, with_tensors
+from shardpipe.execution.cores import default_threads
+from shardpipe.formats.memory import DEVICE_SLICE_BYTES
+from shardpipe.plan.directives import Prefetch
 from shardpipe.stages.batch import Batch
-from shardpipe.stages.broadcast import BroadcastMap
 from shardpipe.stages.collate import Collate
-from shardpipe.stages.running import Prefetch
-from shardpipe.stages.samples import ShapeStage
-from shardpipe.stages.transfer import Target, sent, staged, tensors_in, with_tensors
+from shardpipe.stages.shapes.broadcast import BroadcastMap
+from shardpipe.stages.shapes.samples import ShapeStage
 from shardpipe.stages.widen import Widen
 
 _THREADS = 7  # each keeps a slice of pinned memory
@@ -31,7 +31,7 @@ _THREADS = 7  # each keeps a slice of pinned memory
 class Move(RowStage):
     """Moves the tensors that are not there yet. Python scalars stay what they are."""
 
-    target: Target
+    target: DeviceTarget
 
     def __repr__(self) -> str:
         return f"to({str(self.target.given)!r})"
@@ -53,7 +53,7 @@ class Move(RowStage):
             )
         self.target.settle()
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         tensors = iter(sent(tensors_in(blocks[0]), self.target.device))
         return with_tensors(lambda _: next(tensors), blocks[0])  # type: ignore[no-any-return]
 
@@ -62,18 +62,20 @@ class Move(RowStage):
 class Staging(RowStage):
     """Copies large tensors to pinned memory, on the thread that has just gathered them."""
 
-    target: Target
+    target: DeviceTarget
 
     weighed = False
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         return with_tensors(partial(staged, device=self.target.device), blocks[0])  # type: ignore[no-any-return]
 
 
 def moved(node: Node, device: torch.device | str | int) -> Node:
     if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
         raise TypeError(f'to() takes a device such as "cuda", got {device!r}')
-    target = Target(torch.device("cuda", device) if type(device) is int else torch.device(device))
+    target = DeviceTarget(
+        torch.device("cuda", device) if type(device) is int else torch.device(device)
+    )
     if target.given.type == "cuda" and (target.given.index or 0) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise RuntimeError(f'to({device!r}): torch finds {count} CUDA devices; use to("cpu")')
@@ -82,7 +84,7 @@ def moved(node: Node, device: torch.device | str | int) -> Node:
     return Move((node,), target)
 
 
-def _sunk(node: Node, target: Target) -> Node | None:
+def _sunk(node: Node, target: DeviceTarget) -> Node | None:
     """The plan with its last widening stages set to run on `target`; None if it has none."""
     if isinstance(node, Widen | BroadcastMap):
         source = _sunk(node.input, target) or _read_ahead(node.input, target)
@@ -102,7 +104,7 @@ def _follows_device(node: Node) -> bool:
     return isinstance(node, ShapeStage | Batch)
 
 
-def _read_ahead(node: Node, target: Target) -> Node:
+def _read_ahead(node: Node, target: DeviceTarget) -> Node:
     """Gather the next slices on threads, unless a user's code or choice is upstream."""
     for each in node.walk():
         if each.calls_user or each.device or isinstance(each, Prefetch | BroadcastMap | Move):

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Block, Ints, Objects, Ragged, offsets_of
-from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import add_context
+from shardpipe.core.block import Block, Ints, Objects, Ragged, offsets_of
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.columns import Selection
+from shardpipe.core.errors import add_context
+from shardpipe.core.node import ENDLESS, Context, Node, Size, StreamContext, stage
+from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index.hashing import extend
-from shardpipe.node import ENDLESS, Flow, Node, Size, Work, stage
-from shardpipe.pace import Pace
 from shardpipe.stages.batch import Batch
-from shardpipe.stages.columns import Selection
 from shardpipe.stages.rows import Map
 
 
@@ -46,9 +46,9 @@ class Flatten(Expanding):
     def identity(self) -> str:
         return f"{self.name}()"
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        used, inner = mark or (0, None)  # items used of the first row
-        pace = Pace(flow.limit)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        used, inner = cursor or (0, None)  # items used of the first row
+        sizer = SliceSizer(flow.limit)
         for chunk in flow.open(self.input, inner):
             block = _as_runs(chunk.block, self.name, flow.limit)
             if isinstance(block, Ragged) and not block.stacked:
@@ -56,10 +56,10 @@ class Flatten(Expanding):
                     items = _items(chunk, block.values, 0, 0, block.offsets)
                     yield items.cut(used, len(items))
             else:
-                yield from self._lazily(chunk, used, pace)
+                yield from self._lazily(chunk, used, sizer)
             used = 0
 
-    def _lazily(self, chunk: Chunk, used: int, pace: Pace) -> Iterator[Chunk]:
+    def _lazily(self, chunk: Chunk, used: int, sizer: SliceSizer) -> Iterator[Chunk]:
         items: list[Any] = []
         first, ends = 0, [0]  # `items` starts in row `first`, after `used` of its items
 
@@ -72,11 +72,11 @@ class Flatten(Expanding):
                     _check_batch(row)
                 rest = islice(row, 0 if number else used, None)
                 while True:
-                    items.extend(islice(rest, pace.size - len(items)))
-                    if len(items) < pace.size:
+                    items.extend(islice(rest, sizer.size - len(items)))
+                    if len(items) < sizer.size:
                         break
                     yield (full := ready())
-                    pace.record(len(items), full.block.weight())
+                    sizer.record(len(items), full.block.weight())
                     used = (0 if number > first else used) + len(items) - ends[-1]
                     items, first, ends = [], number, [0]
             except Exception as error:
@@ -106,15 +106,15 @@ def _items(chunk: Chunk, block: Block, first: int, used: int, offsets: Ints) -> 
         runs = offsets.searchsorted(items, "right") - 1
         return runs + first, items - offsets[runs] + used * (runs == 0)
 
-    def mark(count: int) -> Mark:
+    def cursor(count: int) -> Cursor:
         parent, ordinal = map(int, address(max(count - 1, 0)))
-        return [ordinal + (count > 0), chunk.mark(parent)]
+        return [ordinal + (count > 0), chunk.cursor(parent)]
 
     def keys() -> Tensor:
         parents, ordinals = address(np.arange(len(block)))
         return extend(chunk.keys()[parents], torch.from_numpy(ordinals))
 
-    return Chunk(block, mark, lambda i: chunk.where(int(address(i)[0])), keys)
+    return Chunk(block, cursor, lambda i: chunk.where(int(address(i)[0])), keys)
 
 
 def _check_batch(row: Any) -> None:
@@ -129,7 +129,7 @@ def _leaves(row: Any) -> list[Any]:
     return [leaf for item in row for leaf in _leaves(item)] if isinstance(row, list) else [row]
 
 
-def unbatched(node: Node, levels: int) -> Node:
+def build_unbatch(node: Node, levels: int) -> Node:
     """Take `levels` of lists apart; -1 for all."""
     if levels == -1:
         node, levels = Map((node,), "unbatch", _leaves), 1
@@ -142,17 +142,17 @@ def unbatched(node: Node, levels: int) -> Node:
 class Call(Map):
     """The function's results alone, whatever columns it reads."""
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         return Objects(self.selection.call(self.fn, blocks[0]))
 
 
-def flat_mapped(node: Node, fn: Callable[..., Any] | None, selection: Selection) -> Node:
+def build_flatmap(node: Node, fn: Callable[..., Any] | None, selection: Selection) -> Node:
     if fn is not None or selection.inputs:
         node = Call((node,), "flatmap", fn or _picked, selection)
     return Flatten((node,), "flatmap")
 
 
-def mapped_batches(node: Node, fn: Callable[..., Any], size: int, selection: Selection) -> Node:
+def build_map_batches(node: Node, fn: Callable[..., Any], size: int, selection: Selection) -> Node:
     if selection.inputs:
         node = Call((node,), "map_batches", _picked, selection)
     return Flatten((Map((Batch((node,), size, False),), "map_batches", fn),), "map_batches")

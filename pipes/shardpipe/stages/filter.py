@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.block import Block, Ints, Objects, join
-from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import Interrupted
-from shardpipe.lazy import cached_property
-from shardpipe.node import Flow, Work, stage
+from shardpipe.core.block import Block, Ints, Objects, join
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.errors import Interrupted
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, StreamContext, stage
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.rows import Map
 
@@ -72,17 +72,17 @@ def _mask(gaps: list[int], count: int) -> NDArray[np.bool_]:
 
 
 @stage
-class Judge(Map):
+class Predicate(Map):
     @cached_property
-    def absorbs(self) -> bool:
+    def fuses_input(self) -> bool:
         """A map just upstream runs in the same loop, and no list is made of what is dropped."""
         first = self.input
         plain = type(first) is Map and not (first.selection.inputs or self.selection.inputs)
         return plain and not (first.forked or self.forked)  # whose draws are blamed by stage
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         block, failure = blocks[0], None
-        if work.absorbed:
+        if work.fused:
             assert isinstance(self.input, Map)
             return _sifted(self.fn, block.lazily(), self.input.fn)
         if isinstance(block, Objects) and not self.selection.inputs:
@@ -108,14 +108,14 @@ class Judge(Map):
 def _sifted(fn: _Function, rows: Sequence[Any], first: _Function | None = None) -> Sifted:
     kept: list[Any] = []
     gaps: list[int] = []
-    row, absorbed = None, False
+    row, fused = None, False
     try:
         for row in rows:
             if first is not None:
                 try:
                     row = first(row)
                 except Exception:
-                    absorbed = True
+                    fused = True
                     raise
             if verdict := fn(row):
                 kept.append(row)
@@ -124,14 +124,14 @@ def _sifted(fn: _Function, rows: Sequence[Any], first: _Function | None = None) 
             else:  # a forgotten `return` would silently drop every row
                 raise ValueError(_NO_VERDICT)
     except Exception as error:
-        raise Interrupted(Sifted(Objects(kept), gaps), error, absorbed) from None
+        raise Interrupted(Sifted(Objects(kept), gaps), error, fused) from None
     sample = kept or [row]  # the next slice may keep every row
     return Sifted(Objects(kept), gaps, Objects(sample).weight() * len(rows) // len(sample))
 
 
 @stage
 class Filter(Expanding):
-    """Its input is a `Judge`."""
+    """Its input is a `Predicate`."""
 
     @property
     def identity(self) -> str:
@@ -141,8 +141,8 @@ class Filter(Expanding):
     def batch_axes(self) -> int:
         return self.input.batch_axes
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        for chunk in flow.open(self.input, mark):
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        for chunk in flow.open(self.input, cursor):
             if len(kept := _kept(chunk)):
                 yield kept
 
@@ -151,14 +151,14 @@ def _kept(chunk: Chunk) -> Chunk:
     """As `Chunk.keep`, but their places are worked out only when asked for."""
     block = chunk.block
     assert isinstance(block, Sifted)
-    mark, where, keys, gaps, count = chunk.mark, chunk.where, chunk.keys, block.gaps, len(block)
+    cursor, where, keys, gaps, count = chunk.cursor, chunk.where, chunk.keys, block.gaps, len(block)
 
     def place(i: int) -> int:
         return i + bisect_right(gaps, i)
 
     return Chunk(
         block.kept,
-        lambda i: mark(place(i - 1) + 1 if i else 0),
+        lambda i: cursor(place(i - 1) + 1 if i else 0),
         lambda i: where(place(i)),
         lambda: keys()[torch.from_numpy(_mask(gaps, count))],
     )

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shardpipe.block import Ints, offsets_of
+from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import ENDLESS, Node, Positions, Request, RowGroups, stage
 from shardpipe.index.hashing import extend
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Blocks, Node, Pull, stage
-from shardpipe.stages.sharding import ShardingFilter
+from shardpipe.plan.sharding import ShardingFilter
 
 BUDGET = 2**31  # bytes in the blocks that all ranks together hold open
 MOST_LANES = 64
@@ -46,12 +46,12 @@ class Lanes(Node):
         segments = lanes.argsort()
         return np.where(odd, cuts[1:] - 1, cuts[:-1])[segments], (1 - 2 * odd)[segments]
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         firsts, steps = self._courses
         positions = at.positions.numpy()
         turn = positions // self.count
         lane = positions - turn * self.count
-        return [Pull(at.moved(torch.from_numpy(firsts[lane] + turn * steps[lane])))]
+        return [Request(at.moved(torch.from_numpy(firsts[lane] + turn * steps[lane])))]
 
 
 def split_notes(node: Node, ranks: int, contiguous: bool) -> list[str]:
@@ -82,7 +82,7 @@ def _by_segment(count: int) -> Ints:
     return np.arange(count).reshape(*[2] * twos, count >> twos).T.flatten()
 
 
-def lanes_for(stored: Blocks) -> int:
+def lanes_for(stored: RowGroups) -> int:
     """The most lanes whose open blocks fit the budget."""
     fitting = BUDGET // max(stored.nbytes, 1)
     if fitting >= len(stored.offsets) - 1:
@@ -90,7 +90,7 @@ def lanes_for(stored: Blocks) -> int:
     return min(1 << max(fitting.bit_length() - 1, 0), MOST_LANES)
 
 
-def blocks_of(node: Node) -> Blocks | None:
+def blocks_of(node: Node) -> RowGroups | None:
     """`node.blocks`, also through stages such as batches and shards that keep the order."""
     if not node.indexed or node.size in (None, ENDLESS):
         return None
@@ -103,14 +103,14 @@ def blocks_of(node: Node) -> Blocks | None:
     low, high = np.zeros_like(stored.offsets), np.full_like(stored.offsets, node.size or 0)
     while len(open_ := np.flatnonzero(low < high)):
         middle = (low[open_] + high[open_]) // 2
-        ((at, offsets),) = node.locate(At(torch.from_numpy(middle), 0))
+        ((at, offsets),) = node.locate(Positions(torch.from_numpy(middle), 0))
         rows = at.positions.numpy()
         if offsets is not None:
             rows = np.append(rows, node.input.size or 0)[offsets[:-1]]
         before = rows < stored.offsets[open_]
         low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
     low[-1] = node.size or 0
-    return Blocks(low, stored.nbytes)
+    return RowGroups(low, stored.nbytes)
 
 
 def within_blocks(rows: Ints, which: Ints, offsets: Ints, key: int) -> Ints:

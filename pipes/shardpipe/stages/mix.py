@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Ints, join, offsets_of, part_order
-from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import Where, integer
+from shardpipe.core.block import Ints, join, offsets_of, part_order
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.errors import Where, integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import ENDLESS, Choice, Node, Positions, Size, StreamContext, stage
 from shardpipe.index.hashing import combine, extend
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Choice, Flow, Node, Size, stage
 from shardpipe.stages.combine import Cycle
-from shardpipe.stages.cursor import Cursor
 from shardpipe.stages.schedule import Schedule, parse_weights
 
 _PLANNED = 2**12  # positions that a stream decides at a time
@@ -56,24 +56,24 @@ class Mix(Choice):
     def lanes(self) -> int:
         return self.schedule.lanes
 
-    def choose(self, at: At) -> tuple[Ints, At]:
+    def choose(self, at: Positions) -> tuple[Ints, Positions]:
         sources, rows = self.schedule.draw(at.positions)
         return sources.numpy(), at.moved(rows)
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        position: int = mark[0] if mark else 0
-        marks: dict[str, Mark] = mark[1] if mark else {}
-        cursors: dict[int, Cursor] = {}
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        position: int = cursor[0] if cursor else 0
+        cursors: dict[str, Cursor] = cursor[1] if cursor else {}
+        readers: dict[int, ChunkReader] = {}
         latest: dict[int, Chunk] = {}  # the rows last taken from each source
         left = np.zeros(len(self.inputs), np.int64)
         while True:
             positions = torch.arange(position, position + _PLANNED, device="cpu")
             planned = self.schedule.draw(positions)[0].numpy()
             while len(planned):
-                if (first := int(planned[0])) not in cursors:
-                    chunks = flow.open(self.inputs[first], marks.get(self.labels[first]))
-                    cursors[first] = Cursor(chunks)
-                left[first] = cursors[first].ready()
+                if (first := int(planned[0])) not in readers:
+                    chunks = flow.open(self.inputs[first], cursors.get(self.labels[first]))
+                    readers[first] = ChunkReader(chunks)
+                left[first] = readers[first].ready()
                 if not left[first]:
                     raise RuntimeError(f"mix's endless source {self.labels[first]!r} has ended")
                 # Go as far as the chunks in hand allow, so that an error waits for its turn.
@@ -81,8 +81,8 @@ class Mix(Choice):
                 short = np.flatnonzero(_ordinals(which) >= left[which])
                 which = which[: short[0]] if len(short) else which
                 left -= (counts := np.bincount(which, minlength=len(left)))
-                parts = {s: cursors[s].take(int(counts[s])) for s in np.unique(which).tolist()}
-                yield self._chunk(position, which, parts, latest := latest | parts, marks)
+                parts = {s: readers[s].take(int(counts[s])) for s in np.unique(which).tolist()}
+                yield self._chunk(position, which, parts, latest := latest | parts, cursors)
                 position, planned = position + len(which), planned[len(which) :]
 
     def _chunk(
@@ -91,14 +91,14 @@ class Mix(Choice):
         which: Ints,
         parts: dict[int, Chunk],
         latest: dict[int, Chunk],
-        marks: dict[str, Mark],
+        cursors: dict[str, Cursor],
     ) -> Chunk:
         order = part_order(which)
 
-        def mark(count: int) -> Mark:
+        def cursor(count: int) -> Cursor:
             unused = np.bincount(which[count:], minlength=len(self.inputs)).tolist()
-            own = {self.labels[s]: part.mark(len(part) - unused[s]) for s, part in latest.items()}
-            return [position + count, {**marks, **own}]
+            own = {self.labels[s]: part.cursor(len(part) - unused[s]) for s, part in latest.items()}
+            return [position + count, {**cursors, **own}]
 
         def where(row: int) -> str:
             source = int(which[row])
@@ -106,7 +106,7 @@ class Mix(Choice):
             return Where.within(place, self.labels[source])
 
         block = join([part.block for part in parts.values()]).take(order)
-        return Chunk(block, mark, where, partial(self._keys, parts, order))
+        return Chunk(block, cursor, where, partial(self._keys, parts, order))
 
     def _keys(self, parts: dict[int, Chunk], order: Ints) -> Tensor:
         keys = [extend(part.keys(), combine(*self.labels[s].encode())) for s, part in parts.items()]
@@ -145,7 +145,7 @@ class Mix(Choice):
                     f"{' -> '.join(saved)} and is now {' -> '.join(now)}. Give new data a new "
                     "name, and a source that is no longer wanted the weight 0"
                 )
-        if not self.indexed:  # each source's mark says where it is
+        if not self.indexed:  # each source's cursor says where it is
             return self
         history, schedule = memo["history"], None
         if history[-1][1] != self.schedule.weights:
@@ -166,7 +166,7 @@ def _ordinals(which: Ints) -> Ints:
     return part_order(which) - offsets_of(np.bincount(which))[which]
 
 
-def mixed(nodes: Mapping[Hashable, Node], weights: Any, seed: int) -> Mix:
+def build_mix(nodes: Mapping[Hashable, Node], weights: Any, seed: int) -> Mix:
     named = {str(name): node for name, node in nodes.items()}
     if not named or len(named) < len(nodes):
         raise ValueError(f"mix needs some pipes, with distinct names; got {list(nodes)}")

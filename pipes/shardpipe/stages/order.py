@@ -10,12 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.block import Ints
-from shardpipe.chunk import Chunk, Mark
-from shardpipe.errors import integer
+from shardpipe.core.block import Ints
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import (
+    ENDLESS,
+    Node,
+    Positions,
+    Request,
+    RowGroups,
+    Size,
+    StreamContext,
+    stage,
+)
 from shardpipe.index import Layout
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, stage
 from shardpipe.stages.lanes import blocks_of
 
 
@@ -61,31 +70,31 @@ class Slice(Node):
         kept = self._kept(sizes[0])
         return max(-((kept.start - kept.stop) // kept.step), 0)  # len() stops at 2^63
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         kept = self._kept(self.input.size or 0)
-        return [Pull(at.moved(at.positions * kept.step + kept.start))]
+        return [Request(at.moved(at.positions * kept.step + kept.start))]
 
-    def _moved(self, borders: Ints) -> Ints:
+    def _moved(self, file_offsets: Ints) -> Ints:
         """Where runs of the input's rows start among the outputs."""
         kept = self._kept(self.input.size or 0)
-        passed = borders - kept.start if kept.step > 0 else kept.start + 1 - borders[::-1]
+        passed = file_offsets - kept.start if kept.step > 0 else kept.start + 1 - file_offsets[::-1]
         return np.clip(-(-passed // abs(kept.step)), 0, self.size)
 
     @cached_property
-    def borders(self) -> Ints | None:
-        return None if self.input.borders is None else self._moved(self.input.borders)
+    def file_offsets(self) -> Ints | None:
+        return None if self.input.file_offsets is None else self._moved(self.input.file_offsets)
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> RowGroups | None:
         stored = blocks_of(self.input)
-        return stored and Blocks(self._moved(stored.offsets), stored.nbytes)
+        return stored and RowGroups(self._moved(stored.offsets), stored.nbytes)
 
     @cached_property
     def lanes(self) -> int:
         return self.input.lanes if self.step == 1 else 1
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        seen, inner = mark or (0, None)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        seen, inner = cursor or (0, None)
         start, stop = self.start or 0, ENDLESS if self.stop is None else self.stop
         chunks = flow.open(self.input, inner)
         while max(seen, start) < stop and (chunk := next(chunks, None)):
@@ -160,23 +169,23 @@ class Reindex(Node):
     def length(self, *sizes: Size) -> Size:
         return self.rows.size() if isinstance(self.rows, Layout) else len(self.rows)
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         order = self.rows
         rows = order(at.positions) if isinstance(order, Layout) else order[at.positions]
-        return [Pull(at.moved(rows))]
+        return [Request(at.moved(rows))]
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> RowGroups | None:
         """The runs of outputs that stay in one block, unless they jump about too much."""
         stored = blocks_of(self.input)
         if not stored or isinstance(self.rows, Layout) or not len(self.rows):
             return None
         which = stored.offsets.searchsorted(self.rows.numpy(), "right")
         starts = np.flatnonzero(np.diff(which, prepend=-1, append=-1))
-        return Blocks(starts, stored.nbytes) if len(starts) <= 4 * len(stored.offsets) else None
+        return RowGroups(starts, stored.nbytes) if len(starts) <= 4 * len(stored.offsets) else None
 
 
-def sliced(node: Node, bounds: slice) -> Slice:
+def build_slice(node: Node, bounds: slice) -> Slice:
     start, stop, step = (
         None if bound is None else integer(bound, "a slice's bound")
         for bound in (bounds.start, bounds.stop, bounds.step)

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from shardpipe.block import Block, Columns, Objects
-from shardpipe.node import Node, RowStage, Work, stage
-from shardpipe.stages.columns import Selection
+from shardpipe.core.block import Block, Columns, Objects
+from shardpipe.core.columns import Selection
+from shardpipe.core.node import Context, Node, RowStage, stage
 
 ORIGIN = "__origin__"
 
 
 @stage
 class WithOrigin(RowStage):
-    reads_places = True
+    reads_origins = True
 
     def __repr__(self) -> str:
         return "with_origin()"
@@ -26,7 +26,7 @@ class WithOrigin(RowStage):
     def slice_bytes(self) -> int:
         return 2**18  # it makes two dicts for each row
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         block = blocks[0]
         origins = work.origins()
         if isinstance(block, Columns) and block.kind is dict:
@@ -45,10 +45,10 @@ def origins_of(source: Node, positions: Tensor, label: str = "") -> list[dict[st
     places: Iterable[tuple[str | None, int]]
     if type(source).origin is Node.origin:
         return [{"source": name, "file": "", "row": row} for row in rows.tolist()]
-    if source.borders is None:
+    if source.file_offsets is None:
         places = map(source.origin, rows.tolist())
     else:
-        starts = source.borders[source.borders.searchsorted(rows, "right") - 1]
+        starts = source.file_offsets[source.file_offsets.searchsorted(rows, "right") - 1]
         starts, which = np.unique(starts, return_inverse=True)
         files, firsts = zip(*map(source.origin, starts.tolist()), strict=True)
         rows = rows + (np.array(firsts) - starts)[which]

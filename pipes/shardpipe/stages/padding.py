@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.block import Ints, offsets_of
+from shardpipe.core.block import Ints, offsets_of
 
 
 @lru_cache(maxsize=256, typed=True)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from shardpipe.block import Block
-from shardpipe.errors import name_of
+from shardpipe.core.block import Block
+from shardpipe.core.columns import Selection
+from shardpipe.core.errors import name_of
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, RowStage, format_call, stage
+from shardpipe.core.seeds import kept_generators, seed_generators
 from shardpipe.index.hashing import combine
-from shardpipe.lazy import cached_property
-from shardpipe.node import RowStage, Work, shown, stage
-from shardpipe.seeding import kept_generators, seed_generators
-from shardpipe.stages.columns import Selection
 
 
 @stage
@@ -26,7 +26,7 @@ class Map(RowStage):
     selection: Selection = Selection()
 
     def __repr__(self) -> str:
-        return shown(self.name, name_of(self.fn), *map(repr, self.selection.inputs))
+        return format_call(self.name, name_of(self.fn), *map(repr, self.selection.inputs))
 
     @property
     def calls_user(self) -> bool:
@@ -36,7 +36,7 @@ class Map(RowStage):
     def batch_axes(self) -> int:
         return self.input.batch_axes + (self.name == "collate" or self.fn is default_collate)
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         return self.selection.mapped(self.fn, blocks[0])
 
 
@@ -49,7 +49,7 @@ class _KeyedMap(Map):
         # Two in a row must differ even if their seeds do not.
         return combine(self.seed, sum(isinstance(node, _KeyedMap) for node in self.input.walk()))
 
-    def _seeds(self, work: Work) -> list[int]:
+    def _seeds(self, work: Context) -> list[int]:
         return work.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
 
 
@@ -57,7 +57,7 @@ class _KeyedMap(Map):
 class RandomMap(_KeyedMap):
     """Calls `fn(row, rng)`."""
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         def call(row: Any, seed: int) -> Any:
             return self.fn(row, np.random.Generator(np.random.PCG64(seed)))
 
@@ -68,7 +68,7 @@ class RandomMap(_KeyedMap):
 class SeededMap(_KeyedMap):
     """Seeds the global generators for each row, so it must never run beside other threads."""
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         def call(*args: Any) -> Any:
             seed_generators(args[-1])
             return self.fn(*args[:-1])

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.errors import integer
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
 from shardpipe.index.hashing import combine, extend
 from shardpipe.index.mixture import Mixture
-from shardpipe.lazy import cached_property
 
 # As JSON holds it: pairs of a first position and each source's weight from there on.
 Weights: TypeAlias = list[list[Any]]

@@ -13,13 +13,24 @@ from numbers import Real
 import numpy as np
 import torch
 
-from shardpipe.block import Ints, offsets_of
-from shardpipe.chunk import Chunk, Mark, regroup
-from shardpipe.errors import integer
+from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import (
+    ENDLESS,
+    Node,
+    Positions,
+    Request,
+    RowGroups,
+    Size,
+    StreamContext,
+    format_call,
+    rewrite,
+    stage,
+)
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.lazy import cached_property
-from shardpipe.node import ENDLESS, At, Blocks, Flow, Node, Pull, Size, rebuilt, shown, stage
 from shardpipe.stages.lanes import Lanes, blocks_of, lanes_for, within_blocks
 
 _SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
@@ -46,7 +57,9 @@ class Shuffle(Node):
 
     @property
     def identity(self) -> str:
-        return shown("shuffle", seed=self.seed, buffer_size=self.windowed and self.buffer_size)
+        return format_call(
+            "shuffle", seed=self.seed, buffer_size=self.windowed and self.buffer_size
+        )
 
     @cached_property
     def depth(self) -> int:
@@ -56,13 +69,13 @@ class Shuffle(Node):
     def _key(self, epoch: Key) -> Key:
         return combine(self.seed, self.depth, 0 if self.pinned else epoch)
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         key = self._key(at.epoch)
         if not self.windowed:
-            return [Pull(at.moved(permute(at.positions, self.size or 0, key)))]
+            return [Request(at.moved(permute(at.positions, self.size or 0, key)))]
         window, within = at.positions // self.buffer_size, at.positions % self.buffer_size
         within = permute(within, self.buffer_size, extend(key, window))
-        return [Pull(at.moved(window * self.buffer_size + within))]
+        return [Request(at.moved(window * self.buffer_size + within))]
 
     def notes(self, ranks: int) -> list[str]:
         stored = any(node.blocks for node in self.walk() if not node.inputs)
@@ -70,15 +83,15 @@ class Shuffle(Node):
             return []
         return [f"cost: {self!r} jumps between blocks of rows; put it right after the reader"]
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        number, used, inner = mark or (0, 0, None)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        number, used, inner = cursor or (0, 0, None)
         for chunk in regroup(flow.open(self.input, inner), self.buffer_size):
             for start in range(0, len(chunk), self.buffer_size):
                 window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
                 key = extend(self._key(flow.epoch), number)
                 order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
-                marks = partial(_window_mark, window.mark, len(window), number, used)
-                yield window.take(order.numpy(), marks)
+                cursors = partial(_window_mark, window.cursor, len(window), number, used)
+                yield window.take(order.numpy(), cursors)
                 number, used = number + 1, 0
 
 
@@ -92,26 +105,26 @@ class BlockShuffle(Shuffle):
 
     @property
     def identity(self) -> str:
-        return shown("shuffle", "blocks", seed=self.seed)
+        return format_call("shuffle", "blocks", seed=self.seed)
 
     @cached_property
-    def stored(self) -> Blocks:
+    def stored(self) -> RowGroups:
         """The input's blocks."""
-        return blocks_of(self.input) or Blocks(np.array([0, self.size or 0]), 0)
+        return blocks_of(self.input) or RowGroups(np.array([0, self.size or 0]), 0)
 
     def block_order(self, epoch: int) -> Ints:
         """The numbers of the input's blocks, in this epoch's order."""
         return _block_order(self.stored, int(self._key(epoch)))
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         positions = at.positions.numpy()
         if isinstance(at.epoch, int):
-            return [Pull(at.moved(torch.from_numpy(self._rows(positions, at.epoch))))]
+            return [Request(at.moved(torch.from_numpy(self._rows(positions, at.epoch))))]
         rows, epochs = np.empty_like(positions), at.epoch.numpy()
         for epoch in np.unique(epochs).tolist():
             mask = epochs == epoch
             rows[mask] = self._rows(positions[mask], epoch)
-        return [Pull(at.moved(torch.from_numpy(rows)))]
+        return [Request(at.moved(torch.from_numpy(rows)))]
 
     @cached_property
     def _layouts(self) -> dict[int, tuple[Ints, Ints]]:
@@ -129,12 +142,12 @@ class BlockShuffle(Shuffle):
         return within_blocks(positions - starts[slot], order[slot], self.stored.offsets, key)
 
 
-def _block_order(stored: Blocks, key: int) -> Ints:
+def _block_order(stored: RowGroups, key: int) -> Ints:
     count = len(stored.offsets) - 1
     return permute(torch.arange(count, device="cpu"), count, key).numpy() if count else np.arange(0)
 
 
-def shuffled(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
+def build_shuffle(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
     seed = integer(seed, "shuffle(seed)")
     buffer_size = integer(buffer_size, "shuffle(buffer_size)", 1)
     if lanes is not None:
@@ -154,9 +167,11 @@ def _in_storage_order(node: Node) -> Node:
 
 
 def _window_mark(
-    mark: Callable[[int], Mark], size: int, number: int, used: int, count: int
-) -> Mark:
-    return [number + 1, 0, mark(size)] if used + count == size else [number, used + count, mark(0)]
+    cursor: Callable[[int], Cursor], size: int, number: int, used: int, count: int
+) -> Cursor:
+    return (
+        [number + 1, 0, cursor(size)] if used + count == size else [number, used + count, cursor(0)]
+    )
 
 
 @stage
@@ -172,17 +187,19 @@ class Split(Node):
 
     @property
     def identity(self) -> str:
-        return shown("random_split", f"{self.start}:{self.stop} of {self.total}", seed=self.seed)
+        return format_call(
+            "random_split", f"{self.start}:{self.stop} of {self.total}", seed=self.seed
+        )
 
     def length(self, *sizes: Size) -> Size:
         return self.stop - self.start
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         rows = permute(at.positions + self.start, self.total, combine(self.seed, _SPLIT))
-        return [Pull(at.moved(rows))]
+        return [Request(at.moved(rows))]
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
-        seen, inner = mark or (0, None)
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        seen, inner = cursor or (0, None)
         for chunk in flow.open(self.input, inner):
             rows = torch.arange(seen, min(seen + len(chunk), self.total), device="cpu")
             drawn = permute(rows, self.total, combine(self.seed, _SPLIT), inverse=True).numpy()
@@ -209,10 +226,10 @@ class BlockSplit(Split):
 
     @property
     def identity(self) -> str:
-        return shown("random_split", "blocks", f"{self.start} in {self.cuts}", seed=self.seed)
+        return format_call("random_split", "blocks", f"{self.start} in {self.cuts}", seed=self.seed)
 
     @cached_property
-    def stored(self) -> Blocks:
+    def stored(self) -> RowGroups:
         stored = blocks_of(self.input)
         assert stored
         return stored
@@ -232,16 +249,16 @@ class BlockSplit(Split):
         return order, sizes - left, share
 
     @cached_property
-    def blocks(self) -> Blocks:
-        return Blocks(offsets_of(self._shares[2]), self.stored.nbytes)
+    def blocks(self) -> RowGroups:
+        return RowGroups(offsets_of(self._shares[2]), self.stored.nbytes)
 
-    def locate(self, at: At) -> Sequence[Pull]:
+    def locate(self, at: Positions) -> Sequence[Request]:
         (order, taken, _), starts = self._shares, self.blocks.offsets
         positions, key = at.positions.numpy(), combine(self.seed, _SPLIT, _ROWS)
         slot = starts.searchsorted(positions, "right") - 1
         rows = positions - starts[slot] + taken[slot]
         rows = within_blocks(rows, order[slot], self.stored.offsets, key)
-        return [Pull(at.moved(torch.from_numpy(rows)))]
+        return [Request(at.moved(torch.from_numpy(rows)))]
 
 
 def split(
@@ -267,7 +284,7 @@ def split(
     cuts = [round(total * part / sums[-1]) for part in sums]
     # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
     shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
-    seed, pinned = integer(seed, "random_split(seed)"), rebuilt(node, _pin)
+    seed, pinned = integer(seed, "random_split(seed)"), rewrite(node, _pin)
     stored = blocks_of(plain := _in_storage_order(pinned))
     sides: dict[Hashable, Node] = {}
     for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):

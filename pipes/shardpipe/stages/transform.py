@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
-from shardpipe.chunk import Chunk, Mark, in_pieces
-from shardpipe.errors import name_of
-from shardpipe.node import ENDLESS, Flow, Node, Size, stage
-from shardpipe.sources.iterable import chunked
+from shardpipe.core.chunk import Chunk, Cursor, in_pieces
+from shardpipe.core.errors import name_of
+from shardpipe.core.node import ENDLESS, Node, Size, StreamContext, stage
+from shardpipe.formats.iterable import chunked
 
 
 @stage
-class Transform(Node):
+class IterableTransform(Node):
     """The function's state is its own secret, so a resume replays it from the start."""
 
     fn: Callable[..., Iterable[Any]]
@@ -41,16 +41,16 @@ class Transform(Node):
     def length(self, *sizes: Size) -> Size:
         return None
 
-    def stream(self, flow: Flow, mark: Mark) -> Iterator[Chunk]:
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         return chunked(
-            self, lambda: iter(self.fn(*(Rows(flow, n) for n in self.inputs))), flow, mark
+            self, lambda: iter(self.fn(*(Rows(flow, n) for n in self.inputs))), flow, cursor
         )
 
 
 class Rows(IterDataPipe[Any]):
     """A node's outputs. It is a DataPipe because torch's DataPipes accept nothing else."""
 
-    def __init__(self, flow: Flow, node: Node) -> None:
+    def __init__(self, flow: StreamContext, node: Node) -> None:
         self.flow, self.node = flow, node
 
     def __iter__(self) -> Iterator[Any]:

@@ -8,17 +8,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shardpipe import buffers
-from shardpipe.block import Block, Columns, Dense, Ragged
-from shardpipe.cores import start_openmp
-from shardpipe.node import RowStage, Work, stage
-from shardpipe.stages.transfer import Target, sent
+from shardpipe.core import buffers
+from shardpipe.core.block import Block, Columns, Dense, Ragged
+from shardpipe.core.node import Context, RowStage, stage
+from shardpipe.core.transfer import DeviceTarget, sent
+from shardpipe.execution.cores import start_openmp
 
 
 @stage
 class Widen(RowStage):
     column: str
-    target: Target | None = None  # set by `to`
+    target: DeviceTarget | None = None  # set by `to`
 
     def __repr__(self) -> str:
         return f"widen({self.column!r})"
@@ -27,7 +27,7 @@ class Widen(RowStage):
     def slice_bytes(self) -> int:
         return 2**22  # its outputs are written once, and never read here
 
-    def apply(self, blocks: Sequence[Block], work: Work) -> Block:
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
         block = blocks[0]
         assert isinstance(block, Columns)
         return Columns({**block.columns, self.column: self._wide(block.columns[self.column])})

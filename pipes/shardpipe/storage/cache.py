@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from shardpipe.storage.drafts import NO_ROOM, drafted, sweep, synced
+from shardpipe.storage.atomic import NO_ROOM, atomic_write, remove_stale_temps, synced
 from shardpipe.storage.faults import blaming_the_store
 from shardpipe.storage.mapped import map_file
 
@@ -56,7 +56,7 @@ def cached(key: str, build: Callable[[Path], object]) -> Path:
     if not path.exists():
         with locked(path):
             if not path.exists():
-                with drafted(path, PRIVATE) as handle:
+                with atomic_write(path, PRIVATE) as handle:
                     build(Path(handle.name))
                     synced(handle)
     return path
@@ -73,7 +73,7 @@ def shared(key: str, build: Callable[[BinaryIO], object]) -> Buffer:
         return found
     with locked(path):
         if (found := _mapped(path)) is None:
-            with drafted(path, PRIVATE) as handle:
+            with atomic_write(path, PRIVATE) as handle:
                 build(handle)
                 size = handle.seek(0, os.SEEK_END)
                 handle.write(size.to_bytes(8))  # shows a write that a power cut undid
@@ -100,7 +100,7 @@ def _make_room(blocks: Path, added: int) -> None:
         before = os.pread(descriptor, 8, 0)
         total = int.from_bytes(before) + added
         if total > most or not before:
-            sweep(blocks)
+            remove_stale_temps(blocks)
             files = sorted(_listed(blocks), key=lambda file: file[1].st_mtime_ns)
             total = sum(status.st_size for _, status in files)
             for path, status in files:
@@ -152,7 +152,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
                 try:
                     if _is_at(descriptor, lock):  # or else its last holder removed it
                         if left:  # by a holder that was killed
-                            sweep(path.parent)
+                            remove_stale_temps(path.parent)
                         try:
                             yield True
                         finally:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from shardpipe.storage.drafts import NO_ROOM
+from shardpipe.storage.atomic import NO_ROOM
 
 E = TypeVar("E", bound=BaseException)
 _MARK = "shardpipe_store_fault"  # an attribute, which a pickle keeps

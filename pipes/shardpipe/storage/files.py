@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
+from shardpipe.execution.threads import Threads
 from shardpipe.storage.faults import blaming_the_store, changed
 from shardpipe.storage.remote import Store
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
-from shardpipe.threads import Threads
 
 _MOST_NAMED = 4
 _SAMPLED_FILES, _SAMPLE_BYTES = 8, 2**15  # part of the state format

@@ -20,15 +20,15 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.block import Ints
-from shardpipe.cores import default_threads
-from shardpipe.lazy import cached_property
+from shardpipe.core.block import Ints
+from shardpipe.core.lazy import cached_property
+from shardpipe.execution.cores import default_threads
+from shardpipe.execution.threads import Threads
 from shardpipe.storage import cache
-from shardpipe.storage.drafts import drafted, synced
+from shardpipe.storage.atomic import atomic_write, synced
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.remote import REQUESTS
-from shardpipe.threads import Threads
 
 _FORMAT = 3
 _SEALED_BYTES = 2**16
@@ -140,7 +140,7 @@ class Indexes:
                 if mine and not _header(path):
                     arrays, info = self._scan(replace(file, watch=watch))
                     file.check()
-                    with drafted(path, cache.PRIVATE) as draft:
+                    with atomic_write(path, cache.PRIVATE) as draft:
                         _write(draft, arrays, {"kind": self._kind, "path": file.path, "info": info})
             if mine:
                 watch(file.size)

@@ -18,9 +18,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe import buffers
-from shardpipe.block import Ints, offsets_of
-from shardpipe.cores import join_openmp
+from shardpipe.core import buffers
+from shardpipe.core.block import Ints, offsets_of
+from shardpipe.execution.cores import join_openmp
 from shardpipe.storage.faults import blaming_the_store, store_fault
 from shardpipe.storage.files import File, Patrol
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from shardpipe.media import IMAGE_EXTENSIONS
+from shardpipe.media.decoders import IMAGE_EXTENSIONS
 from shardpipe.storage.streams import plain_name
 
 SUFFIXES = {

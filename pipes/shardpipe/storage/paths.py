@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from shardpipe.execution.threads import Threads
 from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
 from shardpipe.storage.names import HIDDEN
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import REQUESTS, Store, redacted
 from shardpipe.storage.shards import check_fetched
-from shardpipe.threads import Threads
 
 T = TypeVar("T")
 U = TypeVar("U")

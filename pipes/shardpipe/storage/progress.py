@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from shardpipe.storage.drafts import save
+from shardpipe.storage.atomic import save
 
 _PART = re.compile(r"(.*)-\d{5,}(\.[^-/]+)", re.DOTALL)
 _NAME = "progress"

@@ -28,7 +28,7 @@ import shardpipe as sp
 from bench.cases import CASES, Case, datapipes, readers, sizes, stages  # noqa: F401  (fill CASES)
 from bench.harness import require
 from bench.report import Result
-from shardpipe.cli.main import main
+from shardpipe.tools.cli.main import main
 
 SECONDS, REPEATS = 0.05, 3
 DUMPED: sp.Pipe  # the target of `dump`

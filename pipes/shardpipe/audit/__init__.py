@@ -1,1 +1,0 @@
-"""Questions about a whole job, answered in one process."""

@@ -1,0 +1,1 @@
+"""Running a plan. It knows traits and protocols, and alone starts threads and processes."""

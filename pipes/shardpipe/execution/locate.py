@@ -1,0 +1,181 @@
+"""From a plan and positions to a task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardpipe.core.block import Block, Ints, Objects, part_order
+from shardpipe.core.errors import Where
+from shardpipe.core.holes import ErrorBudget, Holed, SkipErrors, join_holed
+from shardpipe.core.node import Choice, Node, Positions
+from shardpipe.execution.task import NOTHING, Outcome, Skip, Step, Task
+from shardpipe.index.hashing import combine, extend
+from shardpipe.plan.directives import Prefetch
+
+
+@final
+@dataclass(slots=True)
+class Routed(Task):
+    """The outputs of a `Choice`. Its cost goes with the inputs used, however many there are."""
+
+    node: Choice
+    count: int
+    which: Ints  # (count,): each output's input
+    inputs: dict[int, Task]  # those in use, in order
+
+    def run(self) -> Outcome:
+        blocks, weights, failures = zip(*(task.run() for task in self.inputs.values()), strict=True)
+        count, failure = self.count, None
+        for number, block, failed in zip(self.inputs, blocks, failures, strict=True):
+            if failed and (row := int(np.flatnonzero(self.which == number)[len(block)])) < count:
+                count, failure = row, failed
+        which = self.which[:count]
+        if failure:
+            used = (int((which == number).sum()) for number in self.inputs)
+            blocks = tuple(block.cut(0, n) for block, n in zip(blocks, used, strict=True))
+        block = join_holed(blocks)
+        if len(blocks) > 1:
+            block = block.take(part_order(which))
+        return Outcome(block, sum(weights), failure)
+
+    def cut(self, start: int, stop: int) -> Task:
+        which = self.which[start:stop]
+        counts = np.bincount(which)
+        before = np.bincount(self.which[:start], minlength=len(counts)).tolist()
+        inputs = {
+            number: self.inputs[number].cut(before[number], before[number] + int(counts[number]))
+            for number in np.flatnonzero(counts).tolist()
+        }
+        return Routed(self.node, stop - start, which, inputs)
+
+    def where(self, row: int) -> str:
+        number = int(self.which[row])
+        place = self.inputs[number].where(int(np.count_nonzero(self.which[:row] == number)))
+        return Where.within(place, label) if (label := self.node.labels[number]) else place
+
+    def announce(self) -> None:
+        for task in self.inputs.values():
+            task.announce()
+
+    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
+        inputs = {number: task.launched(submit) for number, task in self.inputs.items()}
+        return Routed(self.node, self.count, self.which, inputs)
+
+
+@final
+@dataclass(slots=True)
+class SkipErrorsTask(Task):
+    """A task that goes on past its failures, and leaves a hole for each."""
+
+    allowance: ErrorBudget
+    count: int
+    task: Task
+    begun: Task | None = None  # `task` as a pool is running it; what it leaves is done here
+
+    def run(self) -> Outcome:
+        parts: list[Block] = []
+        done, span, weight, failures = 0, self.count, 0, 0
+        while done < self.count:
+            task = self.task.cut(done, min(done + span, self.count))
+            block, heaviest, failure = (task if parts else self.begun or task).run()
+            parts.append(block)
+            done, weight = done + len(block), max(weight, heaviest)
+            if not failure:
+                continue
+            if failure.spent:
+                return Outcome(join_holed(parts), weight, failure)
+            # A stage that works on whole blocks blames their first row, so try that alone.
+            if task.count > 1:
+                block, _, failure = self.task.cut(done, done + 1).run()
+            if failure:
+                skip = Skip(self.allowance, failure)
+                block, failures = Holed(Objects([]), np.zeros(1, bool), [(skip,)]), failures + 1
+            else:
+                span = max(span // 2, 1)
+            parts.append(block)
+            done += 1
+            if failure and failures > self.allowance.limit and done < self.count:
+                failure = failure._replace(spent=self.allowance.spent)
+                return Outcome(join_holed(parts), weight, failure)
+        return Outcome(join_holed(parts), weight)
+
+    def cut(self, start: int, stop: int) -> Task:
+        begun = self.begun and self.begun.cut(start, stop)
+        return SkipErrorsTask(self.allowance, stop - start, self.task.cut(start, stop), begun)
+
+    def where(self, row: int) -> str:
+        return self.task.where(row)
+
+    def announce(self) -> None:
+        self.task.announce()
+
+    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
+        return SkipErrorsTask(self.allowance, self.count, self.task, self.task.launched(submit))
+
+
+def locate(node: Node, at: Positions, skipping: SkipErrors | None = None) -> Task:
+    """The task that makes these outputs of an indexed node, which `skipping` follows."""
+    count, given = len(at.positions), at
+    if not count:
+        return NOTHING
+    if isinstance(node, Choice):
+        which, routes = node.routes(at)
+        tasks = {n: locate(node.inputs[n], own, skipping) for n, (_, own) in routes.items()}
+        return Routed(node, count, which, tasks)
+    if node.device:
+        at = at.to(node.device)
+    pulls = node.locate(at)
+    skipping = node if isinstance(node, SkipErrors) else skipping
+    inputs = [
+        locate(each, pull.at, skipping) for each, pull in zip(node.inputs, pulls, strict=True)
+    ]
+    if skipping and node.allows_gaps:  # a bad row must not cost the good ones of its batch or pack
+        inputs = [SkipErrorsTask(skipping.allowance, task.count, task) for task in inputs]
+    if isinstance(node, SkipErrors):
+        return SkipErrorsTask(node.allowance, count, inputs[0])
+    if type(node).apply is Node.apply and not isinstance(node, Prefetch):
+        return inputs[0]
+    if node.fuses_input:
+        return _absorbing(node, inputs[0])
+    keys = None if node.key is None else extend(node.key, row_keys(node, given))
+    own = at if node.reads_positions or not inputs else None
+    return Step(node, count, inputs, [pull.offsets for pull in pulls], own, keys)
+
+
+def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Task:
+    """The task of a one-to-one node whose input has no positions."""
+    if isinstance(node, SkipErrors):
+        return SkipErrorsTask(node.allowance, task.count, task)
+    if node.fuses_input:
+        return _absorbing(node, task)
+    own = None if node.key is None else extend(node.key, keys())
+    return Step(node, task.count, [task], [None], None, own)
+
+
+def _absorbing(node: Node, task: Task) -> Step:
+    if isinstance(task, Step) and task.node is node.input:
+        return Step(node, task.count, task.inputs, task.offsets, fused=True)
+    return Step(node, task.count, [task], [None])
+
+
+def row_keys(node: Node, at: Positions) -> Tensor:
+    """A hash of each output's epoch and place in the order that the ranks share."""
+    if not node.keeps_order:
+        return extend(combine(at.epoch, node.shard_id), at.positions)
+    keys = torch.empty_like(at.positions)
+    if isinstance(node, Choice):
+        for number, (rows, own) in node.routes(at)[1].items():
+            keys[rows] = row_keys(node.inputs[number], own)
+        return keys
+    for source, (own, offsets) in zip(node.inputs, node.locate(at), strict=True):
+        if offsets is None:
+            return row_keys(source, own)
+        made = np.flatnonzero(np.diff(offsets))  # a group has the place of its first member
+        keys[made] = row_keys(source, own.select(torch.from_numpy(offsets[made])))
+    return keys

@@ -1,0 +1,164 @@
+"""One pass over a plan, by one rank or worker."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+
+from shardpipe.core.block import Block
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.holes import Holed
+from shardpipe.core.node import ENDLESS, Node, Positions, Remainder
+from shardpipe.execution.failures import Skips, fail
+from shardpipe.execution.locate import locate
+from shardpipe.execution.pools import Pools, wait_for_readers
+from shardpipe.execution.stalls import watched
+from shardpipe.execution.stream import StreamRunner
+from shardpipe.execution.task import Outcome
+from shardpipe.formats.iterable import iterables_of
+from shardpipe.plan.bind import Binding, check_tail, deal
+from shardpipe.plan.filler import Filler
+from shardpipe.plan.sharding import ShardSpec
+from shardpipe.plan.split import Shard
+from shardpipe.plan.topology import NESTED, Ranks, nested
+from shardpipe.state.format import (
+    ResumePoint,
+    check_layout,
+    layout_of,
+    restore_histories,
+    save_histories,
+)
+from shardpipe.state.resize import ready_for, with_legs
+
+
+class Pass:
+    """`cursor(used)` is the cursor after the latest output delivered; the caller keeps both current.
+
+    Workers take `rows` outputs at a turn, which their DataLoader makes into one batch.
+    """
+
+    def __init__(
+        self,
+        plan: Node,
+        start: ResumePoint,
+        find_ranks: Callable[[], Ranks],
+        worker: ShardSpec | None,
+        rows: int = 1,
+    ) -> None:
+        self.start, self.worker = start, worker if worker and worker.total > 1 else None
+        self.cursor: Callable[[int], Cursor] | None = None
+        self.used, self._rows = 0, rows
+        # Those two at the end of the previous chunk.
+        self.before: tuple[Callable[[int], Cursor] | None, int] = None, 0
+        self.held = False  # whether the consumer has yet to use the latest output
+        self.ended = False
+        self._nested = NESTED.get()  # in another pass, which is watched
+        # As they are now: a resume may run one from its start, though this pass has finished it.
+        self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
+
+        # A place that one process saved is in its order, so workers can only take turns at it.
+        binding = Binding(plan, find_ranks, None if start.begun else worker)
+        self._found, self._lockstep = binding.found, binding.lockstep
+        if self._lockstep:
+            self._lockstep.check()
+        self._whole = node = restore_histories(binding.plan, start)
+        if start.begun and start.layout is not None:
+            check_layout(start.layout, node, elastic=not start.steps)
+        if start.position:
+            if not node.indexed or start.position > node.extent:
+                raise ValueError(f"the state's position, {start.position}, is not in this pipe")
+            node = node.resumed(start.position)
+        check_tail(node)
+        self._resumed = node
+        if start.begun or not self.worker:
+            node = ready_for(with_legs(node), start.cursor)
+        if start.steps or start.cursor is not None:
+            node = Remainder((node,), start.steps, start.cursor)
+        if self.worker and not binding.dealt:
+            # A loader's `len` counts on one short batch at most, and trainers stop there.
+            node = deal(
+                node, self.worker, rows, exact=rows > 1 and node.size not in (None, ENDLESS)
+            )
+        self.plan = node
+        if start.worker:
+            check_layout(start.worker["layout"], self.plan, elastic=False)
+            if (saved := start.worker["rows"]) != rows:
+                raise ValueError(f"this state holds only for a loader with batch_size={saved}")
+
+    def chunks(self) -> Generator[Chunk, None, None]:
+        if self._found and not (self.worker and self.worker.id):
+            _log_once(self._found)
+        if not self.plan.shard_id:  # the first rank's first worker speaks for all
+            for shard in (node for node in self._whole.walk() if isinstance(node, Shard)):
+                for note in shard.notes(shard.ranks):
+                    if note.startswith("cost: "):
+                        _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
+        wait_for_readers(self.plan)
+        for iterable in iterables_of(self.plan):
+            iterable.begin(self.start.epoch)
+        with ExitStack() as stack:
+            for node in self.plan.walk():
+                node.prepare()
+                stack.callback(node.finish)
+            pools = stack.enter_context(Pools(self.plan, self.start.epoch))
+            skips = Skips(keep_step=self.plan.indexed and self.plan.strict)
+            flow = StreamRunner(self.start.epoch, pools, self.worker is not None, skips=skips)
+            chunks = flow.open(self.plan, self.start.worker and self.start.worker["mark"])
+            filler = next((node for node in self.plan.walk() if isinstance(node, Filler)), None)
+            chunks = self._lockstep.run(chunks, filler) if self._lockstep else chunks
+            yield from chunks if self._nested else watched(chunks)
+
+    def place(self) -> ResumePoint:
+        start = self.start
+        cursors, used = self.cursor, self.used
+        if self.held and not self.ended:
+            cursors, used = (cursors, used - 1) if used > 1 else self.before
+        cursor = cursors(used) if cursors else start.worker and start.worker["mark"]
+        if self.worker:
+            own = {
+                "layout": layout_of(self.plan, elastic=False),
+                "rows": self._rows,
+                "mark": cursor,
+            }
+            return replace(self._with_layout(start), worker=own)
+        if not self.plan.indexed:
+            return self._with_layout(
+                start if cursor is None else ResumePoint(start.epoch, cursor=cursor)
+            )
+        steps = start.steps + (cursor or 0)
+        position = self._resumed.position(steps) if steps else start.position
+        if position is None:
+            return self._with_layout(ResumePoint(start.epoch, start.position, steps=steps))
+        return self._with_layout(ResumePoint(start.epoch, position))
+
+    def _with_layout(self, place: ResumePoint) -> ResumePoint:
+        layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
+        memos = save_histories(self._whole) if place.begun or self.start.memos else []
+        return replace(place, layout=layout, memos=memos)
+
+
+def fetch(plan: Node, at: Positions) -> Block:
+    """Some outputs of a bound, prepared and indexed plan, outside any pass."""
+    outcome: Outcome = nested()(locate(plan, at).run)
+    block, _, failure = outcome
+    if isinstance(block, Holed):
+        if not block.present.all():
+            failure = block.skipped[block.present.argmin()][0].failure
+        block = block.values
+    if failure:
+        fail(failure, failure.place)
+    return block
+
+
+@cache
+def _log_once(ranks: Ranks) -> None:
+    message = "sharding_filter: rank %d of %d, from %s"
+    logging.getLogger("shardpipe").info(message, ranks.share.id, ranks.share.total, ranks.source)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("shardpipe").warning("%s", message)

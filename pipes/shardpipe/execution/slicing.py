@@ -1,0 +1,112 @@
+"""Cutting tasks into slices, and handing pools their parts of the next ones before they are due."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from shardpipe.core.holes import SkipErrors
+from shardpipe.core.node import Node
+from shardpipe.core.slice_size import BURST_ROWS, SliceSizer
+from shardpipe.execution.locate import SkipErrorsTask
+from shardpipe.execution.pools import Pools
+from shardpipe.execution.task import Step, Task
+from shardpipe.plan.directives import Prefetch
+
+T = TypeVar("T")
+_HOST_ROWS, _DEVICE_ROWS = 2**15, 2**18
+
+
+def located_rows(nodes: Iterable[Node]) -> int:
+    """Enough to hide the fixed cost of each tensor operation, which is more on a device."""
+    return _DEVICE_ROWS if any(node.device for node in nodes) else _HOST_ROWS
+
+
+class Slicer:
+    """For the tasks of some nodes, of which the last makes the outputs.
+
+    `prefetch` and `skipping` are stages further down a stream, which act on these too.
+    The caller tells `sizer` of each slice that it has run.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        pools: Pools,
+        limit: int,
+        prefetch: Prefetch | None,
+        skipping: SkipErrors | None,
+    ) -> None:
+        self._calls_user = calls_user = any(node.calls_user for node in nodes)
+        self._outer = outer = prefetch if calls_user else None
+        self._pools = {node: pool for node in (*nodes, outer) if node and (pool := pools.get(node))}
+        self._rows_per_output, self._skipping = nodes[-1].rows_per_output, skipping
+        workers = max((pool.workers for pool in self._pools.values()), default=0)
+        processes = [bool(pool.processes) for pool in self._pools.values()]
+        self._pieces = max(workers, 1) if calls_user else 1
+        # A process has its next job waiting, and a user's function varies in its time.
+        self._jobs_ahead = 2 * workers if calls_user or any(processes) else workers + 1
+        self._buffered = 0  # outputs
+
+        most = (limit if calls_user else located_rows(nodes)) // self._rows_per_output
+        burst = BURST_ROWS * self._pieces // self._rows_per_output
+        if calls_user and not all(processes):
+            most = min(most, burst)  # leaving a pass has to wait for what threads have begun
+        for node, pool in self._pools.items():
+            if pool.timeout and calls_user:  # which is for one output, so a piece has no more
+                most = min(most, pool.workers * node.rows_per_output // self._rows_per_output)
+            if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
+                self._buffered = max(
+                    self._buffered, node.buffer_size * node.rows_per_output // self._rows_per_output
+                )
+                most = min(
+                    most,
+                    max(node.buffer_size // 2, workers)
+                    * node.rows_per_output
+                    // self._rows_per_output,
+                )
+        self.sizer = SliceSizer(
+            most, burst if calls_user else None, max(n.slice_bytes for n in nodes)
+        )
+
+    def slices(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
+        """Each slice, with its job's label and its start there."""
+        return self._ahead(self._cut(jobs)) if self._pools else self._cut(jobs)
+
+    def _cut(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
+        for whole, label in jobs:
+            start = 0
+            while start < whole.count:
+                # Equal slices, since a small last one would cost as much to set up.
+                slices = -(-(left := whole.count - start) // self.sizer.size)
+                task = whole.cut(start, start - (-left // slices))
+                if self._outer:
+                    task = Step(self._outer, task.count, [task], [None])
+                if self._skipping:
+                    task = SkipErrorsTask(self._skipping.allowance, task.count, task)
+                yield task.launched(self._submit) if self._pools else task, label, start
+                start += task.count
+
+    def _submit(self, node: Node, task: Task) -> Task:
+        pool = self._pools.get(node)
+        return pool.submit(task, min(self._pieces, pool.workers)) if pool else task
+
+    def _ahead(self, slices: Iterator[tuple[Task, T, int]]) -> Iterator[tuple[Task, T, int]]:
+        """Stay ahead of the consumer. An error upstream waits for its turn."""
+        waiting: deque[tuple[Task, T, int]] = deque()
+        try:
+            for item in slices:
+                waiting.append(item)
+                while waiting and self._enough([task.count for task, _, _ in waiting][1:]):
+                    yield waiting.popleft()
+        except Exception:
+            yield from waiting
+            raise
+        yield from waiting
+
+    def _enough(self, counts: list[int]) -> bool:
+        if not (self._calls_user or self.sizer.measured):
+            return True  # or all the pool's first slices would be tiny
+        split = sum(min(self._pieces, outputs * self._rows_per_output) for outputs in counts)
+        return sum(counts) >= self._buffered and len(counts) > 1 and split >= self._jobs_ahead

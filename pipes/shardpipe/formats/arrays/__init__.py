@@ -1,0 +1,1 @@
+"""Rows of a fixed size: .npy files and tokens."""

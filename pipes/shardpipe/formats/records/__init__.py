@@ -1,0 +1,1 @@
+"""Formats whose records are spans of bytes."""

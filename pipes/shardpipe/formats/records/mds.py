@@ -1,0 +1,278 @@
+"""Mosaic's MDS: an `index.json`, and shards that each start with a table of offsets."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cache, partial
+from itertools import accumulate, pairwise
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardpipe.core.block import Block, Columns, Ints, Objects
+from shardpipe.core.errors import Interrupted, add_context, each
+from shardpipe.core.node import stage
+from shardpipe.formats.memory import block_of
+from shardpipe.formats.records.fields import fields
+from shardpipe.formats.records.spans import ReadSpans, Records, Spans, chosen, require_columns
+from shardpipe.media.decoders import ImageFile, RawPixels
+from shardpipe.storage.files import File
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
+
+_INDEX = "index.json"
+# By the code that an array of no stated dtype starts with.
+_DTYPES = {8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 18: "float16", 32: "uint32"}
+_DTYPES |= {33: "int32", 34: "float32", 64: "uint64", 65: "int64", 66: "float64"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What `index.json` says of one."""
+
+    file: File
+    samples: int
+    size: int  # once decompressed
+    hashes: Mapping[str, str]  # of those bytes
+    encodings: Mapping[str, str]  # by column, in the order stored
+    sizes: tuple[int | None, ...]  # None where each sample states it
+
+
+class _Tables(NamedTuple):
+    """The same for all shards at once. They may order their columns differently."""
+
+    sizes: Ints  # (shards, columns): -1 where stated, and 0 past a shard's last column
+    places: dict[str, Ints]  # (shards,)
+
+    @staticmethod
+    def of(shards: Sequence[Shard], names: Iterable[str]) -> _Tables:
+        sizes = np.zeros((len(shards), max(len(shard.sizes) for shard in shards)), np.int64)
+        for row, shard in zip(sizes, shards, strict=True):
+            row[: len(shard.sizes)] = [-1 if size is None else size for size in shard.sizes]
+        orders = [list(shard.encodings) for shard in shards]
+        return _Tables(sizes, {n: np.array([order.index(n) for order in orders]) for n in names})
+
+
+def _damaged(size: int, claim: int) -> ValueError:
+    return ValueError(f"the sample is damaged: {size} bytes claim to be {claim}")
+
+
+def _pieces(data: bytes, start: int, sizes: Iterable[int]) -> list[bytes]:
+    bounds = list(accumulate(sizes, initial=start))
+    if bounds[-1] != len(data):
+        raise _damaged(len(data), bounds[-1])
+    return [data[low:high] for low, high in pairwise(bounds)]
+
+
+# A function of each value's bytes, or the one type and shape of all.
+_Encoding: TypeAlias = Callable[[bytes], Any] | np.dtype[Any]
+
+
+def _column(encoding: _Encoding, records: Records, starts: Ints, stops: Ints) -> Block:
+    """The values of the first few records, from these spans."""
+    if not isinstance(encoding, np.dtype):
+        return Objects(each(encoding, records.parts(slice(len(starts)), starts, stops)))
+    unfit = np.flatnonzero(stops - starts != encoding.itemsize)
+    count = int(unfit[0]) if len(unfit) else len(starts)
+    done = block_of(fields(records, slice(count), starts[:count], encoding))
+    if len(unfit):
+        raise Interrupted(done, _damaged(stops[count] - starts[count], encoding.itemsize))
+    return done
+
+
+def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
+    return np.dtype((np.dtype(dtype).newbyteorder("<"), shape))
+
+
+def _array(dtype: str | None, data: bytes) -> Any:
+    at = 0 if dtype else 1
+    item = np.dtype(dtype or _DTYPES[data[0]]).newbyteorder("<")
+    axes, width = data[at] // 4, 2 ** (data[at] % 4)
+    shape = np.frombuffer(data, f"<u{width}", axes, at + 1).tolist()
+    (values,) = _pieces(data, at + 1 + axes * width, [math.prod(shape) * item.itemsize])
+    return block_of(np.ndarray((1, *shape), item, bytearray(values))).rows()[0]
+
+
+def _images(kind: type[ImageFile], at: int, data: bytes) -> list[bytes]:
+    (count,) = struct.unpack_from("<I", data, at)
+    sizes = np.frombuffer(data, "<u4", count, at + 4).tolist()
+    return list(map(kind, _pieces(data, at + 4 + 4 * count, sizes)))
+
+
+_IMAGES = {"jpeg": ImageFile, "png": ImageFile, "pil": RawPixels}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "bytes": bytes,
+    "str": bytes.decode,
+    "json": json.loads,
+    "str_int": int,
+    "str_float": float,
+    "str_decimal": lambda data: Decimal(data.decode()),
+    **_IMAGES,
+    **{f"list[{name}]": partial(_images, kind, 4) for name, kind in _IMAGES.items()},
+    **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_images, ImageFile, 0)),
+}
+
+
+@cache
+def _encoding(name: str) -> _Encoding | None:
+    if name == "int" or name in _DTYPES.values():
+        return _fixed("int64" if name == "int" else name)
+    kind, dtype, shape, *_ = *name.split(":"), None, None
+    if kind == "ndarray" and (not dtype or dtype in _DTYPES.values()):
+        if dtype and shape:
+            return _fixed(dtype, tuple(map(int, shape.split(","))))
+        return partial(_array, dtype)
+    return _DECODERS.get(kind)
+
+
+@stage
+class ReadMds(ReadSpans):
+    shards: tuple[Shard, ...] = ()
+    tables: _Tables = field(kw_only=True)
+
+    reader, kind = "read_mds", "mds 1"
+
+    def parse(self, records: Records) -> Block:
+        bounds, count, cause = self._bounds(records), len(records), None
+        if (unfit := bounds[:, -1] != records.stops).any():
+            count = int(unfit.argmax())
+            start = records.starts[count]
+            cause = _damaged(records.stops[count] - start, bounds[count, -1] - start)
+        columns = {}
+        for name in self.columns or ():
+            rows, own = np.arange(count), self.tables.places[name][records.numbers[:count]]
+            encoding = _encoding(self.shards[0].encodings[name])
+            assert encoding is not None
+            try:
+                columns[name] = _column(encoding, records, bounds[rows, own], bounds[rows, own + 1])
+            except Interrupted as stop:
+                columns[name], count = stop.done, len(stop.done)
+                cause = ValueError(f"column {name!r} is damaged: {stop.cause!r}")
+        if cause:
+            raise Interrupted(Columns(columns).cut(0, count), cause)
+        return Columns(columns)
+
+    def _bounds(self, records: Records) -> Ints:
+        """(samples, columns + 1): where each field starts, and where the last claims to end."""
+        sizes = self.tables.sizes.take(records.numbers, 0).T.copy()  # (columns, samples)
+        at = records.starts.copy()
+        for own in sizes:  # those that vary are stated at the sample's start
+            stated = own < 0
+            whole = np.flatnonzero(stated & (at + 4 <= records.stops))
+            own[stated] = 0
+            own[whole] = fields(records, whole, at[whole], "<u4")
+            at += 4 * stated
+        return np.vstack([at, sizes]).cumsum(0).T
+
+
+def _scan(shards: Mapping[str, Shard], file: File) -> Scanned:
+    shard, damaged = shards[file.path], f"{file.path} is cut short or damaged"
+    with file.stream() if file.compression else file.open() as stream:
+        head = stream.read(min(4 * shard.samples + 8, shard.size))
+        size = file.size
+        if file.compression:  # all of it has to be read anyway
+            known = sorted(shard.hashes.keys() & hashlib.algorithms_guaranteed)[:1]
+            digests, size = [hashlib.new(name, head) for name in known], len(head)
+            while piece := stream.read(2**20):
+                size += len(piece)
+                for digest in digests:
+                    digest.update(piece)
+            if any(digest.hexdigest() != shard.hashes[digest.name] for digest in digests):
+                raise ValueError(f"{damaged}: its {known[0]} differs from that in {_INDEX}")
+    table = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    if size != shard.size or len(table) != shard.samples + 2 or table[0] != shard.samples:
+        raise ValueError(f"{damaged}: it is not the {shard.samples} samples that {_INDEX} lists")
+    offsets = table[1:]  # (samples + 1,)
+    steps = np.diff(offsets, prepend=len(head), append=size)
+    if (steps < 0).any() or steps[-1]:
+        raise ValueError(f"{damaged}: the offset of sample {steps.argmin()} is out of place")
+    return Scanned({"starts": offsets[:-1], "stops": offsets[1:]})
+
+
+def _shard(index: File, facts: Mapping[str, Any]) -> Shard:
+    if (facts["format"], facts["version"]) != ("mds", 2):
+        raise ValueError(f"only MDS 2 can be read, not {facts['format']} {facts['version']}")
+    raw, packed = facts["raw_data"], facts.get("zip_data")
+    try:
+        file = _stored(index, packed or raw)
+    except FileNotFoundError:
+        if not packed:
+            raise
+        file, packed = _stored(index, raw), None  # as Mosaic's loader leaves a download
+    if packed and not file.compression:
+        raise ValueError(f"{file.path} has {facts['compression']} compression; decompress it")
+    encodings = dict(zip(facts["column_names"], facts["column_encodings"], strict=True))
+    hashes, sizes = raw.get("hashes") or {}, tuple(facts["column_sizes"])
+    if len(sizes) != len(encodings) or not all(n is None or 0 <= n < 2**32 for n in sizes):
+        raise ValueError(f"the column sizes {list(sizes)} do not fit {list(encodings)}")
+    return Shard(file, facts["samples"], raw["bytes"], hashes, encodings, sizes)
+
+
+def _stored(index: File, facts: Mapping[str, Any]) -> File:
+    name = PurePosixPath(facts["basename"])
+    if name.is_absolute() or ".." in name.parts:
+        raise ValueError(f"the shard {name} is outside the dataset's folder")
+    file = index.sibling(str(name))
+    if file.size != facts["bytes"]:
+        raise ValueError(f"{file.path} is cut short: it has {file.size} of {facts['bytes']} bytes")
+    return file
+
+
+def _shards(index: File) -> list[Shard]:
+    try:
+        try:
+            return for_each(partial(_shard, index), json.loads(index.read(0, index.size))["shards"])
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"not an MDS index, or a damaged one: {error!r}") from None
+    except (ValueError, FileNotFoundError) as error:
+        add_context(error, f"in {index.path}")
+        raise
+
+
+def _indexes(entry: str, options: Options) -> list[File]:
+    """A folder's own index, which covers any below it; or else the topmost of those."""
+    try:
+        files = find_files(suffixed(entry.rstrip("/"), f"/{_INDEX}"), (_INDEX,), options)
+        if len(files) == 1 and "*" not in entry:
+            return list(files)
+    except (FileNotFoundError, NotADirectoryError):
+        files = find_files(entry, (f"/{_INDEX}",), options)
+    folders = {PurePosixPath(file.path).parent for file in files}
+    for file in () if entry.startswith("http") else find_files(entry, (), options):
+        path = PurePosixPath(file.path)
+        if ".mds" in path.suffixes and folders.isdisjoint(path.parents):
+            raise FileNotFoundError(f"{file.path} has no {_INDEX}; did its writer finish?")
+    return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
+
+
+def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) -> ReadMds:
+    wanted = chosen("read_mds", columns)
+    indexes = [index for entry in entries(paths) for index in _indexes(entry, options)]
+    shards = [shard for index in indexes for shard in _shards(index)]
+    if not shards:
+        raise ValueError(f"{indexes[0].path} lists no shard")
+    names = wanted or tuple({name: None for shard in shards for name in shard.encodings})
+    for shard in shards:
+        require_columns(names, shard.encodings, shard.file.path)
+        for name in names:
+            own, first = shard.encodings[name], shards[0].encodings[name]
+            if own != first:
+                cause = f"but {first} in {shards[0].file.path}"
+            elif _encoding(own) is None:
+                cause = "which could run code" if own == "pkl" else "which is unknown"
+            else:
+                continue
+            raise ValueError(
+                f"column {name!r} has the encoding {own} in {shard.file.path}, {cause}; "
+                "leave it out with columns="
+            )
+    scan = partial(_scan, {shard.file.path: shard for shard in shards})
+    spans = Spans(indexed([shard.file for shard in shards], ReadMds.kind, scan))
+    return ReadMds((), spans, names, tuple(shards), tables=_Tables.of(shards, names))

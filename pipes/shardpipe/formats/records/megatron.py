@@ -1,0 +1,154 @@
+"""Megatron's documents: tokens end to end in a `.bin` file, and their borders in an `.idx`."""
+
+from __future__ import annotations
+
+import glob
+import posixpath
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.block import Block, Columns, Ints, Ragged, offsets_of
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Node, stage
+from shardpipe.core.views import Store, Views
+from shardpipe.formats.memory import block_of
+from shardpipe.formats.records.spans import ReadSpans, Records
+from shardpipe.storage.files import File
+from shardpipe.storage.indexes import Scanned
+from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+
+
+@stage
+class ReadMegatron(ReadSpans):
+    """Tokens stay as narrow as the files have them."""
+
+    lends: bool = False
+
+    reader, kind = "read_megatron", "megatron 1"
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        index = partner(file, ".idx")
+        dtype, lengths, starts, documents = _read_index(index)
+        bounds = offsets_of(lengths) * np.dtype(dtype).itemsize  # (sequences + 1,)
+        if (wrong := np.flatnonzero((starts != bounds[:-1]) | (lengths < 0))).size:
+            raise ValueError(f"{index.path} is damaged: sequence {wrong[0]} is out of place")
+        if bounds[-1] != file.size:
+            raise ValueError(
+                f"{file.path} has {file.size} bytes, but {index.path} describes {bounds[-1]}; "
+                "it is cut short, or they are no pair"
+            )
+        if len(documents) < 2 and not documents.any():
+            documents = np.arange(len(bounds))  # its writer marked no documents
+        if documents[0] or documents[-1] != len(lengths):
+            raise ValueError(f"{index.path} is damaged: its documents do not cover its sequences")
+        if (wrong := np.flatnonzero(np.diff(documents) < 0)).size:
+            raise ValueError(f"{index.path} is damaged: document {wrong[0]} ends before it starts")
+        file_offsets = bounds[documents]
+        return Scanned({"starts": file_offsets[:-1], "stops": file_offsets[1:]}, dtype)
+
+    @cached_property
+    def _dtypes(self) -> list[np.dtype[Any]]:
+        return list(map(np.dtype, self.spans.index.info))
+
+    @cached_property
+    def _widths(self) -> Ints:
+        return np.array([dtype.itemsize for dtype in self._dtypes])
+
+    @cached_property
+    def _kinds(self) -> set[np.dtype[Any]]:
+        return set(self._dtypes)
+
+    def lengths(self, column: str) -> Ints | None:
+        if column != "input_ids":
+            return None
+        array = self.spans.index.array
+        widths = enumerate(self._widths)
+        return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
+
+    def lending(self, columns: Sequence[str]) -> Node:
+        return replace(self, lends=len(self._kinds) == 1)
+
+    def parse(self, records: Records) -> Block:
+        dtype = np.result_type(*self._kinds)
+        if self.lends:
+            width, lows = dtype.itemsize, records.starts + records.shifts
+            stores = [Store.of(np.frombuffer(b, dtype, len(b) // width)) for b in records.buffers]
+            if records.mapped:
+                records.mapped.approach(lows, records.stops + records.shifts)
+            counts = (records.stops - records.starts) // width
+            return Columns({"input_ids": Views(stores, records.which, lows // width, counts)})
+        if len(self._kinds) == 1:
+            tokens = np.frombuffer(bytearray().join(records.data()), dtype)
+        else:
+            own = (self._dtypes[number] for number in records.numbers)
+            tokens = np.concatenate(list(map(np.frombuffer, records.data(), own)), dtype=dtype)
+        offsets = offsets_of((records.stops - records.starts) // self._widths[records.numbers])
+        return Columns({"input_ids": Ragged(block_of(tokens), offsets, stacked=True)})
+
+
+def _read_index(file: File) -> tuple[str, Ints, Ints, Ints]:
+    """The tokens' dtype, each sequence's length and first byte, and each document's sequence."""
+    data = file.read(0, file.size)
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise ValueError(f"{file.path} is cut short or no Megatron index: it starts {data[:9]!r}")
+    _, version, code, sequences, documents = _HEADER.unpack_from(data)
+    if version != 1 or code not in _DTYPES:
+        raise ValueError(
+            f"{file.path} has version {version} and dtype code {code}; "
+            "only version 1 with integer tokens can be read"
+        )
+    size = _HEADER.size + 12 * sequences + 8 * documents
+    if len(data) not in (size, size + sequences):  # multimodal data adds a byte for each
+        raise ValueError(
+            f"{file.path} has {len(data)} bytes, but its header describes {size}; "
+            "it is cut short or damaged"
+        )
+    lengths: Any = np.frombuffer(data, "<i4", sequences, _HEADER.size)
+    rest = np.frombuffer(data, "<i8", sequences + documents, _HEADER.size + 4 * sequences)
+    return _DTYPES[code], lengths, rest[:sequences], rest[sequences:]
+
+
+def stated_dtype(tokens: File) -> np.dtype[Any] | None:
+    """That of the index beside this file, if it has one."""
+    with suppress(FileNotFoundError, struct.error):
+        magic, _, code, *_ = _HEADER.unpack(partner(tokens, ".idx").read(0, _HEADER.size))
+        if magic == _MAGIC and code in _DTYPES:
+            return np.dtype(_DTYPES[code])
+    return None
+
+
+def partner(file: File, suffix: str) -> File:
+    """The other file of a pair."""
+    return file.sibling(posixpath.splitext(posixpath.basename(file.path))[0] + suffix)
+
+
+def megatron_files(paths: Paths, options: Options) -> list[File]:
+    """The `.bin` files of prefixes, folders or patterns, or of either file of a pair."""
+    found: list[File] = []
+    for entry in entries(paths):
+        try:
+            files = find_files(suffixed(entry, ".bin"), (".bin",), options)
+            if glob.has_magic(entry):  # which would pass over a pair that has lost its .bin
+                files += find_files(suffixed(entry, ".idx"), (".idx",), options)
+        except FileNotFoundError:
+            files = find_files(entry, (".bin", ".idx"), options)
+        found += {posixpath.splitext(file.path)[0]: file for file in files}.values()
+    return for_each(_tokens_of, found)
+
+
+def _tokens_of(file: File) -> File:
+    if not file.path.endswith((".bin", ".idx")):
+        raise ValueError(f"{file.path} is no .bin or .idx file; pass the prefix of such a pair")
+    tokens, index = (file if file.path.endswith(s) else partner(file, s) for s in (".bin", ".idx"))
+    # What is cached about the tokens comes from their index, and must go when that changes.
+    return replace(tokens, version=f"{tokens.version}|{index.size} {index.version}")

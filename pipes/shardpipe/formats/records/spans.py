@@ -1,0 +1,241 @@
+"""The base of formats whose records are spans of bytes. A format supplies a scan and a parse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, repeat
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from shardpipe.core.block import Block, Ints, join, offsets_of
+from shardpipe.core.errors import Interrupted
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, stage
+from shardpipe.storage.cache import Buffer
+from shardpipe.storage.files import File, check_local, fingerprint
+from shardpipe.storage.indexes import Indexes, Scanned, indexed
+from shardpipe.storage.mapped import MappedFiles
+from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
+
+T = TypeVar("T")
+MOST_RECORD_BYTES = 2**30
+_PARSED_BYTES = 2**23
+
+
+@dataclass(eq=False)
+class Records:
+    """Some records, ready to be copied out. Offsets count a file's bytes once decompressed."""
+
+    index: Indexes
+    numbers: Ints  # (records,): the file that each is in
+    rows: Ints  # (records,): its number there
+    buffers: Sequence[Buffer]
+    which: Ints  # (records,): its buffer
+    shifts: Ints  # (records,): from an offset in its file to one in its buffer
+    mapped: MappedFiles | None  # if that is the one buffer
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return self.index.gather("starts", self.numbers, self.rows)
+
+    @cached_property
+    def stops(self) -> Ints:
+        return self.index.gather("stops", self.numbers, self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def cut(self, start: int, stop: int) -> Records:
+        arrays = "numbers", "rows", "which", "shifts"
+        return replace(self, **{name: getattr(self, name)[start:stop] for name in arrays})
+
+    def data(self) -> list[bytes]:
+        """The bytes of each."""
+        return self.parts(slice(None), self.starts, self.stops)
+
+    def parsed(self, parse: Callable[[bytes], T]) -> list[T]:
+        """`parse` of each one's bytes, while they are still in the cache."""
+        located = self._located(slice(None), self.starts, self.stops)
+        return [parse(buffer[low:high]) for buffer, low, high in located]
+
+    def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
+        """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
+        return [buffer[low:high] for buffer, low, high in self._located(owners, starts, stops)]
+
+    def _located(
+        self, owners: Ints | slice, starts: Ints, stops: Ints
+    ) -> Iterator[tuple[Buffer, int, int]]:
+        shifts = self.shifts[owners]
+        lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
+        if self.mapped:
+            self.mapped.approach(lows, highs)
+            return zip(repeat(self.buffers[0]), lows.tolist(), highs.tolist())
+        which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
+        return zip(map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist(), strict=True)
+
+
+class Spans:
+    """The records of some files. Copies of a node share one."""
+
+    def __init__(self, index: Indexes) -> None:
+        self.index, self.files = index, index.files
+        self.firsts = offsets_of(index.counts("starts"))  # (files + 1,)
+        self.fingerprint = fingerprint(self.files)
+        self.blocks: RowGroups | None = None
+        self.mapped = MappedFiles(self.files)
+        self.ranges: RangeCache | None = None
+        if not all(file.mappable for file in self.files):
+            parts = zip(*map(self._cut, range(len(self.files))), strict=True)
+            firsts, numbers, starts, stops = map(np.concatenate, parts)
+            self.ranges = RangeCache(self.files, numbers, starts, stops)
+            self.blocks = RowGroups(np.append(firsts, self.firsts[-1]), self.ranges.largest)
+
+    def _cut(self, number: int) -> tuple[Ints, Ints, Ints, Ints]:
+        """One file's blocks. A compressed file has no way in but its start, and so is one."""
+        file = self.files[number]
+        starts, stops = (self.index.array(number, name) for name in ("starts", "stops"))
+        rows = np.unique(starts.searchsorted(np.arange(0, file.size, BLOCK_BYTES)))
+        rows = rows[rows < len(starts)][: 1 if file.compression else None]
+        ends = np.maximum.reduceat(stops, rows)
+        return self.firsts[number] + rows, np.full(len(rows), number), starts[rows], ends
+
+    def place(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The file that each is in, and its number there."""
+        numbers = self.firsts.searchsorted(positions, "right") - 1
+        return numbers, positions - self.firsts[numbers]
+
+    def blocks_of(self, positions: Ints) -> Ints:
+        assert self.blocks
+        return self.blocks.offsets.searchsorted(positions, "right") - 1
+
+    def read(self, positions: Ints) -> Records:
+        numbers, rows = self.place(positions)
+        mapped = None if self.ranges else self.mapped
+        if not self.ranges:
+            which, shifts = np.zeros(len(rows), np.int64), self.mapped.starts[numbers]
+            buffers: list[Buffer] = [self.mapped.memory(shifts)]
+        else:
+            blocks = self.blocks_of(positions)
+            buffers, which = self.ranges.get(blocks)
+            shifts = -self.ranges.starts[blocks]
+        return Records(self.index, numbers, rows, buffers, which, shifts, mapped)
+
+
+@stage
+class ReadSpans(Node):
+    """Subclass it with `reader`, `kind`, `scan` and `parse`, and make one with `over(files)`.
+
+    Plain local files are mapped, and any row is cheap. Others are read in `blocks`.
+    """
+
+    spans: Spans
+    columns: tuple[str, ...] | None = None  # for `parse` to keep; see `chosen`
+
+    reader: ClassVar[str]  # "read_tar"
+    kind: ClassVar[str]  # names the scan and its version in the cache: "tar 1"
+
+    @staticmethod
+    def scan(file: File) -> Scanned:
+        """Arrays "starts" (rising) and "stops", with an offset in `file.stream()` for each record.
+
+        Other arrays and the info are kept for `parse`, in `self.spans.index`. Raise, naming
+        `file.path` and the place, if the file is damaged or a record ends past its end.
+        """
+        raise NotImplementedError
+
+    def parse(self, records: Records) -> Block:
+        """A row for each record. Raise `Interrupted` at a bad one, as `errors.each` does."""
+        raise NotImplementedError
+
+    @classmethod
+    def over(cls, files: Sequence[File], columns: Iterable[str] | None = None, **more: Any) -> Self:
+        """`more` has the subclass's own fields."""
+        names = chosen(cls.reader, columns)
+        return cls((), Spans(indexed(files, cls.kind, cls.scan)), names, **more)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.reader}({self.spans.fingerprint})"
+
+    @property
+    def version(self) -> str:
+        return f"{self.reader} {self.columns} {self.spans.index.version}"
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.spans.files
+
+    def length(self, *sizes: Size) -> Size:
+        return int(self.spans.firsts[-1])
+
+    @cached_property
+    def file_offsets(self) -> Ints:
+        return self.spans.firsts
+
+    @cached_property
+    def blocks(self) -> RowGroups | None:
+        return self.spans.blocks
+
+    def prepare(self) -> None:
+        check_local(self.spans.files)
+
+    def expect(self, at: Positions) -> None:
+        if self.spans.ranges:
+            self.spans.ranges.expect(self.spans.blocks_of(at.positions.numpy()))
+
+    def finish(self) -> None:
+        if self.spans.ranges:
+            self.spans.ranges.finish()
+
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+        try:
+            return fetching(self._read, positions := work.at.positions.numpy())
+        except Interrupted as stop:  # a row may look bad because its file was overwritten
+            numbers, _ = self.spans.place(positions[len(stop.done) :][:1])
+            check_local([self.spans.files[number] for number in numbers])
+            raise
+
+    def _read(self, positions: Ints) -> Block:
+        records = self.spans.read(positions)
+        # A slice is sized by its output, which may be a tiny part of the records.
+        if not self.columns or (sizes := records.stops - records.starts).sum() <= _PARSED_BYTES:
+            return self.parse(records)
+        pieces = offsets_of(sizes)[:-1] // _PARSED_BYTES
+        cuts = np.flatnonzero(np.diff(pieces, prepend=-1, append=-1))
+        done: list[Block] = []
+        try:
+            for start, stop in pairwise(cuts.tolist()):
+                done.append(self.parse(records.cut(start, stop)))
+        except Interrupted as error:
+            raise Interrupted(join([*done, error.done]), error.cause) from None
+        return join(done)
+
+    def origin(self, position: int) -> tuple[str, int]:
+        (number,), (row,) = self.spans.place(np.array([position]))
+        return self.spans.files[number].path, int(row)
+
+
+def chosen(reader: str, columns: Iterable[str] | None) -> tuple[str, ...] | None:
+    """A reader's `columns=`, checked."""
+    if columns is None:
+        return None
+    names = tuple(columns) if isinstance(columns, list | tuple) else ()
+    if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise ValueError(
+            f'{reader}(columns) must be a list of different names, such as ["text"], '
+            f"got {columns!r}"
+        )
+    return names
+
+
+def require_columns(wanted: Iterable[str] | None, present: Iterable[str], where: str) -> None:
+    """Raise if a wanted column is not present."""
+    have = list(present)
+    if unknown := [name for name in wanted or () if name not in have]:
+        raise ValueError(f"{where} has no column {unknown[0]!r}; it has {have}")

@@ -1,0 +1,278 @@
+"""Parquet files and Hive folders. A block is a row group."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shardpipe.core.block import Ints
+from shardpipe.formats.hive import folder_values
+from shardpipe.formats.tables.arrow_columns import common_schema, conformed, is_number_list
+from shardpipe.formats.tables.base import (
+    PIECE_BYTES,
+    Partition,
+    Tables,
+    partitioned,
+    stored_schemas,
+    with_partition,
+)
+from shardpipe.formats.tables.parquet_files import footer, opened
+from shardpipe.formats.tables.parquet_values import may_repeat, scan_strings, scan_times
+from shardpipe.storage.files import File
+from shardpipe.storage.indexes import Indexes, Scanned, indexed
+
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types, and offsets, take 8 bytes
+_FILTERED_ROWS = 2**13  # at a time
+
+
+class Parquet(Tables):
+    reader = "read_parquet"
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        given: Sequence[str],
+        columns: Sequence[str] | None,
+        filters: Any,
+    ) -> None:
+        """`given` has the paths as the user spelled them."""
+        self._footers = indexed(files, "parquet 2 ns", partial(_scan, "ns"))
+        self._unit = self._time_unit(columns if filters is None else None)
+        if self._unit != "ns":
+            self._footers = indexed(files, f"parquet 2 {self._unit}", partial(_scan, self._unit))
+        self._partitions, schemas = partitioned(files, given, self._schemas(given))
+        schema = common_schema(schemas, columns)
+        self._filter, self._tested, key = None, pa.schema([]), None
+        if filters is not None:
+            self._filter, self._tested = _expression(filters, schemas)
+        self._repeats = self._scanned("repeats", scan_strings, schema.names + self._tested.names)
+        if filters is not None:
+            # An expression's text leaves out the middle of a long list.
+            key = hashlib.sha256(pickle.dumps(self._filter) + repr(self._partitions).encode())
+            by_path = {file.path: own for file, own in zip(files, self._partitions, strict=True)}
+            step = self._rows_at_once(self._tested.names, 8 * _FILTERED_ROWS)
+            count = partial(_count, self._filter, self._tested, by_path, step, self._unit)
+            self._counts = indexed(files, f"parquet filter 2 {key.hexdigest()} {self._unit}", count)
+            self._step = self._rows_at_once(schema.names + self._tested.names, _FILTERED_ROWS)
+            text = re.sub(r"\s+", " ", str(self._filter))
+            self.selection = f"; {self._counts.joined('rows').sum()} rows where {text}"
+        super().__init__(self._footers, schema, (key and key.hexdigest(), self._partitions))
+
+    def _schemas(self, given: Sequence[str]) -> list[tuple[int, pa.Schema]]:
+        """A range of pandas' counts only if every file has that column, and no folder."""
+        index, found = self._footers, []
+        stored, (folders, _) = stored_schemas(index), folder_values(index.files, given)
+        shared = cache(lambda name: all(name in schema.names for _, schema in stored))
+        for number, schema in stored:
+            ranged = len(schema) and (last := schema[-1].name) not in index.info[number]
+            dropped = ranged and (last in folders[number] or not shared(last))
+            found.append((number, schema.remove(len(schema) - 1) if dropped else schema))
+        return found
+
+    def _scanned(
+        self, doubt: str, scan: Callable[..., Scanned], columns: Sequence[str] | None
+    ) -> Indexes | None:
+        """A scan of those columns, of these or of all, that have a chunk with this flag."""
+        index, names = self._footers, set[str]()
+        for number in np.flatnonzero(index.counts(doubt)).tolist():
+            names |= {index.info[number][leaf] for leaf in index.array(number, doubt)}
+        if not (wanted := sorted(names.intersection(columns or names))):
+            return None
+        return indexed(index.files, f"parquet {doubt} 1 {wanted}", partial(scan, wanted))
+
+    def _time_unit(self, columns: Sequence[str] | None) -> str:
+        """The one in which INT96 times are exact. Nanoseconds wrap outside 1677 to 2262."""
+        if not (times := self._scanned("int96", scan_times, columns)):
+            return "ns"
+        pairs = zip(times.files, times.info, strict=True)
+        found = {k: f"column {name!r} of {f.path}" for f, info in pairs for k, name in info.items()}
+        if len(found) > 1:
+            raise ValueError(
+                f"{found['wide']} has INT96 times outside the years 1677 to 2262, and "
+                f"{found['fine']} has nanoseconds. No unit holds both; choose with columns="
+            )
+        return "us" if "wide" in found else "ns"
+
+    def _by_column(self, index: Indexes, name: str, columns: Sequence[str]) -> Ints:
+        """For each row group of each file, the sum of an array over the leaves of these columns."""
+        sums = []
+        for number, leaves in enumerate(self._footers.info):
+            table = index.array(number, name).reshape(-1, max(len(leaves), 1))
+            sums.append(table[:, [i for i, leaf in enumerate(leaves) if leaf in columns]].sum(1))
+        return np.concatenate(sums)
+
+    def _bytes(self, columns: Sequence[str]) -> tuple[Ints, Ints]:
+        """In each row group, as the footers state and once decoded."""
+        stated = self._by_column(self._footers, "bytes", columns)
+        added = self._by_column(self._repeats, "bytes", columns) if self._repeats else 0
+        return stated, stated + added
+
+    def _rows_at_once(self, columns: Sequence[str], most: int) -> int:
+        row_bytes = self._bytes(columns)[1] // np.maximum(self._footers.joined("rows"), 1)
+        return int(np.clip(PIECE_BYTES // row_bytes.max(initial=1), 1, most))
+
+    def sizes(self) -> tuple[Ints, Ints, Ints]:
+        rows, (stated, sizes) = self._footers.joined("rows"), self._bytes(self.schema.names)
+        if self._filter is None:
+            return rows, stated, sizes
+        kept, rows = self._counts.joined("rows"), np.maximum(rows, 1)
+        stated, added = stated * kept // rows, (sizes - stated) // rows * kept
+        return kept, stated, stated + added
+
+    def totals(self, column: str) -> Ints | None:
+        kind = self.schema.field(column).type if column in self.schema.names else pa.null()
+        if self._filter is not None or not is_number_list(kind):
+            return None
+        totals: Ints = self._by_column(self._footers, "values", [column])[self.kept]
+        return totals if (totals >= 0).all() else None
+
+    def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
+        if self._filter is not None:
+            rows = self._step
+        file, partition = self.files[number], self._partitions[number]
+        needed = pa.schema({field.name: field.type for field in [*self.schema, *self._tested]})
+        for batch in _batches(file, block, rows, needed, partition, self._unit):
+            if self._filter is None:
+                yield batch
+            else:
+                yield from _filtered(batch, self._filter).to_batches()
+
+
+def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
+    """A named index of evenly spaced integers, which pandas stores as its ends alone."""
+    with suppress(LookupError, TypeError, ValueError):
+        (index,) = json.loads(metadata.metadata[b"pandas"])["index_columns"]
+        name, labels = index["name"], range(index["start"], index["stop"], index["step"])
+        # Another program may have kept the note, and changed the rows.
+        if isinstance(name, str) and len(labels) == metadata.num_rows:
+            return name, labels
+    return None, range(0)
+
+
+def _batches(
+    file: File, group: int, rows: int, schema: pa.Schema, partition: Partition, unit: str
+) -> Iterator[pa.RecordBatch]:
+    metadata = footer(file)
+    stored = [name for name in schema.names if name not in partition]
+    index, labels = _range_index(metadata)
+    with opened(file, metadata, unit) as parquet:
+        if ranged := index in stored and index not in parquet.schema_arrow.names:
+            stored = [name for name in stored if name != index]
+            labels = labels[sum(metadata.row_group(i).num_rows for i in range(group)) :]
+        for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
+            if ranged:
+                own, labels = labels[: len(batch)], labels[len(batch) :]
+                values = pa.array(np.arange(own.start, own.stop, own.step))
+                batch = batch.append_column(index, values)
+            yield conformed(with_partition(batch, partition, schema), schema)
+
+
+def _scan(unit: str, file: File) -> Scanned:
+    """The arrays "repeats" and "int96" number the leaves whose values need a scan of their own."""
+    with opened(file, None, unit) as parquet:
+        metadata, schema = parquet.metadata, parquet.schema_arrow
+        leaves = [path[0] for path in parquet.reader.column_paths]
+    if (index := _range_index(metadata)[0]) is not None and index not in schema.names:
+        schema = schema.append(pa.field(index, pa.int64()))
+    rows, sizes, values, repeats, int96 = [], [], [], set(), set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        rows.append(group.num_rows)
+        for leaf, chunk in enumerate(map(group.column, range(group.num_columns))):
+            if may_repeat(chunk):
+                repeats.add(leaf)
+            if chunk.physical_type == "INT96":
+                int96.add(leaf)
+            size = chunk.num_values * _WIDTHS.get(chunk.physical_type, 8)
+            text = chunk.physical_type.endswith("BYTE_ARRAY")
+            sizes.append(size + text * chunk.total_uncompressed_size)
+            # An empty list and a null count as values too, and no footer tells them apart.
+            whole = chunk.is_stats_set and chunk.statistics.null_count == 0
+            values.append(chunk.num_values if whole else -1)
+    arrays = {"rows": rows, "bytes": sizes, "values": values}
+    arrays |= {"repeats": sorted(repeats), "int96": sorted(int96)}
+    return Scanned({**arrays, "schema": schema.remove_metadata().serialize().to_pybytes()}, leaves)
+
+
+def _filtered(batch: pa.RecordBatch, test: pc.Expression) -> pa.Table:
+    return pa.Table.from_batches([batch]).filter(test)
+
+
+def _expression(
+    filters: Any, schemas: Sequence[tuple[str, pa.Schema]]
+) -> tuple[pc.Expression, pa.Schema]:
+    """The filters as one test, and the columns that it reads."""
+
+    def ordered(part: Any) -> Any:  # a set's order differs between processes
+        if isinstance(part, set | frozenset):
+            return sorted(part, key=repr)
+        return type(part)(map(ordered, part)) if type(part) in (list, tuple) else part
+
+    def fits(names: Sequence[str]) -> bool:
+        try:
+            empty.select(names).filter(test)
+        except pa.ArrowInvalid:
+            return False
+        return True
+
+    path, schema = schemas[0]
+    empty = common_schema(schemas[:1], None).empty_table()
+    try:
+        _check_terms(filters)
+        test = pq.filters_to_expression(ordered(filters))
+        empty.filter(test)
+    except (pa.ArrowException, TypeError, ValueError, LookupError) as error:
+        raise ValueError(
+            f"read_parquet cannot use filters={filters!r}: {str(error).splitlines()[0]}. Pass a "
+            f'list such as [("year", ">=", 2020)] or a pyarrow expression; {path} has '
+            f"{ {field.name: str(field.type) for field in schema} }"
+        ) from None
+    names = schema.names
+    tested = [name for name in names if not fits([other for other in names if other != name])]
+    return test, common_schema(schemas, tested or names[:1])
+
+
+def _check_terms(part: Any) -> None:
+    """Refuse those that pyarrow takes, and that never mean what they say."""
+    match part:
+        case [str(), "in" | "not in", str() | bytes() as text]:
+            raise ValueError(f"that tests for the letters of {text!r}, which needs to be in a list")
+        case [str(name), "=" | "==" | "!=" as operator, None]:
+            test = f"field({name!r}).{'is_valid' if operator == '!=' else 'is_null'}()"
+            raise ValueError(f"no row passes a test against None, so use {test}")
+        case [*terms] if terms and not isinstance(terms[0], str):
+            for term in terms:
+                _check_terms(term)
+
+
+def _count(
+    test: pc.Expression,
+    tested: pa.Schema,
+    partitions: dict[str, Partition],
+    step: int,
+    unit: str,
+    file: File,
+) -> Scanned:
+    metadata, partition = footer(file), partitions[file.path]
+    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    if partition.keys() >= {*tested.names}:
+        row = pa.record_batch({name: pa.repeat(partition[name], 1) for name in tested.names})
+        passes = len(_filtered(conformed(row, tested), test))
+        return Scanned({"rows": [count * passes for count in rows]})
+    for group in np.flatnonzero(rows).tolist():
+        batches = _batches(file, group, step, tested, partition, unit)
+        try:
+            rows[group] = sum(len(_filtered(batch, test)) for batch in batches)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"cannot test {file.path} for {test}: {error}") from None
+    return Scanned({"rows": rows})

@@ -1,0 +1,131 @@
+"""The source that reads `Tables`, with a schedule of decoding for each pass."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from shardpipe.core.block import Block, Ints, join
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, Transient, stage
+from shardpipe.formats.tables.arrow_columns import is_number_list, may_be_list
+from shardpipe.formats.tables.base import Tables
+from shardpipe.formats.tables.decoding import Decoder, Schedule
+from shardpipe.formats.tables.gathering import Gatherer, is_scan
+from shardpipe.storage.files import File, Patrol, check_local
+from shardpipe.storage.mapped import sampled
+
+
+@stage
+class ReadTables(Node):
+    tables: Tables
+
+    @property
+    def identity(self) -> str:
+        return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
+
+    @property
+    def version(self) -> str:
+        return self.tables.version
+
+    @property
+    def files(self) -> Sequence[File]:
+        return self.tables.files
+
+    def length(self, *sizes: Size) -> Size:
+        return int(self.tables.file_offsets[-1])
+
+    @cached_property
+    def file_offsets(self) -> Ints:
+        return self.tables.file_offsets
+
+    @cached_property
+    def blocks(self) -> RowGroups | None:
+        return None if self.tables.mapped else self.tables.blocks
+
+    @property
+    def slice_bytes(self) -> int:
+        return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
+
+    def lengths(self, column: str) -> Ints | None:
+        return self.tables.lengths(column)
+
+    def block_totals(self, column: str) -> Ints | None:
+        return self.tables.totals(column)
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        gatherer = self._passes.get(os.getpid())
+        schedule = gatherer.schedule if gatherer else Schedule(self.tables)
+        tables = schedule.tables
+        try:
+            needed = [range(*tables.pieces_of(number)) for number in numbers]
+            pieces = schedule.get([piece for own in needed for piece in own], 0)
+            for own in needed:
+                yield join([tables.packing.block(each.batch) for each in islice(pieces, len(own))])
+        finally:
+            if not gatherer:
+                schedule.close()
+
+    def lending(self, columns: Sequence[str]) -> Node:
+        tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
+        if not all(name in kinds and is_number_list(kinds.pop(name)) for name in columns):
+            return self
+        if any(map(may_be_list, kinds.values())):
+            return self
+        tables = tables.unpacked(columns)
+        tables.lends = True
+        return replace(self, tables=tables)
+
+    def origin(self, position: int) -> tuple[str, int]:
+        number = int(self.file_offsets.searchsorted(position, "right")) - 1
+        return self.tables.files[number].path, position - int(self.file_offsets[number])
+
+    @cached_property
+    def _passes(self) -> dict[int, Gatherer]:
+        """Each pass runs its own copy of the node."""
+        return Transient()
+
+    @cached_property
+    def _patrol(self) -> Patrol:
+        return Patrol(self.tables.files)
+
+    def prepare(self) -> None:
+        check_local(self.tables.files)
+
+    def expect(self, at: Positions) -> None:
+        if self.blocks:
+            positions = at.positions.numpy()
+            if os.getpid() not in self._passes:
+                tables = self.tables.scanned if is_scan(positions) else self.tables
+                self._passes[os.getpid()] = Gatherer(Schedule(tables))
+            self._passes[os.getpid()].expect(positions, _epoch(at))
+
+    def finish(self) -> None:
+        if gatherer := self._passes.pop(os.getpid(), None):
+            gatherer.close()
+
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+        positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
+        if self.tables.mapped and self._patrol.due:
+            self._check(sampled(positions))
+        decoder = gatherer.schedule if gatherer else Decoder(self.tables)
+        tables, epoch = decoder.tables, _epoch(work.at)
+        if tables.lends and (views := tables.lend(positions, decoder, epoch)):
+            return views
+        if gatherer and (ready := gatherer.take(positions)):
+            return tables.packing.unpack(ready)
+        try:
+            return tables.read(positions, decoder, epoch)
+        except Exception:
+            if tables.mapped:  # rows may look bad because their file has changed or gone
+                self._check(positions)
+            raise
+
+    def _check(self, positions: Ints) -> None:
+        self._patrol.check((self.file_offsets.searchsorted(positions, "right") - 1).tolist())
+
+
+def _epoch(at: Positions) -> int:
+    return at.epoch if isinstance(at.epoch, int) else int(at.epoch[0])

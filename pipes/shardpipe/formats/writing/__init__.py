@@ -1,0 +1,1 @@
+"""`write`: choosing a format, and writing resumable parts."""

@@ -1,0 +1,56 @@
+"""What each format implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any, BinaryIO, ClassVar
+
+from shardpipe.core import columns
+from shardpipe.core.block import Block, Columns, Objects
+
+VALUE = "value"  # the column of outputs that are no dicts or tuples
+
+
+class Sink(ABC):
+    """Writes one file. Its options are the keyword-only arguments of `__init__`."""
+
+    compressible: ClassVar[bool] = False  # it only appends, so a compressor can stand between
+
+    def __init__(self, handle: BinaryIO) -> None:
+        self.handle = handle
+
+    @abstractmethod
+    def encode(self, block: Block) -> Any:
+        """What `put` takes, or an error. To find a bad row, it is called again on the first few."""
+
+    def put(self, encoded: Any) -> None:
+        self.handle.write(encoded)
+
+    def finish(self) -> None:  # noqa: B027
+        """Complete the file."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the handle, whether or not the file is complete."""
+
+    def adopt(self, known: bytes) -> None:  # noqa: B027
+        """Begin with the columns that other parts of the data set have."""
+
+    def agree(self, known: bytes) -> bytes:
+        """The columns of this finished part and of the others, or an error if they conflict."""
+        return known
+
+
+def named(row: Any) -> Mapping[Any, Any]:
+    """An output as named cells."""
+    if isinstance(row, tuple):
+        return dict(zip(getattr(row, "_fields", map(str, range(len(row)))), row, strict=True))
+    return row if isinstance(row, Mapping) else {VALUE: row}
+
+
+def chosen(block: Block, column: Hashable) -> Block:
+    if column is None:
+        return block
+    if isinstance(block, Columns) and column in block.columns:
+        return block.columns[column]
+    return Objects([columns.column(row, column) for row in block.rows()])

@@ -1,0 +1,142 @@
+"""`Pipe.write`: which outputs go into which file, and which rank writes it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.errors import integer
+from shardpipe.core.fingerprint import described, digest, has_functions
+from shardpipe.core.node import ENDLESS, Node
+from shardpipe.execution.sections import Section, running
+from shardpipe.formats.memory import FromArrays, FromSequence
+from shardpipe.formats.writing.output import OutputFile
+from shardpipe.formats.writing.parts import Parts
+from shardpipe.plan.sharding import WHOLE, ShardingFilter, ShardSpec
+from shardpipe.plan.split import Shard
+from shardpipe.session import Session
+from shardpipe.stages.packing.parsed import Parsed
+from shardpipe.stages.shapes.crops import Unread
+from shardpipe.state.format import restore_histories
+
+_log = logging.getLogger("shardpipe")
+
+
+def write(
+    session: Session,
+    path: str | os.PathLike[str],
+    rows_per_file: int | None,
+    overwrite: bool,
+    options: Mapping[str, Any],
+) -> list[str]:
+    """Write the whole of the coming epoch, and begin none."""
+    rows = None if rows_per_file is None else integer(rows_per_file, "write(rows_per_file)", 1)
+    options = dict(options)
+    key, target = options.pop("key", None), OutputFile(path, options)
+    start = session.epoch_start()
+    plan, epoch = restore_histories(Session(_lossless(session.plan)).bound(), start), start.epoch
+    if plan.size == ENDLESS:
+        raise ValueError("this pipe is endless; write a header(n) of it")
+    share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
+    if rows is None and share.total == 1:
+        check_not_input(plan, [target.path])
+        with running(plan, epoch) as chunks:
+            return [target.write(chunks(None), overwrite)]
+
+    whole = _unsharded(plan) if rows and plan.indexed else None
+    # By position in the whole, the parts are the same for any number of ranks.
+    facts = described(whole) if whole else (described(session.plan), share.total)
+    code = digest(key) if key is not None else None if has_functions(plan) else digest([])
+    parts = Parts(target, share, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
+    check_not_input(plan, parts.existing())
+    kept, withdrawn = parts.begin(overwrite)
+    if withdrawn:
+        message = "write: writing %d parts of %s again; a rerun keeps parts only under key="
+        _log.warning(message, withdrawn, target.path)
+    if kept:
+        message = "write: keeping %d finished parts of %s; overwrite=True writes them again"
+        _log.warning(message, kept, target.path)
+    if whole and rows:
+        numbers = _by_position(parts, whole, epoch, rows, share)
+    else:
+        numbers = _by_mark(parts, plan, epoch, rows or ENDLESS, share)
+    parts.end()
+    return [str(path) for path in map(parts.path, numbers) if path.exists()]
+
+
+def _lossless(node: Node) -> Node:
+    """Writers need not keep step, so no row is dropped or repeated to that end."""
+    if isinstance(node, ShardingFilter) and node.splits_ranks:
+        return replace(node, uneven="allow")
+    return node.on(*map(_lossless, node.inputs)) if node.inputs else node
+
+
+def _unsharded(node: Node) -> Node | None:
+    """The plan for all ranks together, unless its outputs depend on the split."""
+    if isinstance(node, Shard):
+        return node.input
+    if node.one_to_one:
+        source = _unsharded(node.input)
+        return source and node.on(source)
+    return node if node.ranks == 1 else None
+
+
+def _by_position(
+    parts: Parts, plan: Node, epoch: int, rows: int, share: ShardSpec
+) -> Sequence[int]:
+    numbers = range(share.id, -(-(plan.size or 0) // rows), share.total)
+    section = Section((plan,))
+    with running(section, epoch) as chunks:
+        for number in numbers:
+            with parts.lock(number):
+                if not parts.receipt(parts.path(number)):
+                    section.bounds[:] = number * rows, (number + 1) * rows
+                    parts.write(number, chunks(None))
+    return numbers
+
+
+def _by_mark(parts: Parts, plan: Node, epoch: int, rows: int, share: ShardSpec) -> Sequence[int]:
+    """This rank's own outputs, from the end of the last of its first run of finished parts."""
+    with running(plan, epoch) as chunks, parts.lock(share.id):
+        numbers, cursor = count(share.id, share.total), None
+        while receipt := parts.receipt(parts.path(number := next(numbers))):
+            cursor = receipt["mark"]
+        reader = ChunkReader(chunks(cursor))
+        while not reader.ended:
+            parts.write(number, reader.upto(rows), reader.cursor)
+            number = next(numbers)
+    return range(share.id, number, share.total)
+
+
+def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
+    """Refuse to replace a file that the plan reads, under any of its names."""
+    if not (targets := {_inode(path): path for path in paths if path.exists()}):
+        return
+    for source in (node for node in plan.walk() if not node.inputs):
+        for name in _files(source):
+            if os.path.exists(name) and (path := targets.get(_inode(name))):
+                raise FileExistsError(f"{path} is an input of this pipe; choose another name")
+
+
+def _inode(path: str | Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _files(source: Node) -> Iterator[str]:
+    yield from (file.path for file in source.files)
+    for array in source.arrays.values() if isinstance(source, FromArrays) else ():
+        if isinstance(array, np.memmap) and array.filename:
+            yield array.filename
+    if isinstance(source, FromSequence) and isinstance(source.items, np.memmap):
+        yield source.items.filename or ""
+    if isinstance(source, Parsed | Unread):
+        yield from _files(source.source)

@@ -1,0 +1,196 @@
+"""Keeping a pipe and Lightning's training loop at one place. Lightning has no hook for it.
+
+The loop tells no dataset the epoch, loads a loader's state only at times, and ends an epoch when
+its own count of steps, which was saved in steps of the old size, reaches the loader's new `len`.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from operator import length_hint
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from shardpipe.core.node import ENDLESS, Transient
+from shardpipe.execution.run import Pass
+from shardpipe.integrations.callers import LIGHTNING, called_from, locals_of
+from shardpipe.plan.bind import Binding
+from shardpipe.plan.sharding import ShardSpec
+from shardpipe.state.format import ResumePoint
+from shardpipe.state.saving import state_at
+
+if TYPE_CHECKING:
+    from shardpipe.session import Session
+
+
+def catch_up(session: Session) -> str | None:
+    """If Lightning is opening this pipe to train, agree with it on the place, or say why not."""
+    setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
+    call = setup or run
+    if not (call and locals_of(f"{LIGHTNING}.utilities.combined_loader", "__iter__")):
+        return None
+    loop, tracker = call["self"], session._epochs
+    if loop.trainer.validating:
+        return None
+    (key, loader), objection = _loader(loop, session), None
+    if not run:
+        # `estimated_stepping_batches` opens the loaders too early to be given a state.
+        if (locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"):
+            _before(
+                loop, "run", tracker.bookmark(), lambda: setattr(loop, "_combined_loader", None)
+            )
+    elif setup and loop.restarting:
+        objection = _resume(loop, session, key, loader)
+    elif tracker.untouched and (epoch := loop.epoch_progress.current.processed):
+        tracker.put(ResumePoint(epoch))
+    if loader is not None and not hasattr(loader, "state_dict"):
+        _add_to_checkpoints(loop.epoch_loop.batch_progress, session, key, loader)
+    return objection or _read_ahead(
+        loop, session, loader, resuming=bool(setup and run and loop.restarting)
+    )
+
+
+def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
+    tracker, combined = session._epochs, loop._combined_loader
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+    within, over = epochs.started > epochs.processed, batches.is_last_batch
+    if unloaded := tracker.untouched:
+        if over or loader is None:
+            tracker.put(ResumePoint(epochs.processed + (within and over)))
+        elif objection := _restore(batches.current, epochs, session, key, loader):
+            return objection
+    if length_hint(loader, -1) != (min if combined._mode == "min_size" else max)(combined.limits):
+        loader = None  # something else decides where the loop's epochs end
+    if not over:
+        counts = loader is not None and tracker.peek().begun
+        return _recount(batches, loader, session) if counts else None
+    after_batch = batches.total.completed == batches.total.processed
+    if after_batch and within:
+        # The loop has the old epoch to end, and then drops this pass, which may be read ahead.
+        _before(loop, "on_advance_end", tracker.bookmark())
+    elif unloaded and hasattr(loader, "state_dict"):
+        # Its workers resume at the old epoch's end, which the loop would take for the new epoch.
+        _before(loop, "on_run_start", tracker.bookmark(), lambda: iter(loop._data_fetcher))
+    if after_batch and not within:
+        batches.reset_on_run()  # or under `max_steps` the new epoch would end after one batch
+    elif loader is not None:
+        batches.current.increment_by(len(loader) - batches.current.ready)
+    return None
+
+
+def _recount(batches: Any, loader: Any, session: Session) -> str | None:
+    """Make the loop's count of this epoch's steps leave room for those that remain."""
+    if (left := session.left()) is not None:
+        rows = _rows(loader)
+        steps = left // rows if getattr(loader, "drop_last", False) else -(-left // rows)
+        batches.current.increment_by(len(loader) - steps - batches.current.ready)
+    elif session.saved_length not in (None, session.length()):
+        return (
+            f"this stream had {session.saved_length} outputs an epoch when Lightning saved it and "
+            f"has {session.length()} now, so Lightning would end the epoch at the wrong step. "
+            "Resume with those ranks and batch sizes, or from the end of an epoch"
+        )
+    return None
+
+
+def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) -> str | None:
+    """Go on inside an epoch, of which no loader has given the pipe a state."""
+    steps, noted = counts.processed * (epochs.started > epochs.processed), hasattr(counts, key)
+    try:
+        if state := vars(counts).pop(key, None):
+            session.load_state_dict(state)
+        elif not steps or (hasattr(loader, "state_dict") and not noted):
+            session._epochs.put(ResumePoint(epochs.processed))
+        elif not noted and _in_order(session, loader):  # the count is all that was saved
+            session._epochs.put(ResumePoint(epochs.processed, steps=steps * _rows(loader)))
+        else:
+            return (
+                f"this checkpoint is from step {steps} of an epoch, and its DataLoader could not "
+                "tell how far the pipe had come, so rows would be repeated. Give Lightning "
+                "pipe.loader(), which can; to go on from this checkpoint, call set_epoch() first"
+            )
+    except ValueError as error:  # as workers are being started, nobody would hear it
+        return str(error)
+    return None
+
+
+def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -> None:
+    """Save the place of a loader that has no state beside the loop's count of its steps."""
+    start = session._epochs.peek()
+    first = batches.current.processed if start.begun else 0
+
+    def state() -> dict[str, Any] | None:
+        if not _in_order(session, loader):
+            return None
+        run, rows = Pass(session.plan, start, session._ranks, None), _rows(loader)
+        outputs, size = (batches.current.processed - first) * rows, run.plan.size or 0
+        run.cursor, run.used = int, min(outputs, size)
+        saved = state_at(session, run)
+        return saved if outputs < size + rows else None  # or the loop has cycled the loader
+
+    states = vars(batches).setdefault("shardpipe", Transient())
+    states[key], batches.state_dict = state, partial(_with_states, batches, states)
+
+
+def _with_states(batches: Any, states: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    saved: dict[str, Any] = type(batches).state_dict(batches)
+    saved["current"] |= {key: state() for key, state in states.items()}  # loaded as attributes
+    return saved
+
+
+def _in_order(session: Session, loader: Any) -> bool:
+    """Whether the loader's steps are the pipe's outputs in turn, so that their count is a place."""
+    if not isinstance(loader, DataLoader):
+        return False
+    worker = ShardSpec(loader.num_workers or 1, 0)
+    ordered = session.plan.indexed and (worker.total == 1 or loader.in_order)
+    return ordered and not Binding(session.plan, session._ranks, worker).dealt
+
+
+def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:
+    """The loop reads a batch ahead of a loader with no `len`, which torchdata's counts as used."""
+    fetcher, epochs = loop._data_fetcher, loop.epoch_progress.current
+    hidden = getattr(loader, "num_workers", 0) or _rows(loader) > 1  # the pipe cannot take it back
+    ahead = hidden and getattr(fetcher, "prefetch_batches", 0) and called_from("torchdata")
+    if not ahead or length_hint(loader, -1) >= 0:
+        return None
+    if session.plan.size == ENDLESS:  # it has no last batch to look out for
+        fetcher.prefetch_batches = 0
+        return None
+    problem = (
+        "Lightning reads a batch ahead of a StatefulDataLoader that has no len(), so a resume "
+        "inside an epoch would lose that batch. Give it pipe.loader(...), with the same arguments"
+    )
+    over = loop.epoch_loop.batch_progress.is_last_batch
+    if resuming and epochs.started > epochs.processed and not over:
+        return f"{problem}, and start from the end of an epoch"
+    if not epochs.processed and loop.trainer.checkpoint_callbacks:
+        logging.getLogger("shardpipe").warning("%s", problem)
+    return None
+
+
+def _loader(loop: Any, session: Session) -> tuple[str, Any]:
+    """The loader of the session's pipe, unless another dataset hides it, and a name for it."""
+    for number, loader in enumerate(loop._combined_loader.flattened):
+        if getattr(getattr(loader, "dataset", loader), "_session", None) is session:
+            return f"shardpipe {number}", loader
+    return "", None
+
+
+def _rows(loader: Any) -> int:
+    return getattr(loader, "batch_size", None) or 1
+
+
+def _before(loop: Any, method: str, *actions: Callable[[], object]) -> None:
+    call = getattr(loop, method)
+
+    def once() -> None:
+        vars(loop).pop(method, None)
+        for action in actions:
+            action()
+        call()
+
+    setattr(loop, method, once)

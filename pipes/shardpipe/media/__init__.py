@@ -1,0 +1,1 @@
+"""Decoders, by a file's extension."""

@@ -1,0 +1,170 @@
+"""What users say about sharding. At the start of a pass it becomes the nodes of `split.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Node, RowStage, format_call, stage
+
+Uneven: TypeAlias = Literal["drop", "pad", "allow"]
+# The names that torch's guides, torchtitan, Accelerate and Lightning give such mesh dimensions.
+_DATA_PARALLEL = frozenset(
+    {"dp", "ddp", "fsdp", "data", "data_parallel", "dp_replicate", "dp_shard", "replicate", "shard"}
+)
+
+
+class SHARDING_PRIORITIES(IntEnum):
+    """The groups of `apply_sharding`. In the combined shard id the highest varies fastest."""
+
+    DEFAULT = 1
+    DISTRIBUTED = 2
+    MULTIPROCESSING = 3
+
+
+DEFAULT, DISTRIBUTED, MULTIPROCESSING = SHARDING_PRIORITIES
+
+
+class ShardSpec(NamedTuple):
+    """Part `id` of `total`."""
+
+    total: int
+    id: int
+
+    def within(self, outer: ShardSpec) -> ShardSpec:
+        return ShardSpec(outer.total * self.total, outer.id * self.total + self.id)
+
+
+WHOLE = ShardSpec(1, 0)
+
+
+@dataclass
+class ByHand:
+    """What `apply_sharding` has set. It is the one mutable part of a plan, shared by its copies."""
+
+    groups: dict[SHARDING_PRIORITIES, ShardSpec] = field(default_factory=dict)
+    in_worker: bool = False  # whether the split of workers may have been set inside each
+
+
+@stage
+class ShardingFilter(Node):
+    group: SHARDING_PRIORITIES | None
+    given: ShardSpec | None
+    uneven: Uneven | None
+    contiguous: bool
+    peers: tuple[int, ...] | None = None  # the global ranks of its mesh
+    by_hand: ByHand = field(default_factory=ByHand)
+
+    def __post_init__(self) -> None:
+        if self.uneven not in (None, *get_args(Uneven)):
+            raise ValueError(f'uneven must be "drop", "pad" or "allow", got {self.uneven!r}')
+        if not self.splits_ranks and (self.given or self.contiguous or self.uneven):
+            raise ValueError(
+                "a MULTIPROCESSING filter takes its place from the DataLoader's workers; give "
+                "mesh, rank, world_size, uneven and contiguous to the filter for ranks"
+            )
+        for node in self.input.walk():
+            if isinstance(node, ShardingFilter) and node.splits_ranks == self.splits_ranks:
+                raise ValueError(
+                    f"the pipe is already split by the sharding_filter at {node.site}; "
+                    "a second one for the same group would lose rows, so remove one"
+                )
+        if self.contiguous and not self.input.indexed:
+            raise ValueError("contiguous=True needs an indexed pipe; shard before streamed stages")
+
+    @property
+    def splits_ranks(self) -> bool:
+        return self.group != MULTIPROCESSING
+
+    def __repr__(self) -> str:
+        group = [self.group.name] if self.group else []
+        return format_call(
+            "sharding_filter", *group, uneven=self.uneven, contiguous=self.contiguous
+        )
+
+    @cached_property
+    def settled(self) -> bool:
+        return False
+
+
+@stage
+class Unsharded(RowStage):
+    """Says that every rank is meant to get all rows."""
+
+
+def group_of(value: Any) -> SHARDING_PRIORITIES:
+    """Ours for ours, torch's or a plain number."""
+    if value not in tuple(SHARDING_PRIORITIES):
+        raise ValueError(f"a sharding group is a member of sp.SHARDING_PRIORITIES, got {value!r}")
+    return SHARDING_PRIORITIES(value)
+
+
+def share_of(total: Any, id: Any, total_name: str, id_name: str) -> ShardSpec:
+    share = ShardSpec(integer(total, total_name, 1), integer(id, id_name))
+    if not 0 <= share.id < share.total:
+        raise ValueError(f"{id_name} must be in range({total}) with {total_name}={total}, got {id}")
+    return share
+
+
+def given_share(mesh: Any, rank: int | None, world_size: int | None) -> ShardSpec | None:
+    """The rank that a stage's arguments name, if they do."""
+    if mesh is not None:
+        if rank is not None or world_size is not None:
+            raise ValueError("pass either mesh, or rank and world_size, but not both")
+        if not hasattr(mesh, "get_local_rank"):
+            raise TypeError(f"mesh must be a DeviceMesh, got {mesh!r}")
+        if (coordinate := mesh.get_coordinate()) is None:
+            raise ValueError(f"this process is not in {mesh!r}")
+        rank, world_size = int(np.ravel_multi_index(coordinate, mesh.shape)), mesh.size()
+    if rank is None and world_size is None:
+        return None
+    if rank is None or world_size is None:
+        raise ValueError(f"pass rank and world_size together, got {rank=} and {world_size=}")
+    return share_of(world_size, rank, "world_size", "rank")
+
+
+def data_parallel_ranks(mesh: Any) -> tuple[int, ...]:
+    """The global ranks of a mesh whose members are each to get rows of their own."""
+    whole = getattr(mesh, "_root_mesh", None) or mesh
+    wanted = {name: size for name, size in _dimensions(whole) if name in _DATA_PARALLEL}
+    others = [name for name, size in _dimensions(mesh) if name not in _DATA_PARALLEL and size > 1]
+    if mesh.ndim > 1 and others:
+        problem = f"the mesh has dimensions that may not be data-parallel, {others}"
+    elif mesh.size() < math.prod(wanted.values()):
+        problem = f"the mesh is only a part of {wanted}, so its copies would repeat rows"
+    else:
+        return tuple(mesh.mesh.flatten().tolist())
+    names = ", ".join(f'"{name}"' for name in wanted or ["dp"])
+    raise ValueError(
+        f"{problem}. Pass all of its data-parallel dimensions and no other, as in mesh[{names}], "
+        "or else rank= and world_size="
+    )
+
+
+def _dimensions(mesh: Any) -> Iterator[tuple[str | int, int]]:
+    return zip(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, strict=True)
+
+
+def apply_sharding(plan: Node, total: int, id: int, group: Any) -> None:
+    share, group = share_of(total, id, "num_of_instances", "instance_id"), group_of(group)
+    cells = [node.by_hand for node in plan.walk() if isinstance(node, ShardingFilter)]
+    if not cells:
+        raise ValueError("apply_sharding needs a pipe with a sharding_filter(); add one")
+    for cell in cells:
+        if any((other == DEFAULT) != (group == DEFAULT) for other in cell.groups):
+            raise RuntimeError(
+                f"cannot set {group.name} beside {', '.join(other.name for other in cell.groups)}: "
+                "DEFAULT does not mix with other groups; use DISTRIBUTED and MULTIPROCESSING"
+            )
+    for cell in cells:
+        cell.groups[group] = share
+        if group != DISTRIBUTED:
+            cell.in_worker = get_worker_info() is not None

@@ -1,1 +1,0 @@
-"""What runs a plan: ranks, epochs, state, threads and processes."""

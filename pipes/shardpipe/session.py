@@ -1,0 +1,225 @@
+"""A pipe's running state: the epoch to come, and how far the current one has been delivered."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import os
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+from weakref import WeakSet
+
+from torch.utils.data import get_worker_info
+
+from shardpipe.core.chunk import in_pieces
+from shardpipe.core.errors import integer
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import ENDLESS, Node, positions
+from shardpipe.execution import transport as parcels
+from shardpipe.execution.pickling import Portable
+from shardpipe.execution.progress import counted, progress_bar
+from shardpipe.execution.run import Pass, fetch
+from shardpipe.integrations.callers import read_ahead, split_by_accelerate
+from shardpipe.integrations.lightning import catch_up
+from shardpipe.plan.bind import Binding
+from shardpipe.plan.sharding import WHOLE
+from shardpipe.plan.topology import NESTED, Ranks, find_ranks, find_worker, nested
+from shardpipe.stages.device import delivered
+from shardpipe.stages.mix import Mix
+from shardpipe.state import saving
+from shardpipe.state.agreement import Agreement, rank_filters
+from shardpipe.state.content import Content
+from shardpipe.state.epochs import EpochTracker, Launch
+from shardpipe.state.format import ResumePoint, restore_histories, save_histories
+from shardpipe.state.resharding import has_legs
+from shardpipe.state.resize import with_legs
+from shardpipe.tools.explain import explain
+
+_running = WeakSet[Generator[Any, None, None]]()
+
+
+@atexit.register
+def _close_passes() -> None:
+    """Later on, the modules that their clean-up needs may be gone."""
+    for chunks in list(_running):
+        with suppress(ValueError):  # a daemon thread is inside it
+            chunks.close()
+
+
+class Session:
+    def __init__(
+        self, plan: Node, tracker: EpochTracker | None = None, parents_ranks: Ranks | None = None
+    ) -> None:
+        self.plan, self._epochs = plan, tracker or EpochTracker(ResumePoint())
+        self._parents_ranks, self._pid = parents_ranks, os.getpid()
+        self._agreement, self.content = Agreement(plan), Content(plan)
+        self.saved_length: int | None = None  # a stream's, when Lightning saved it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        ranks = None
+        if get_spawning_popen():  # a spawned worker has no process group to ask
+            with suppress(ValueError):
+                ranks = find_ranks()
+        return Session, (Portable(self.plan), self._epochs, ranks)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Session:
+        return Session(copy.deepcopy(self.plan, memo), EpochTracker(self._epochs.peek()))
+
+    def _ranks(self) -> Ranks:
+        # A worker that was forked from a spawned rank has that rank's group, and not its parent's.
+        spawned_worker = get_worker_info() and self._pid == os.getpid()
+        return self._parents_ranks if self._parents_ranks and spawned_worker else find_ranks()
+
+    def bound(self, *, looking: bool = False) -> Node:
+        """This rank's plan for a whole epoch. One that is only `looking` need not be split."""
+        return Binding(self.plan, self._ranks, None, looking=looking).plan
+
+    def _current(self) -> ResumePoint:
+        """The coming pass's start. An endless pipe's pass is the whole run, so it stays there."""
+        return (self.plan.size == ENDLESS and self._epochs.running) or self._epochs.peek()
+
+    def epoch_start(self) -> ResumePoint:
+        """The start of the current epoch, with what a loaded state says of its past."""
+        place = self._current()
+        memos = place.memos and save_histories(restore_histories(self.bound(looking=True), place))
+        return ResumePoint(place.epoch, memos=memos, restored=place.restored)
+
+    def explain(self) -> str:
+        try:
+            return explain(self.bound())
+        except (RuntimeError, ValueError, IndexError) as error:
+            return explain(self.plan, str(error))
+
+    def length(self) -> int:
+        size = self.bound(looking=True).size
+        if size is None or size == ENDLESS:
+            reason = "is not known before it has run" if size is None else "is endless"
+            raise TypeError(f"this pipe's length {reason}")
+        return size
+
+    def get(self, index: int) -> Any:
+        plan, index = self.bound(looking=True), integer(index, "a pipe's index")
+        if not plan.indexed or plan.size is None:
+            raise TypeError("pipe[i] needs an indexed pipe; for a streamed one use skip(i)")
+        position = index + plan.size if index < 0 else index
+        if not 0 <= position < min(plan.size, 2**63):
+            length = "an endless pipe" if plan.size == ENDLESS else f"a pipe of {plan.size}"
+            raise IndexError(f"index {index} is outside {length}")
+        plan = restore_histories(plan, start := self.epoch_start())
+        for node in plan.walk():
+            node.prepare()
+        block = fetch(plan, positions(position, position + 1, start.epoch))
+        return next(delivered((row for row in block.rows()), self.plan))
+
+    def iterate(self) -> Iterator[Any]:
+        objection = self._catch_up()
+        self._epochs.latest = None
+        return delivered(self._outputs(self._epochs.open(), objection), self.plan)
+
+    def launch(self, claim: tuple[int, int, int], launch: Launch) -> None:
+        """A DataLoader's workers are to begin a pass. An error here would not be heard."""
+        objection = self._catch_up()
+        with suppress(ValueError):  # the workers will meet it too
+            objection = objection or self._objection(self._epochs.peek())
+        self._epochs.hand_over(claim, launch._replace(objection=objection))
+
+    def _catch_up(self) -> str | None:
+        return None if get_worker_info() or NESTED.get() else catch_up(self)
+
+    def left(self) -> int | None:
+        """How many outputs the coming pass has, if that is known."""
+        with suppress(ValueError, RuntimeError):  # the pass will meet it too
+            return Pass(self.plan, self._epochs.peek(), self._ranks, None).plan.size
+        return None
+
+    def _objection(self, start: ResumePoint) -> str | None:
+        """Why a pass that is right on this rank would be wrong in this job."""
+        filters = [node for node in rank_filters(self.plan) if node.given != WHOLE]
+        if NESTED.get() or not filters:
+            return None
+        if split_by_accelerate() and self._ranks().share.total > 1:
+            return (
+                f"Accelerate would split the rows of sharding_filter() at {filters[0].site} again, "
+                "and lose most of them. Give it as_dataset() or an unsharded() pipe, or keep the "
+                "loader out of prepare() and Trainer"
+            )
+        return None if get_worker_info() else self._agreement.objection(start)
+
+    def _outputs(self, number: int, objection: str | None) -> Generator[Any, None, None]:
+        tracker, worker = self._epochs, find_worker()
+        start, launch = tracker.take(number), tracker.launch if worker else Launch()
+        try:
+            # First, so that the other ranks hear of this pass even if it cannot run.
+            if objection := objection or launch.objection or self._objection(start):
+                raise RuntimeError(objection)
+            run = Pass(self.plan, start, self._ranks, worker, launch.rows)
+        except Exception:
+            if not worker:
+                tracker.put(start)  # a pass that is refused costs no epoch
+            raise
+        if worker:
+            parcels.send_by_parcel()
+        run.held = not get_worker_info() and not NESTED.get() and read_ahead()
+        tracker.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
+        tracker.delivered = 0
+        _running.add(chunks)
+        pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
+        try:
+            while chunk := pull():
+                rows = chunk.block.rows()
+                rows = list(map(parcels.marked, rows)) if launch.as_is else rows
+                tracker.delivered = (tracker.delivered or 0) + run.used
+                run.before, run.cursor, run.used = (run.cursor, run.used), chunk.cursor, 0
+                for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
+                    tracker.latest = run
+                    yield row
+                del chunk, rows  # as in `StreamRunner`
+        finally:
+            chunks.close()
+            if bar is not None:
+                bar.close()
+        # A worker that ends early stays in the epoch that its siblings are still in.
+        run.ended = not worker
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self._epochs.peek()
+        # Trainers count from 0 again in a new process, and must not undo a restored place.
+        if not coming.restored:
+            self._epochs.put(replace(coming, epoch=epoch))
+        elif epoch > coming.epoch:
+            self._epochs.put(ResumePoint(epoch))
+
+    def seek(self, step: int) -> None:
+        step = integer(step, "seek(step)", 0)
+        if self.plan.size is not None and step > self.plan.size:
+            raise IndexError(f"seek({step}) is past the end of the epoch")
+        place = self._current()
+        if not self.plan.indexed and (place.cursor is not None or place.worker):
+            self._check_replayable(step)
+        self._epochs.put(replace(self.epoch_start(), steps=step))
+
+    def _check_replayable(self, step: int) -> None:
+        """A stream is sought by running it from its start, which must give what the run gave."""
+        plan = with_legs(self.bound(looking=True))
+        if has_legs(plan) or any(isinstance(n, Mix) and not n.indexed for n in plan.walk()):
+            raise ValueError(
+                f"seek({step}) would run this stream from its start, and the loaded state may be "
+                "from a run whose ranks or weights changed, so rows could be repeated. Pass over "
+                "outputs after the load instead, or seek in a pipe that has loaded no state"
+            )
+
+    def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
+        return saving.save(self, linger=linger)
+
+    def load_state_dict(self, saved: Any) -> None:
+        self._epochs.put(saving.load(self, saved))
+        self._epochs.delivered = None
+
+    @cached_property
+    def order(self) -> list[str]:
+        return self.plan.order()

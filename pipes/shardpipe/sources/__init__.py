@@ -1,1 +1,0 @@
-"""The nodes that start a plan, one format to a file."""

@@ -1,0 +1,1 @@
+"""Stages that put rows together by their lengths."""

@@ -1,0 +1,108 @@
+"""Which rows, or parts of rows, go together. The results are part of the state format.
+
+Each rule sees only the lengths of some rows. How many outputs it makes never depends on their
+order, which is what lets a shuffled plan keep one length in every epoch.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, insort
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.core.block import Ints, offsets_of, spans
+
+_OPEN = 2**14  # pieces fitted at a time, which keeps the list of open packs short
+
+
+class Plan(NamedTuple):
+    """Output i is made of the pieces from `offsets[i]` to `offsets[i + 1]`."""
+
+    rows: Ints  # (pieces,)
+    starts: Ints  # (pieces,): the first token taken from the row
+    counts: Ints  # (pieces,): how many are taken
+    offsets: Ints  # (outputs + 1,)
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    def cut(self, start: int, stop: int) -> Plan:
+        offsets = self.offsets[start : stop + 1]
+        own = slice(offsets[0], offsets[-1])
+        return Plan(self.rows[own], self.starts[own], self.counts[own], offsets - offsets[0])
+
+
+def _split(lengths: Ints, firsts: Ints, length: int) -> tuple[Ints, Ints, Ints]:
+    """Cut rows, whose tokens are numbered from `firsts`, at the multiples of `length`."""
+    low = firsts // length
+    pieces = np.where(lengths > 0, (firsts + lengths - 1) // length - low + 1, 0)
+    rows = np.repeat(np.arange(len(lengths)), pieces)
+    file_offsets = spans(low, offsets_of(pieces)) * length - firsts[rows]
+    starts = np.maximum(file_offsets, 0)
+    return rows, starts, np.minimum(file_offsets + length, lengths[rows]) - starts
+
+
+def end_to_end(lengths: Ints, length: int, before: int = 0) -> Plan:
+    """Packs of rows that follow `before` other tokens. The first and the last may be partial."""
+    firsts = offsets_of(lengths)[:-1] + before % length
+    rows, starts, counts = _split(lengths, firsts, length)
+    return Plan(rows, starts, counts, offsets_of(np.bincount((firsts[rows] + starts) // length)))
+
+
+def best_fit(lengths: Ints, length: int, overflow: str | None) -> Plan:
+    """Longest first, each row goes to the fullest pack that has room for it.
+
+    A pack stands where its longest row stood, so that a shuffle of the rows shuffles the packs.
+    """
+    if overflow == "drop":
+        lengths = np.where(lengths > length, 0, lengths)
+    elif overflow != "split":
+        lengths = np.minimum(lengths, length)
+    rows, starts, counts = _split(lengths, np.zeros_like(lengths), length)
+    order = _longest_first(counts)
+    heads = np.empty_like(order)
+    for part in range(parts := -(-len(order) // _OPEN)):
+        own = order[part::parts]
+        heads[own] = _fit(counts[own], own, length)
+    order, sizes = heads.argsort(kind="stable"), np.bincount(heads)
+    return Plan(rows[order], starts[order], counts[order], offsets_of(sizes[sizes > 0]))
+
+
+def _fit(counts: Ints, pieces: Ints, length: int) -> Ints:
+    """For each piece, the one that opened its pack. A pack is one int: its room, then that."""
+    bits = int(pieces.max()).bit_length()
+    packs, chosen, empty = [-1], [], length << bits
+    for need, piece in zip((counts << bits).tolist(), pieces.tolist(), strict=True):
+        pack = empty + piece if need > packs[-1] else packs.pop(bisect_left(packs, need))
+        chosen.append(pack)
+        insort(packs, pack - need)
+    return np.array(chosen, np.int64) & ((1 << bits) - 1)
+
+
+def _longest_first(lengths: Ints) -> Ints:
+    behind = lengths.max(initial=0) - lengths
+    # NumPy sorts narrow integers by radix, several times faster.
+    return np.argsort(behind.astype(np.min_scalar_type(behind.max(initial=0))), kind="stable")
+
+
+def by_length(lengths: Ints, budget: int, before: int = 0) -> Plan:
+    """Batches of neighbours in length, each within `budget` when padded to its longest.
+
+    Ranks take batches in turn, so they come in runs of similar ones, which start at multiples of
+    a power of two if `before` batches precede. Runs stand where their middle rows stood.
+    """
+    order = _longest_first(lengths)
+    longest, ends = np.maximum(lengths[order], 1), [0]
+    while ends[-1] < len(order):
+        ends.append(min(ends[-1] + max(budget // longest.item(ends[-1]), 1), len(order)))
+    cuts, batches = np.array(ends), np.arange(len(ends) - 1)
+    run = min(1 << math.isqrt(2 * len(batches)).bit_length() >> 1, 64) or 1
+    head = min(-before % run, len(batches))
+    runs = batches[head : head + (len(batches) - head) // run * run].reshape(-1, run)  # a view
+    runs[:] = runs[order[(cuts[runs[:, 0]] + cuts[runs[:, -1] + 1]) // 2].argsort()]
+    offsets = offsets_of(np.diff(cuts)[batches])
+    rows = order[spans(cuts[batches], offsets)]
+    return Plan(rows, np.zeros_like(rows), lengths[rows], offsets)

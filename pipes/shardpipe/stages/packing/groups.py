@@ -1,0 +1,310 @@
+"""Stages that put rows together by their lengths, a group or a window of rows at a time.
+
+Where lengths are stored, the groups hold the same rows in every epoch, and what each adds up to
+is cached. An output is then found by bisection, and only its own group is planned.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from shardpipe.core.block import Ints, offsets_of, spans
+from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import (
+    ENDLESS,
+    Node,
+    Positions,
+    Request,
+    RowGroups,
+    StreamContext,
+    format_call,
+    stage,
+)
+from shardpipe.stages.lanes import Lanes, blocks_of
+from shardpipe.stages.packing.fitting import Plan
+from shardpipe.stages.packing.lengths import Lengths, keeps, kept, place_of, stored
+from shardpipe.stages.shuffle import BlockShuffle, Shuffle
+
+_AT_ONCE = 2**18  # rows whose lengths are looked up together
+_HELD = 2**21  # pieces in the plans that are kept for reuse
+_MERGED = 2**26  # bytes in the blocks of one group, which are open together
+
+
+def _groups(node: Node, rows: int, least: int) -> RowGroups:
+    """Runs of whole blocks with about `least` rows or more; without blocks, of at most `rows`."""
+    if blocks := blocks_of(node):
+        count = len(blocks.offsets) - 1
+        step = min(-(-least * count // max(node.size or 0, 1)), _MERGED // max(blocks.nbytes, 1))
+        step = max(step, 1)
+        return RowGroups(np.append(blocks.offsets[:-1:step], node.size or 0), blocks.nbytes * step)
+    count = max(-(-(node.size or 0) // rows), 1)
+    whole, rest = divmod(node.size or 0, count)
+    return RowGroups(offsets_of(whole + (np.arange(count) < rest)), 0)
+
+
+@stage
+class GroupShuffle(BlockShuffle):
+    """Shuffles groups, and the rows in each. Without blocks, group j of N is j, j + N, ..."""
+
+    rows: int = 1
+    least: int = 1
+
+    @property
+    def identity(self) -> str:
+        return format_call("shuffle", "groups", seed=self.seed)
+
+    @cached_property
+    def stored(self) -> RowGroups:
+        return _groups(self.input, self.rows, self.least)
+
+    @cached_property
+    def _strided(self) -> bool:
+        return not blocks_of(self.input)
+
+    def _rows(self, positions: Ints, epoch: int) -> Ints:
+        rows, offsets = super()._rows(positions, epoch), self.stored.offsets
+        if not self._strided:
+            return rows
+        group = offsets.searchsorted(rows, "right") - 1
+        return group + (rows - offsets[group]) * (len(offsets) - 1)
+
+
+def arranged(
+    node: Node, name: Hashable, rows: int, least: int, whole: int
+) -> tuple[Node, Lanes | None] | None:
+    """The plan in an order that `Grouped` can index, and the lanes taken off it; or None.
+
+    A shuffle of up to `whole` rows stays a full one.
+    """
+    if not node.indexed or not node.settled or node.size in (None, ENDLESS):
+        return None
+    if keeps(node, name):
+        found = arranged(node.input, name, rows, least, whole)
+        return found and (node.on(found[0]), found[1])
+    lanes = node if isinstance(node, Lanes) else None
+    node = lanes.input if lanes else node
+    if not stored(node.input if isinstance(node, Shuffle) else node, name):
+        return None
+    if isinstance(node, Shuffle) and (isinstance(node, BlockShuffle) or (node.size or 0) > whole):
+        node = GroupShuffle(node.inputs, node.seed, 1, node.pinned, rows, least, site=node.site)
+    return node, lanes
+
+
+class Order(NamedTuple):
+    """The groups in one epoch's order. A place in that order is a slot."""
+
+    epoch: int
+    key: int | None  # equal for epochs with one order
+    rows: Ints  # (groups + 1,): the input's rows before each slot
+    units: Ints  # (groups + 1,): the outputs before it, or the tokens
+
+
+@dataclass(eq=False)
+class GroupCache:
+    """What a node's copies share."""
+
+    lengths: Lengths
+    totals: dict[int | None, Ints] = field(default_factory=dict)  # by the number of rows
+    orders: dict[int | None, Order] = field(default_factory=dict)
+    plans: OrderedDict[tuple[int | None, int], Plan] = field(default_factory=OrderedDict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupCache, (self.lengths,)
+
+
+@stage
+class Grouped(Node):
+    """Its input is `arranged`. A subclass writes `tally`, `plan` and `pieces`."""
+
+    tables: GroupCache
+    rows: int  # in a group, as `arranged` was told
+    least: int
+
+    TALLIES: ClassVar[int]
+
+    def tally(self, lengths: Ints) -> Sequence[int]:
+        """A group's units, then anything else to count. The order of its rows must not matter."""
+        raise NotImplementedError
+
+    def plan(self, lengths: Ints, before: int) -> Plan:
+        """What becomes of a group that follows `before` units."""
+        raise NotImplementedError
+
+    def placed(self, plan: Plan, first: int) -> Plan:
+        """With the input's positions for `rows`, in a group that starts at row `first`."""
+        return plan._replace(rows=plan.rows + first)
+
+    def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
+        """Pairs of an index into `outputs` and an input position, each output's in their order."""
+        raise NotImplementedError
+
+    @property
+    def measured(self) -> Node:
+        """The plan whose rows are grouped."""
+        return self.input
+
+    @property
+    def unit(self) -> int:
+        """The units in one output."""
+        return 1
+
+    @cached_property
+    def _below(self) -> Node:
+        node = self.measured
+        while node.one_to_one:
+            node = node.input
+        return node
+
+    @cached_property
+    def groups(self) -> RowGroups:
+        if isinstance(self._below, BlockShuffle):
+            return self._below.stored
+        if isinstance(self._below, Shuffle):
+            return RowGroups(np.array([0, self._below.size]), 0)
+        return _groups(self.measured, self.rows, self.least)
+
+    def _arrangement(self, epoch: int) -> tuple[Ints, Ints]:
+        """The group in each slot, and the rows before each."""
+        sizes = np.diff(self.groups.offsets)
+        if not isinstance(self._below, BlockShuffle):
+            return np.arange(len(sizes)), self.groups.offsets
+        groups = self._below.block_order(epoch)
+        return groups, offsets_of(sizes[groups])
+
+    def _measure(self, epoch: int, rows: Ints, slots: Ints) -> Iterator[Ints]:
+        """The lengths in each of these slots."""
+        of = self.tables.lengths.of if self.stated is None else self.tables.lengths.of_blocks
+        sizes = rows[slots + 1] - rows[slots]
+        cuts = np.flatnonzero(np.diff(offsets_of(sizes)[:-1] // _AT_ONCE)) + 1
+        for starts, own in zip(np.split(rows[slots], cuts), np.split(sizes, cuts), strict=True):
+            offsets = offsets_of(own)
+            at = Positions(torch.from_numpy(spans(starts, offsets)), epoch)
+            lengths = of(self.measured, at) if offsets[-1] else offsets[:0]
+            yield from (lengths[a:b] for a, b in pairwise(offsets.tolist()))
+
+    @cached_property
+    def stated(self) -> Ints | None:
+        """The totals, if the groups are a source's blocks and its metadata is enough."""
+        return None
+
+    @cached_property
+    def totals(self) -> Ints:
+        """(groups, TALLIES)"""
+
+        def count() -> Iterator[Ints]:
+            groups, rows = self._arrangement(0)
+            totals = np.empty((len(groups), self.TALLIES), np.int64)
+            tallies = list(map(self.tally, self._measure(0, rows, np.arange(len(groups)))))
+            totals[groups] = np.reshape(tallies, totals.shape)  # there may be none
+            yield totals
+
+        if self.stated is not None:
+            return self.stated
+        if (size := self.measured.size) not in self.tables.totals:
+            versions = [node.version for node in self.walk() if not node.inputs]
+            shuffle = isinstance(self._below, Shuffle)
+            order = (self._below.input if shuffle else self._below).order()
+            key = versions, order, type(self._below).__name__, self.rows, self.least, self.identity
+            found = next(count()) if None in versions else kept(key, "<i8", count)
+            self.tables.totals[size] = found.reshape(-1, self.TALLIES)
+        return self.tables.totals[size]
+
+    @cached_property
+    def sums(self) -> list[int]:
+        return self.totals.sum(0).tolist()  # type: ignore[no-any-return]
+
+    def refuse_longer(self, limit: int, tally: int, error: Callable[[int], str]) -> None:
+        """Raise now, not hours into a job, if column `tally` of the totals counts any row."""
+        if count := self.sums[tally]:
+            groups, rows = self._arrangement(0)
+            slot = np.flatnonzero(self.totals[groups, tally])[:1]
+            (lengths,) = self._measure(0, rows, slot)
+            row = int((lengths > limit).argmax())
+            place = place_of(self.measured, int(rows[slot[0]]) + row)
+            others = f" and {count - 1:,} more" * (count > 1)
+            raise ValueError(
+                f"{error(int(lengths[row]))}\n  in {self!r} at {self.site}, on {place}{others}"
+            )
+
+    def _order(self, epoch: int) -> Order:
+        key = int(self._below._key(epoch)) if isinstance(self._below, Shuffle) else None
+        if not (order := self.tables.orders.get(key)):
+            groups, rows = self._arrangement(epoch)
+            order = Order(epoch, key, rows, offsets_of(self.totals[groups, 0]))
+            self.tables.orders = {key: order}
+        return order._replace(epoch=epoch)
+
+    def planned(self, order: Order, slots: Ints) -> Iterator[tuple[int, Ints, Plan]]:
+        """Each distinct slot in turn, the entries of `slots` that name it, and its plan."""
+        by_slot = slots.argsort(kind="stable")
+        distinct, firsts = np.unique(slots[by_slot], return_index=True)
+        held = self.tables.plans
+        plans = {slot: held.pop((order.key, slot), None) for slot in distinct.tolist()}
+        missing = np.array([slot for slot, plan in plans.items() if plan is None], np.int64)
+        measured = self._measure(order.epoch, order.rows, missing)
+        for slot, lengths in zip(missing.tolist(), measured, strict=True):
+            plan = self.plan(lengths, int(order.units[slot]))
+            plans[slot] = self.placed(plan, int(order.rows[slot]))
+        while len(held) * int(order.rows[-1]) > _HELD * len(self.totals) or len(held) > 2**12:
+            held.popitem(last=False)
+        for (slot, made), entries in zip(
+            plans.items(), np.split(by_slot, firsts[1:]), strict=False
+        ):
+            assert made
+            held[order.key, slot] = made
+            yield slot, entries, made
+
+    def locate(self, at: Positions) -> Sequence[Request]:
+        outputs, parts = at.positions.numpy(), []
+        epochs = np.broadcast_to(np.asarray(at.epoch), outputs.shape)
+        for epoch in np.unique(epochs).tolist():
+            own = np.flatnonzero(epochs == epoch)
+            found = self.pieces(outputs[own], self._order(epoch))
+            parts += [(own[owners], pulled) for owners, pulled in found]
+        owners, pulled = map(np.concatenate, zip(*parts, strict=True))
+        by_owner = owners.argsort(kind="stable")
+        epoch = (
+            at.epoch if isinstance(at.epoch, int) else torch.from_numpy(epochs[owners[by_owner]])
+        )
+        offsets = offsets_of(np.bincount(owners, minlength=len(outputs)))
+        return [Request(Positions(torch.from_numpy(pulled[by_owner]), epoch), offsets)]
+
+    @cached_property
+    def blocks(self) -> RowGroups | None:
+        """Outputs are cheap a group at a time, which a later shuffle should know."""
+        slow = self.unit == 1 and (self.measured.size or 0) > _HELD  # each group takes a sort
+        if isinstance(self._below, Shuffle) or not (self.groups.nbytes or slow):
+            return None
+        return RowGroups(-(-self._order(0).units // self.unit), self.groups.nbytes)
+
+
+def windows(
+    flow: StreamContext, node: Node, cursor: Cursor, rows: int, plan: Callable[[Chunk, int], Plan]
+) -> Iterator[tuple[Chunk, Plan, Callable[[int], Cursor]]]:
+    """A stream `rows` at a time: each window, the outputs still due of it, and their cursors.
+
+    A cursor is the outputs of earlier windows, those used of this one, and the cursor at its start.
+    """
+    before, used, inner = cursor or (0, 0, None)
+    for chunk in regroup(flow.open(node, inner), rows):
+        for start in range(0, len(chunk), rows):
+            window = chunk.cut(start, min(start + rows, len(chunk)))
+            made = plan(window, before)
+            cursors = partial(_window_mark, window, before, used, made.size)
+            yield window, made.cut(used, made.size), cursors
+            before, used = before + made.size, 0
+
+
+def _window_mark(window: Chunk, before: int, used: int, size: int, count: int) -> Cursor:
+    if used + count == size:
+        return [before + size, 0, window.cursor(len(window))]
+    return [before, used + count, window.cursor(0)]

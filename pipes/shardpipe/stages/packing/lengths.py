@@ -1,0 +1,253 @@
+"""The lengths of a stored column, found without running any user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sized
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise, zip_longest
+from numbers import Integral
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast, runtime_checkable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged
+from shardpipe.core.columns import column
+from shardpipe.core.errors import Interrupted, add_context, each
+from shardpipe.core.node import Choice, Context, Node, Positions, RowGroups, positions
+from shardpipe.core.slice_size import SliceSizer
+from shardpipe.core.views import Views, ZeroCopySource
+from shardpipe.stages.combine import Concat, Cycle
+from shardpipe.stages.lanes import Lanes
+from shardpipe.stages.order import Reindex, Slice
+from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.packing.missing_column import Presence
+from shardpipe.stages.packing.parsed import Parsed
+from shardpipe.stages.rows import Map, SeededMap
+from shardpipe.stages.shuffle import Shuffle, Split
+from shardpipe.stages.widen import Widen
+from shardpipe.storage.cache import cached, shared
+from shardpipe.storage.mapped import map_file
+
+_FORMAT = 1
+_ROWS = 2**15  # that a scan announces, and reads at most, at a time
+
+
+class Axis(NamedTuple):
+    """One axis of a column. Where a column's name stands alone, its first is measured."""
+
+    name: Hashable
+    dim: int
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of an array, or of nested lists once padded."""
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    if not value or not shape_of(value[0]):
+        return (len(value),)
+    return len(value), *map(max, zip_longest(*map(shape_of, value), fillvalue=0))
+
+
+def column_of(block: Block, name: Hashable) -> Block:
+    return block.columns.get(name, block) if isinstance(block, Columns) else block
+
+
+def cell_of(row: Any, name: Hashable) -> Any:
+    if name is None and isinstance(row, Mapping):
+        raise TypeError(f"say which of the columns {list(row)} to measure, with input_col=")
+    whole = not isinstance(row, Mapping) and isinstance(name, str | None)
+    return row if whole else column(row, name)
+
+
+def measure(block: Block, name: Hashable) -> Ints:
+    """The length of each row's `name`. A number is a length already, and None is empty."""
+    name, dim = name if isinstance(name, Axis) else (name, 0)
+    own = column_of(block, name)
+    if isinstance(own, Views) and not dim:
+        return own.counts
+    if isinstance(own, Ragged) and not dim:
+        return np.diff(own.offsets)
+    if isinstance(own, Dense) and own.tensor.ndim > 1 and not dim:
+        return np.full(len(own), own.tensor.shape[1])
+
+    def length(row: Any) -> int:
+        row = cell_of(row, name) if own is block else row
+        if dim and row is not None and (shape := shape_of(row)) != (0,):
+            if not -len(shape) <= dim < len(shape):
+                raise IndexError(f"a row of shape {shape} has no axis dim={dim}")
+            return shape[dim]
+        if getattr(row, "ndim", None) == 0:
+            row = row.item()
+        if row is None or isinstance(row, Sized):
+            return 0 if row is None else len(row)
+        if not isinstance(row, Integral) or row < 0:
+            raise TypeError(f"expected a sequence or its length, got {row!r:.80}")
+        return int(row)
+
+    return np.array(each(length, own.rows()), np.int64)
+
+
+def keeps(node: Node, name: Hashable) -> bool:
+    """Whether it is a one-to-one stage that is sure to leave the column's lengths alone."""
+    if type(node) in (Map, SeededMap):
+        selection = cast(Map, node).selection
+        written = selection.inputs if selection.output is None else (selection.output,)
+        return bool(selection.inputs) and isinstance(name, str) and name not in written
+    if isinstance(node, WithOrigin):
+        return name is not None
+    return node.one_to_one and (isinstance(node, Widen) or type(node).apply is Node.apply)
+
+
+def stored(node: Node, name: Hashable) -> bool:
+    """Whether it only picks stored rows, the same ones in the same order in every epoch."""
+    if not node.inputs:
+        return not node.calls_user
+    if isinstance(node, Shuffle) and not node.pinned:
+        return False
+    picks = isinstance(node, Concat | Cycle | Lanes | Reindex | Shuffle | Slice | Split)
+    return (picks or keeps(node, name)) and all(stored(source, name) for source in node.inputs)
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A source whose files may state how many values each block has."""
+
+    def block_totals(self, column: str) -> Ints | None:
+        """The values in each block's lists in this column, if that is known exactly."""
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        """Their rows. A pass that announces some of them next does not read those again."""
+
+
+def _write(parts: Iterator[NDArray[Any]], dtype: str, handle: BinaryIO) -> None:
+    handle.writelines(part.astype(dtype).data for part in parts)
+
+
+def kept(key: Any, dtype: str, build: Callable[[], Iterator[NDArray[Any]]]) -> NDArray[Any]:
+    """Flat arrays end to end, mapped from the cache folder, where they are built once."""
+
+    def write(path: Path) -> None:
+        with open(path, "wb") as handle:
+            _write(build(), dtype, handle)
+
+    with open(cached(f"lengths {_FORMAT} {key!r}", write), "rb") as handle:
+        return np.frombuffer(map_file(handle, handle.seek(0, 2)), dtype)
+
+
+@dataclass(eq=False)
+class Lengths:
+    """Looks up one column's lengths through a `stored` plan, or a shuffle of one."""
+
+    name: Hashable
+    presence: Presence | None = None  # if an empty row would vanish
+    _sources: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lengths, (self.name, self.presence)
+
+    def of(self, node: Node, at: Positions, path: tuple[int, ...] = ()) -> Ints:
+        if not node.inputs:
+            node = node.source if isinstance(node, Parsed) else node
+            if (key := (path, node.size)) not in self._sources:
+                self._sources[key] = self._all(node)
+            lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
+            if self.presence:
+                self.presence.check(node, at.positions.numpy()[lengths == 0])
+            return lengths
+        if not isinstance(node, Choice):
+            return self.of(node.input, node.locate(at)[0].at, path)
+        lengths = np.empty(len(at.positions), np.int64)
+        for number, (rows, own) in node.routes(at)[1].items():
+            lengths[rows] = self.of(node.inputs[number], own, (*path, number))
+        return lengths
+
+    def _all(self, source: Node) -> NDArray[Any]:
+        def build() -> Iterator[Ints]:
+            source.prepare()
+            known = source.lengths(self.name) if isinstance(self.name, str) else None
+            return self._scan(source) if known is None else iter([known])
+
+        if source.version is None:
+            return np.concatenate(list(build()))
+        return kept((source.version, self.name), "<u4", build)
+
+    def of_blocks(self, node: Node, at: Positions) -> Ints:
+        """`of`, for rows of a `Counted` source, a block's together. No other block is measured."""
+        while node.inputs:
+            node, at = node.input, node.locate(at)[0].at
+        rows, offsets = at.positions.numpy(), cast(RowGroups, node.blocks).offsets
+        owners = offsets.searchsorted(rows, "right") - 1
+        cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+        numbers, lengths = owners[cuts[:-1]].tolist(), np.empty_like(rows)
+        reading: list[Iterator[tuple[int, Block]]] = []
+
+        def write(turn: int, handle: BinaryIO) -> None:
+            if not reading:  # the later ones are likely to be missing too
+                blocks = closing(cast(Counted, node).whole_blocks(numbers[turn:]))
+                reading.append(enumerate(stack.enter_context(blocks), turn))
+            try:
+                block = next(block for at, block in reading[0] if at == turn)
+            except Exception as error:
+                raise _placed(error, node, int(offsets[numbers[turn]])) from None
+            _write(iter([measure(block, self.name)]), "<u4", handle)
+
+        with ExitStack() as stack:
+            for turn, (low, high) in enumerate(pairwise(cuts.tolist())):
+                start = int(offsets[numbers[turn]])
+                key = f"lengths {_FORMAT} {(node.version, self.name, start)!r}"
+                known = np.frombuffer(shared(key, partial(write, turn)), "<u4")
+                lengths[low:high] = known[rows[low:high] - start]
+        return lengths
+
+    def _scan(self, source: Node) -> Iterator[Ints]:
+        if isinstance(source, ZeroCopySource) and isinstance(self.name, str):
+            source = source.lending([self.name])
+        source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
+        start, announced, stop = 0, 0, source.size or 0
+        try:
+            while start < stop:
+                if announced < min(start + _ROWS, stop):
+                    source.expect(
+                        positions(announced, announced := min(announced + _ROWS, stop), 0)
+                    )
+                at, failure = positions(start, min(start + sizer.size, stop), 0), None
+                try:
+                    block = source.apply((), cast(Context, SimpleNamespace(at=at, offsets=())))
+                except Interrupted as failed:
+                    block, failure = failed.done, failed.cause
+                lengths = measure(block, self.name)
+                if isinstance(failure, ValueError) and not source.blocks:
+                    # A row that does not parse keeps a place, to fail or be skipped in its turn.
+                    lengths = np.append(lengths, 1)
+                elif failure:
+                    raise Interrupted(block, failure)
+                yield lengths
+                sizer.record(len(lengths), block.nbytes())
+                start += len(lengths)
+        except Interrupted as failed:
+            raise _placed(failed.cause, source, start + len(failed.done)) from None
+        finally:
+            source.finish()
+
+
+def _placed(error: Exception, source: Node, row: int) -> Exception:
+    add_context(error, f"in measuring {source!r} at {source.site}, on {source.where(row)}")
+    return error
+
+
+def place_of(node: Node, position: int) -> str:
+    """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
+    at = Positions(torch.tensor([position], device="cpu"), 0)
+    while node.inputs:
+        if isinstance(node, Choice):
+            which, at = node.choose(at)
+            node = node.inputs[which[0]]
+        else:
+            node, at = node.input, node.locate(at)[0].at
+    return node.where(int(at.positions))

@@ -1,0 +1,1 @@
+"""Stages that work on the axes of samples."""

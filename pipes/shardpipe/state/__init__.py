@@ -1,0 +1,1 @@
+"""Epochs, the saved state, and resuming on other ranks."""

@@ -1,0 +1,51 @@
+"""Telling a state's data from other files of the same names and sizes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Choice, Node
+from shardpipe.storage.files import sample_content
+
+
+class Content:
+    """A sample of each source's files, by the inputs that lead to it. It is read once."""
+
+    def __init__(self, plan: Node) -> None:
+        self._plan = plan
+        self._samples: dict[str, str] = {}
+
+    @cached_property
+    def _sources(self) -> list[tuple[str, Node]]:
+        return list(_find_sources(self._plan, ""))
+
+    def _sample(self, route: str, source: Node) -> str:
+        if route not in self._samples:
+            self._samples[route] = sample_content(source.files)
+        return self._samples[route]
+
+    def save(self) -> dict[str, str]:
+        try:
+            return {route: self._sample(route, node) for route, node in self._sources}
+        except OSError as error:  # a job saves its state precisely when its store fails
+            logging.getLogger("shardpipe").info("the state has no sample of the data: %s", error)
+            return dict(self._samples)
+
+    def check(self, saved: Mapping[str, str]) -> None:
+        for route, source in self._sources:
+            if route in saved and saved[route] != self._sample(route, source):
+                raise ValueError(
+                    f"the state is from other data: the files of {source!r} at {source.site} have "
+                    "the same names and sizes, but other contents. Read the files that it was "
+                    "saved on, or start afresh with set_epoch()"
+                )
+
+
+def _find_sources(node: Node, route: str) -> Iterator[tuple[str, Node]]:
+    if node.files:
+        yield route, node
+    for number, source in enumerate(node.inputs):
+        label = (node.labels[number] if isinstance(node, Choice) else "") or number
+        yield from _find_sources(source, f"{route}/{label}" if len(node.inputs) > 1 else route)

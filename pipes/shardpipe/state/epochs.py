@@ -1,0 +1,274 @@
+"""Where a pipe's next pass starts, agreed between a process and its DataLoader workers.
+
+Workers are copies, and persistent ones never see their parent's objects change. So the pipes that
+a process has given to children keep their places in one nameless file, which workers lock and edit.
+One claim gives a place to all the workers started together. The parent makes it as it starts them,
+so that it cannot race. Where a pipe is hidden in another dataset, the first worker to begin does.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pickle
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakMethod, WeakSet, WeakValueDictionary
+
+from torch.utils.data import default_convert
+
+from shardpipe.integrations.callers import launching
+from shardpipe.plan.topology import find_worker
+from shardpipe.state.format import ResumePoint
+
+if TYPE_CHECKING:
+    from shardpipe.execution.run import Pass
+
+_CLAIMS_KEPT = 64
+
+
+class Launch(NamedTuple):
+    """What a parent tells the workers that it starts."""
+
+    rows: int = 1  # the DataLoader's batch size
+    as_is: bool = False  # whether the pipe's outputs leave the workers, unseen by a user's code
+    objection: str | None = None
+
+
+@dataclass
+class _Entry:
+    coming: ResumePoint
+    by_workers: bool = False  # whether workers began the latest pass
+    begun: ResumePoint | None = None  # where the latest pass started, unless a place was set since
+    claims: dict[tuple[int, ...], ResumePoint] = field(default_factory=dict)
+    launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
+
+    def advance(self, claim: tuple[int, ...] | None) -> ResumePoint:
+        place, self.coming = self.coming, ResumePoint(self.coming.epoch + 1)
+        self.begun = place
+        if claim:
+            self.claims = dict([*self.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
+        return place
+
+
+class _Parent(NamedTuple):
+    """A DataLoader starts its workers in a row, so `birth` less a worker's id names the launch."""
+
+    file: int
+    thread: int
+    birth: int
+
+
+class _Process:
+    def __init__(self, parent: _Parent | None = None) -> None:
+        self.parent, self.lock, self.births = parent, threading.RLock(), dict[int, int]()
+        self.file: int | None = None
+        self.spawning = WeakKeyDictionary[Any, tuple[Any, int, int]]()
+        self.launched = WeakSet[Any]()
+
+    def count_birth(self) -> tuple[int, int]:
+        thread = threading.get_ident()
+        self.births[thread] = self.births.get(thread, 0) + 1
+        if (found := launching()) and found[0] not in self.launched:
+            iterator, loader = found
+            self.launched.add(iterator)
+            session: Any = getattr(loader.dataset, "_session", None)
+            if isinstance(getattr(session, "_ledger", None), EpochTracker):
+                name = thread, self.births[thread]
+                launch = Launch(loader.batch_size or 1, loader.collate_fn is default_convert)
+                session.launch((*name, 1), launch)
+                if loader.persistent_workers:
+                    _before_later_passes(iterator, lambda n: session.launch((*name, n), launch))
+        return thread, self.births[thread]
+
+    def shared_file(self) -> int:
+        with self.lock:
+            if self.file is None:
+                with tempfile.TemporaryFile() as file:
+                    self.file = os.dup(file.fileno())
+            return self.file
+
+
+def _before_later_passes(iterator: Any, launch: Callable[[int], None]) -> None:
+    """Persistent workers are sent into a pass by `_reset`, which calls nothing of the dataset's."""
+    reset, numbers = WeakMethod(iterator._reset), count(2)  # a cycle would keep the workers alive
+
+    def relaunch(loader: Any, first_iter: bool = False, **options: Any) -> None:
+        if not first_iter:
+            launch(next(numbers))
+        reset()(loader, first_iter, **options)  # type: ignore[misc]
+
+    iterator._reset = relaunch
+
+
+_process = _Process()
+_trackers: WeakValueDictionary[int, EpochTracker] = WeakValueDictionary()
+
+
+@contextmanager
+def _entries(file: int) -> Iterator[dict[int, _Entry]]:
+    with _process.lock:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        try:
+            data = os.pread(file, os.fstat(file).st_size, 0)
+            entries = pickle.loads(data) if data else {}
+            yield entries
+            os.pwrite(file, pickle.dumps(entries), 0)
+        finally:
+            fcntl.lockf(file, fcntl.LOCK_UN)
+
+
+def _before_fork() -> None:
+    if _trackers:
+        _process.count_birth()
+        _refresh()
+        for tracker in list(_trackers.values()):
+            tracker.copied = True
+
+
+def _refresh() -> None:
+    """Forget dead pipes, and update the copies that a child which is no worker goes on from."""
+    with _entries(_process.shared_file()) as entries:
+        for key in list(entries):
+            if tracker := _trackers.get(key):
+                tracker.entry = entries[key]
+            else:
+                del entries[key]
+
+
+def _after_fork() -> None:
+    global _process
+    file, thread = _process.file, threading.get_ident()
+    birth = _process.births.get(thread, 0)
+    _process = _Process(None if file is None else _Parent(file, thread, birth))
+    for tracker in list(_trackers.values()):
+        tracker.forked()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+class EpochTracker:
+    def __init__(self, coming: ResumePoint, key: int | None = None) -> None:
+        self.entry = _Entry(coming)
+        self.copied = key is not None  # whether another process has this ledger too
+        self._key = uuid.uuid4().int if key is None else key
+        # In a worker: the passes opened and begun, and what it was told for itself alone.
+        self._opened = self._begun = 0
+        self._own: dict[int, ResumePoint] = {}
+        self.latest: Pass | None = None  # the pass that delivered last here, if nothing came since
+        self._steered = False
+        self.delivered: int | None = None  # by the latest pass, but for its chunk in hand
+        _trackers[self._key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not (child := get_spawning_popen()):
+            return EpochTracker, (self.peek(),)
+        self.copied = True
+        if child not in _process.spawning:  # it may take several pipes, but a descriptor only once
+            _refresh()
+            _process.spawning[child] = DupFd(_process.shared_file()), *_process.count_birth()
+        return _spawned, (self.peek(), self._key, *_process.spawning[child])
+
+    def forked(self) -> None:
+        """A child counts its own passes, as one that was spawned does."""
+        self._opened = self._begun = 0
+
+    @contextmanager
+    def _edit(self) -> Iterator[_Entry]:
+        parent = _process.parent if find_worker() else None
+        file = parent.file if parent else _process.file
+        if file is None or not self.copied:
+            with _process.lock:
+                yield self.entry
+        else:
+            with _entries(file) as entries:
+                self.entry = entries.setdefault(self._key, self.entry)
+                yield self.entry
+
+    def _claim(self, number: int) -> tuple[int, ...] | None:
+        worker, parent = find_worker(), _process.parent
+        return (parent.thread, parent.birth - worker.id, number) if worker and parent else None
+
+    def open(self) -> int:
+        """The number of a new pass, which may never begin."""
+        self._opened += 1
+        return self._opened
+
+    def peek(self) -> ResumePoint:
+        number = max(self._opened, self._begun + 1)
+        with self._edit() as entry:
+            return self._own.get(number) or entry.claims.get(
+                self._claim(number) or (), entry.coming
+            )
+
+    def take(self, number: int) -> ResumePoint:
+        """Begin a pass."""
+        self._begun, claim = number, self._claim(number)
+        with self._edit() as entry:
+            entry.by_workers = claim is not None
+            if known := self._own.pop(number, None) or entry.claims.get(claim or ()):
+                return known
+            return entry.advance(claim)
+
+    def hand_over(self, claim: tuple[int, int, int], launch: Launch) -> None:
+        """Begin a pass for workers that are about to."""
+        self.copied, self.latest, name = True, None, claim[:2]
+        _process.shared_file()
+        with self._edit() as entry:
+            entry.by_workers = True
+            entry.advance(claim)
+            entry.launches = dict([*entry.launches.items(), (name, launch)][-_CLAIMS_KEPT:])
+
+    @property
+    def launch(self) -> Launch:
+        with self._edit() as entry:
+            return entry.launches.get((self._claim(0) or ())[:2], Launch())
+
+    def put(self, place: ResumePoint) -> None:
+        """Set where the next pass starts; in a worker, only that worker's."""
+        self.latest, self._steered = None, True
+        with self._edit() as entry:
+            if self._claim(0):
+                self._own, place = {self._opened + 1: place}, ResumePoint(place.epoch + 1)
+            else:
+                entry.by_workers = False
+            entry.coming, entry.begun = place, None
+
+    @property
+    def running(self) -> ResumePoint | None:
+        """Where the latest pass started, if nothing has ended it or set another place."""
+        with self._edit() as entry:
+            return None if self.latest and self.latest.ended else entry.begun
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes back the passes begun from here on."""
+        place, steered = self.peek(), self._steered
+
+        def rewind() -> None:
+            self.put(place)
+            self._steered = steered
+
+        return rewind
+
+    @property
+    def untouched(self) -> bool:
+        return not self._steered and self.peek() == ResumePoint()
+
+    @property
+    def left_to_workers(self) -> bool:
+        with self._edit() as entry:
+            return entry.by_workers and not find_worker()
+
+
+def _spawned(coming: ResumePoint, key: int, file: Any, thread: int, birth: int) -> EpochTracker:
+    _process.parent = _Parent(file.detach(), thread, birth)
+    return EpochTracker(coming, key)

@@ -1,0 +1,1 @@
+"""Looking at a plan: explain, profile, audit and the command line."""

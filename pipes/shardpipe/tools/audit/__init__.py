@@ -1,0 +1,1 @@
+"""Counting and finding a plan's rows."""

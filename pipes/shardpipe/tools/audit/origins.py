@@ -1,0 +1,81 @@
+"""Adding to each output the files and rows that it was made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.block import Block, Objects, Ragged
+from shardpipe.core.holes import SkipErrors
+from shardpipe.core.node import Context, Node, Positions, RowStage, stage
+from shardpipe.plan.sharding import ShardingFilter
+from shardpipe.stages.batch import Batch
+from shardpipe.stages.combine import Zip
+from shardpipe.stages.order import Slice
+from shardpipe.stages.origin import ORIGIN, WithOrigin, origins_of
+from shardpipe.stages.packing.length_batch import LengthBatch, StreamedLengthBatch
+from shardpipe.tools.audit.trace import branches, label_of
+
+BATCHES = Batch, LengthBatch, StreamedLengthBatch
+
+
+@stage
+class Traced(RowStage):
+    """Origins from positions, so that no stage sees them and a pack names all its documents."""
+
+    reads_positions = True
+
+    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+        return _attached(blocks[0], _origins(self.input, work.at, ""))
+
+
+def _origins(node: Node, at: Positions, label: str) -> list[Any]:
+    """For each output a dict, or lists of them nested as its batches and packs are."""
+    if not node.inputs:
+        return origins_of(node, at.positions, label)
+    found: list[Any] = [[] for _ in at.positions]
+    for number, own, owners, grouped in branches(node, at):
+        inner = _origins(node.inputs[number], own, label_of(node, number, label))
+        for owner, origin in zip(owners(np.arange(len(inner))).tolist(), inner, strict=True):
+            if grouped or isinstance(node, Zip):
+                found[owner].append(origin)
+            else:
+                found[owner] = origin
+    return found
+
+
+def _attached(block: Block, origins: list[Any]) -> Block:
+    """As `with_origin` before the batch stages would have it."""
+    if isinstance(block, Ragged) and not block.stacked:
+        lists = zip(origins, np.diff(block.offsets), strict=True)
+        if all(isinstance(own, list) and len(own) == count for own, count in lists):
+            flat = [origin for own in origins for origin in own]
+            return Ragged(_attached(block.values, flat), block.offsets)
+    rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())
+    return Objects(
+        [
+            {**row, ORIGIN: {name: _part(own, name) for name in ("source", "file", "row")}}
+            for row, own in zip(rows, origins, strict=True)
+        ]
+    )
+
+
+def _part(origin: Any, name: str) -> Any:
+    return origin[name] if isinstance(origin, dict) else [_part(own, name) for own in origin]
+
+
+def with_origins(plan: Node) -> Node:
+    if plan.indexed and not any(isinstance(node, SkipErrors) for node in plan.walk()):
+        return Traced((plan,))
+    return _below_batches(plan)
+
+
+def _below_batches(node: Node) -> Node:
+    below = node
+    while below.one_to_one or isinstance(below, Slice | ShardingFilter):
+        below = below.input
+    if isinstance(below, BATCHES):
+        return node.on(_below_batches(node.input))
+    return WithOrigin((node,))

@@ -1,0 +1,122 @@
+"""Checking streamed plans, which have to be run."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.block import Ints
+from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.node import Node, StreamContext, rewrite, stage
+from shardpipe.formats.records.jsonl_writer import to_json
+from shardpipe.plan.split import Shard
+
+_COMPARED_ITEMS = 10_000
+
+
+@dataclass
+class Record:
+    """What passed one point of one rank's plan."""
+
+    keys: list[Ints] = field(default_factory=lambda: [np.arange(0)])
+    digests: list[int] = field(default_factory=list)
+    ended: bool = False
+
+
+@stage
+class _Tap(Node):
+    record: Record
+    by_value: bool = False
+
+    streams = keeps_order = True
+
+    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        if self.record.ended:  # a later round of a cycle
+            yield from flow.open(self.input, cursor)
+            return
+        for chunk in flow.open(self.input, cursor):
+            if not self.by_value:
+                self.record.keys.append(chunk.keys().numpy())
+            elif room := _COMPARED_ITEMS - len(self.record.digests):
+                self.record.digests += map(_digest, chunk.block.rows()[:room])
+            yield chunk
+        self.record.ended = True
+
+
+def _digest(item: Any) -> int:
+    try:
+        return zlib.crc32(to_json(item))
+    except (TypeError, ValueError):  # all that can be compared of it is its type
+        return zlib.crc32(type(item).__name__.encode())
+
+
+class Splits:
+    """The rows on both sides of each split of a stream. A row's key stands for its place."""
+
+    def __init__(self) -> None:
+        self._shards: dict[int, tuple[Shard, Record]] = {}  # with the first rank's input
+        self._shares: defaultdict[int, list[Record]] = defaultdict(list)
+        self._iterables: defaultdict[tuple[int, str], list[Record]] = defaultdict(list)
+
+    def tapped(self, plan: Node) -> Node:
+        """Call it for each rank in turn, and run what it returns."""
+        numbers = count()
+
+        def iterable(node: Node) -> Node:
+            if node.inputs or node.indexed:
+                return node
+            self._iterables[next(numbers), f"{node!r} at {node.site}"].append(record := Record())
+            return _Tap((node,), record, by_value=True)
+
+        def shard(node: Node) -> Node:
+            if not isinstance(node, Shard) or node.indexed or node.ranks == 1:
+                return node
+            source, number = rewrite(node.input, iterable), next(numbers)
+            if number not in self._shards:
+                self._shards[number] = node, Record()
+                source = _Tap((source,), self._shards[number][1])
+            self._shares[number].append(record := Record())
+            return _Tap((node.on(source),), record)
+
+        return rewrite(plan, shard)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for number, (shard, whole) in self._shards.items():
+            shares = self._shares[number]
+            offered = np.concatenate(whole.keys)
+            taken = np.concatenate([keys for share in shares for keys in share.keys])
+            absent = int(np.isin(offered, taken, invert=True).sum())
+            alike = len(offered) - len(np.unique(offered))
+            if not all(share.ended for share in shares):
+                reasons, allowed = ["the steps run"], absent
+            else:
+                reasons = [f"sharding_filter(uneven={shard.uneven!r})"]
+                allowed = len(offered) % shard.ranks if shard.uneven == "drop" else 0
+            yield {
+                "source": f"the stream from {shard.input!r}",
+                "rows": len(offered),
+                "delivered": len(offered) - absent,
+                "missing": max(absent - allowed, 0),
+                "repeated": max(len(taken) - len(np.unique(taken)) - alike, 0),
+                "left_out": min(absent, allowed),
+                "reused": 0,
+                "because": reasons if absent and allowed else [],
+                "read_factor": float(shard.ranks),
+            }
+
+    def faults(self) -> Iterator[str]:
+        for (_, name), (first, *others) in self._iterables.items():
+            for rank, other in enumerate(others, 1):
+                pairs = enumerate(zip(first.digests, other.digests, strict=False))
+                if (item := next((i for i, (a, b) in pairs if a != b), None)) is not None:
+                    yield (
+                        f"item {item} of {name} differs between ranks 0 and {rank}, so the split "
+                        "loses and repeats rows; it must give the same items everywhere"
+                    )
+                    break

@@ -1,0 +1,187 @@
+"""The commands that answer a question, in words or as JSON."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+import torch
+
+from shardpipe.core.node import ENDLESS, Node
+from shardpipe.execution.simulate import alone, simulate_rank
+from shardpipe.index import Layout
+from shardpipe.plan.bind import Binding
+from shardpipe.pretty import Doc, vcat
+from shardpipe.storage import cache, indexes
+from shardpipe.tools.audit import find
+from shardpipe.tools.audit.check import ENDLESS_STEPS, Check
+from shardpipe.tools.cli.console import Console, nearby, progress
+from shardpipe.tools.cli.target import Target, share_from
+from shardpipe.tools.preview import Preview
+from shardpipe.tools.tables import table
+
+_LISTED_OFFSETS = 2**20
+
+
+def explain(
+    console: Console, target: Target, world_size: int | None, rank: int | None, as_json: bool
+) -> None:
+    pipe = target.pipe(share_from(world_size, rank))
+    text = pipe.explain()
+    if not as_json:
+        return console.report(None, text, as_json)
+    plan, preview = pipe._session.bound(), Preview()
+
+    def facts(node: Node) -> dict[str, Any]:
+        return {
+            "stage": repr(node),
+            "site": node.site,
+            "outputs": None if node.size == ENDLESS else node.size,
+            "endless": node.size == ENDLESS,
+            "indexed": node.indexed,
+            "output": preview.describe(node)[0],
+            "inputs": len(node.inputs),
+        }
+
+    notes = text.partition("\n\n")[2].replace("\n ", " ").splitlines()
+    report = {
+        "stages": list(map(facts, plan.walk())),
+        "notes": [" ".join(n.split()) for n in notes],
+    }
+    console.report(report, text, as_json)
+
+
+def check(
+    console: Console,
+    target: Target,
+    world_size: int | None,
+    workers: int,
+    epoch: int | None,
+    steps: int | None,
+    as_json: bool,
+) -> None:
+    shares = target.ranks(world_size)
+    job = Check(len(shares), workers, target.epoch(epoch, shares[0]), steps)
+    with progress(None, "steps") as advance:
+        for share in shares:
+            if not job.add(target.unplaced(share)._node, advance):
+                break
+    report = job.report()
+    console.report(report, _checked(report), as_json)
+    if not report["ok"]:
+        sys.exit(1)
+
+
+def _checked(report: dict[str, Any]) -> Doc:
+    doc, lines = Doc(), []
+    if rows := report["sources"]:
+        counts = "rows", "delivered", "missing", "repeated", "left_out"
+        header = "source", *(name.replace("_", " ") for name in counts), "read factor"
+        cells = (
+            (row["source"], *(f"{row[name]:,}" for name in counts), f"{row['read_factor']:.2f}")
+            for row in rows
+        )
+        doc = table(header, cells, "<>>>>>>") + ""
+        least, most = min(report["steps"]), max(report["steps"])
+        spread = f"{least:,}" if least == most else f"{least:,} to {most:,}"
+        lines.append(f"steps: {spread} on each of {report['world_size']} ranks")
+    for row in rows:
+        if row["because"]:
+            meant = [f"{row[k]:,} {k.replace('_', ' ')}" for k in ("left_out", "reused") if row[k]]
+            stages = ", ".join(row["because"])
+            lines.append(f"on purpose: {row['source']} has {' and '.join(meant)} by {stages}")
+    lines += (
+        "mix: {source} has {share:.2%}, from {least_on_a_rank:.2%} to {most_on_a_rank:.2%} "
+        "on a rank".format(**part)
+        for part in report["mixture"]
+    )
+    if report["padded_rows"]:
+        lines.append(f"padding: {report['padded_rows']:,} rows, flagged")
+    faults = [f"fault: {fault}" for fault in report["faults"]]
+    return doc + vcat([*lines, *report["notes"], *(faults or ["no faults"])])
+
+
+def locate(
+    console: Console,
+    target: Target,
+    row: int,
+    file: str | None,
+    source: str | None,
+    world_size: int | None,
+    epoch: int | None,
+    steps: int | None,
+    as_json: bool,
+) -> None:
+    shares = target.ranks(world_size)
+    epoch = target.epoch(epoch, shares[0])
+    plans = [alone(target.pipe(share)._node, simulate_rank(share))[0] for share in shares]
+    bound = [Binding(p, simulate_rank(s), None).plan for p, s in zip(plans, shares, strict=True)]
+    first = bound[0]
+    wanted = find.wanted(first, row, source, file)
+    if once := first.size == ENDLESS and not steps:
+        far = find.ENDLESS_ROWS // (first.rows_per_output * len(shares)) + 1
+        steps = far if first.indexed else 100 * ENDLESS_STEPS[False]
+    whole = max(sys.maxsize if plan.size is None else plan.size for plan in bound)
+    steps = min(steps or whole, whole)
+    total = steps * len(shares) if first.indexed and first.size != ENDLESS else None
+    with progress(total, "steps") as advance:
+        search = find.search if first.indexed else find.search_streams
+        hits = search(
+            bound if first.indexed else plans, wanted, find.Span(epoch, steps, once), advance
+        )
+    if not hits:
+        span = f"the first {steps:,} steps of " * (steps < whole)
+        raise click.ClickException(f"no rank gets {wanted.place!r} in {span}epoch {epoch}")
+    facts = {"place": wanted.place, "epoch": epoch, "hits": [hit._asdict() for hit in hits]}
+    place = nearby(wanted.place)
+    lines = (f"{place}: epoch {epoch}, step {step}, rank {rank}" for step, rank in hits)
+    console.report(facts, vcat(lines), as_json)
+
+
+def profile(
+    console: Console,
+    target: Target,
+    world_size: int | None,
+    rank: int | None,
+    steps: int,
+    as_json: bool,
+) -> None:
+    times = target.pipe(share_from(world_size, rank)).profile(steps)
+    console.report({**asdict(times), "bottleneck": times.bottleneck.stage}, times, as_json)
+
+
+def index(console: Console, target: Target | None, show: bool, clear: bool, as_json: bool) -> None:
+    if clear:
+        cache.clear()
+    if target:
+        plan = target.pipe(share_from(1, 0))._session.bound()
+        for node in plan.walk():
+            _ = node.size  # packs count their documents for it
+            node.prepare()
+            node.finish()
+    listed, usage = sorted(indexes.listed()), cache.usage()
+    facts = {
+        "folder": str(cache.folder()),
+        "bytes": usage,
+        "indexes": [{"file": file, "kind": kind, "bytes": size} for file, kind, size in listed],
+    }
+    rows = [(file, kind.partition(" ")[0], f"{size:,}") for file, kind, size in listed]
+    doc = table(("file", "kind", "bytes"), rows, "<<>") + "" if show and rows else Doc()
+    doc += f"{cache.folder()} has the indexes of {len({own[0] for own in listed}):,} files"
+    doc += ", ".join(f"{name}: {size:,} bytes" for name, size in usage.items())
+    console.report(facts, doc, as_json)
+
+
+def layout(console: Console, text: str, as_json: bool) -> None:
+    try:
+        shape, *stride = (ast.literal_eval(part.strip()) for part in text.split(":", 1))
+    except (SyntaxError, ValueError):
+        raise click.UsageError(f'a layout looks like "(4,3):(1,4)", got {text!r}') from None
+    made = Layout(shape, *stride)
+    facts = {"shape": made.shape, "stride": made.stride, "size": made.size()}
+    if as_json and made.size() <= _LISTED_OFFSETS:
+        facts["offsets"] = made(torch.arange(made.size(), device="cpu")).tolist()  # type: ignore[assignment]
+    console.report(facts, made, as_json)

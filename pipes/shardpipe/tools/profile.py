@@ -1,0 +1,209 @@
+"""Where a pass spends its time. The timers go on one pass's own copy of the plan."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from shardpipe.core.chunk import Chunk
+from shardpipe.core.errors import integer
+from shardpipe.core.node import ENDLESS, Choice, Node, rewrite
+from shardpipe.core.seeds import kept_generators
+from shardpipe.execution.run import Pass
+from shardpipe.execution.simulate import alone, first_chunks
+from shardpipe.plan.directives import Prefetch
+from shardpipe.pretty import text, vcat
+from shardpipe.stages.collate import Collate
+from shardpipe.stages.decode import Decode
+from shardpipe.stages.device import Move
+from shardpipe.stages.order import Slice
+from shardpipe.stages.rows import Map
+from shardpipe.state.format import ResumePoint
+from shardpipe.state.resharding import ReshardedStream, Tap
+from shardpipe.tools.tables import shortened, table
+
+if TYPE_CHECKING:
+    from shardpipe.session import Session
+
+DELIVERY = "delivery"
+_WIDEST = 48
+
+
+@dataclass
+class StageTime:
+    """`seconds` leaves out the stages upstream. `outputs` counts those made ahead too."""
+
+    stage: str
+    site: str
+    seconds: float = 0.0
+    outputs: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """The stages' times in one thread, sources first. It prints as a table."""
+
+    stages: list[StageTime]
+    steps: int
+    seconds: float
+    first_seconds: float | None  # to the first output, timed apart if the pipe is indexed
+    prefetched_seconds: float | None  # for the same steps, if the pipe has a `prefetch`
+    advice: list[str]
+
+    @property
+    def bottleneck(self) -> StageTime:
+        return max(self.stages, key=lambda stage: stage.seconds)
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                shortened(own.stage, _WIDEST),
+                os.path.basename(own.site),
+                f"{own.seconds * 1e3:,.1f}",
+                f"{own.seconds / self.seconds:.0%}",
+                f"{own.outputs:,}",
+                f"{own.outputs / own.seconds:,.0f}" if own.seconds else "",
+            )
+            for own in self.stages
+        ]
+        rates = f"{self.steps:,} in {self.seconds:.3f} s, {self.steps / self.seconds:,.0f} a second"
+        slowest = self.bottleneck
+        site = slowest.site and f" at {os.path.basename(slowest.site)}"
+        if self.prefetched_seconds:
+            rates += f" without prefetch and {self.steps / self.prefetched_seconds:,.0f} with it"
+        if self.first_seconds:
+            rates += f"; a cold start takes {self.first_seconds:.3f} s"
+        return str(
+            table(("stage", "built at", "ms", "share", "outputs", "a second"), rows, "<<>>>>")
+            + ""
+            + f"steps: {rates}"
+            + f"bottleneck: {shortened(slowest.stage, _WIDEST)}{site}"
+            + vcat(text("try: ") >> line for line in self.advice)
+        )
+
+
+class _Timers(threading.local):
+    """Charges each moment to the innermost timed call of its thread."""
+
+    inner = 0.0
+
+    def call(self, own: StageTime, fn: Callable[..., Any], *args: Any) -> Any:
+        outer, self.inner, start = self.inner, 0.0, perf_counter()
+        try:
+            return fn(*args)
+        finally:
+            elapsed = perf_counter() - start
+            own.seconds += elapsed - self.inner
+            self.inner = outer + elapsed
+
+    def attach(self, node: Node) -> StageTime:
+        own, stream, apply = StageTime(repr(node), node.site), node.stream, node.apply
+
+        def counted(*args: Any) -> Any:
+            block = self.call(own, apply, *args)
+            own.outputs += len(block)
+            return block
+
+        def streamed(*args: Any) -> Iterator[Chunk]:
+            chunks = self.call(own, stream, *args)
+            while chunk := self.call(own, next, chunks, None):
+                own.outputs += len(chunk)
+                yield chunk
+
+        def located(fn: Callable[..., Any], at: Any) -> Any:
+            own.outputs += len(at.positions)
+            return self.call(own, fn, at)
+
+        timed: dict[str, Any] = {"stream": streamed, "absorbs": False}
+        for name in "prepare", "expect", "locate":
+            timed[name] = partial(self.call, own, getattr(node, name))
+        if isinstance(node, Choice):
+            timed["choose"] = partial(located, node.choose)
+        elif node.indexed and type(node).apply is Node.apply:
+            timed["locate"] = partial(located, node.locate)
+        elif node.indexed or node.one_to_one:
+            timed["apply"] = counted
+        vars(node).update(timed)
+        return own
+
+
+def profile(session: Session, steps: int | None) -> Profile:
+    steps = None if steps is None else integer(steps, "profile(steps)", 1)
+    plan, _ = alone(session.plan, session._ranks)
+    epoch = session._epochs.peek().epoch
+
+    def begin(plan: Node, steps: int | None) -> Pass:
+        run = Pass(plan, ResumePoint(epoch), session._ranks, None)
+        if run.plan.indexed:  # or positions would be worked out far beyond the outputs timed
+            run.plan = Slice((run.plan,), None, steps)
+        return run
+
+    inline = rewrite(plan, _inline)
+    # What happens once, such as an import, is kept apart. A stream may have only one pass in it.
+    first = _timed(begin(inline, 1), 1)[1] if plan.indexed else None
+    run = begin(inline, steps)
+    if steps is None and run.plan.size == ENDLESS:
+        raise ValueError("profile(steps=None) would never end on an endless pipe; pass a number")
+    timers, whole = _Timers(), run.plan.input if run.plan.indexed else run.plan
+    times = {node: timers.attach(node) for node in dict.fromkeys(whole.walk())}
+    made, seconds = _timed(run, steps)
+    rest = max(seconds - sum(own.seconds for own in times.values()), 0)
+    times = {
+        n: own for n, own in times.items() if not isinstance(n, Prefetch | ReshardedStream | Tap)
+    }
+    stages = [*times.values(), StageTime(DELIVERY, "", rest, made)]
+
+    pooled = {
+        each.site
+        for node in plan.walk()
+        if isinstance(node, Prefetch) and node.workers
+        for each in node.walk()
+    }
+    prefetched = None
+    if pooled and made:
+        again, elapsed = _timed(begin(plan, made), made)
+        prefetched = elapsed * made / again if again else None
+    slowest = max(times, key=lambda node: times[node].seconds)
+    advice = list(_advice(run.plan, slowest if times[slowest].seconds >= rest else None, pooled))
+    return Profile(stages, made, seconds, first, prefetched, advice)
+
+
+def _inline(node: Node) -> Node:
+    return replace(node, threads=0, processes=None) if isinstance(node, Prefetch) else node
+
+
+def _timed(run: Pass, steps: int | None) -> tuple[int, float]:
+    with kept_generators():
+        start = perf_counter()
+        made = sum(len(chunk.block.rows()) for chunk in first_chunks(run, steps))
+        return made, perf_counter() - start
+
+
+def _advice(plan: Node, slowest: Node | None, pooled: set[str]) -> Iterator[str]:
+    if slowest is None:
+        yield "batch().collate() or larger batches, so that fewer Python objects are made"
+    elif slowest.calls_user and slowest.inputs:
+        if slowest.site in pooled:
+            yield "more workers in the prefetch that runs it; processes if it is pure Python"
+        else:
+            yield "prefetch(processes=N) after it, or threads=N if it releases the GIL"
+        if isinstance(slowest, Map):
+            yield "broadcast_map for tensor math, or cache() if every epoch gives the same result"
+    elif isinstance(slowest, Decode):
+        yield "decode(threads=N) with more cores, or store smaller images"
+    elif isinstance(slowest, Collate):
+        yield "map(fn, input_col) in place of maps of whole rows, so that columns stay typed"
+    elif isinstance(slowest, Move):
+        yield "smaller dtypes, widened by a broadcast_map just before to()"
+    elif not slowest.inputs:
+        yield "columns= to read less, or prefetch(threads=N) to read while the model computes"
+    elif not pooled:
+        yield "prefetch() at the end, to run the pipe while the model computes"
+    for node in plan.walk():
+        costs = (note for note in node.notes(plan.ranks) if note.startswith("cost: "))
+        yield from (f"removing this {note}" for note in costs)

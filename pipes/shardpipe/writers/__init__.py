@@ -1,1 +1,0 @@
-"""Writing a pipe's outputs to files."""
