@@ -27,14 +27,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import function, integer
-from shardpipe.core.holes import SkipErrors
 from shardpipe.core.node import Node
 from shardpipe.index import Layout
 from shardpipe.integrations import datapipes
 from shardpipe.integrations import datapipes_files as opened
 from shardpipe.integrations.datapipes_files import Opened
 from shardpipe.plan import sharding
-from shardpipe.plan.directives import Prefetch, Progress
+from shardpipe.plan.directives import Prefetch, Progress, SkipErrors
 from shardpipe.plan.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
 from shardpipe.session import Session
 from shardpipe.stages.batch import build_batch

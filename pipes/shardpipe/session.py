@@ -18,26 +18,28 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.core.chunk import in_pieces
 from shardpipe.core.errors import integer
+from shardpipe.core.fingerprint import PlanHolder, order_of
+from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import ENDLESS, Node, positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Remembering, positions
+from shardpipe.core.transfer import deliver
 from shardpipe.execution import transport as parcels
 from shardpipe.execution.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
-from shardpipe.execution.run import Pass, fetch
+from shardpipe.execution.run import Pass, fetch, prepare
 from shardpipe.integrations.callers import read_ahead, split_by_accelerate
 from shardpipe.integrations.lightning import catch_up
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import NESTED, Ranks, find_ranks, find_worker, nested
-from shardpipe.stages.device import delivered
-from shardpipe.stages.mix import Mix
 from shardpipe.state import saving
 from shardpipe.state.agreement import Agreement, rank_filters
 from shardpipe.state.content import Content
 from shardpipe.state.epochs import EpochTracker, Launch
 from shardpipe.state.format import ResumePoint, restore_histories, save_histories
-from shardpipe.state.resharding import has_legs
-from shardpipe.state.resize import with_legs
+from shardpipe.state.resharding import ReshardedStream
+from shardpipe.state.resize import warn_if_tied, with_ranges
 from shardpipe.tools.explain import explain
 
 _running = WeakSet[Generator[Any, None, None]]()
@@ -51,13 +53,14 @@ def _close_passes() -> None:
             chunks.close()
 
 
-class Session:
+class Session(PlanHolder):
     def __init__(
         self, plan: Node, tracker: EpochTracker | None = None, parents_ranks: Ranks | None = None
     ) -> None:
         self.plan, self._epochs = plan, tracker or EpochTracker(ResumePoint())
         self._parents_ranks, self._pid = parents_ranks, os.getpid()
         self._agreement, self.content = Agreement(plan), Content(plan)
+        self._saved = False
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,7 +84,7 @@ class Session:
 
     def _current(self) -> ResumePoint:
         """The coming pass's start. An endless pipe's pass is the whole run, so it stays there."""
-        return (self.plan.size == ENDLESS and self._epochs.running) or self._epochs.peek()
+        return (self.plan.info.size == ENDLESS and self._epochs.running) or self._epochs.peek()
 
     def epoch_start(self) -> ResumePoint:
         """The start of the current epoch, with what a loaded state says of its past."""
@@ -96,7 +99,7 @@ class Session:
             return explain(self.plan, str(error))
 
     def length(self) -> int:
-        size = self.bound(looking=True).size
+        size = self.bound(looking=True).info.size
         if size is None or size == ENDLESS:
             reason = "is not known before it has run" if size is None else "is endless"
             raise TypeError(f"this pipe's length {reason}")
@@ -104,22 +107,23 @@ class Session:
 
     def get(self, index: int) -> Any:
         plan, index = self.bound(looking=True), integer(index, "a pipe's index")
-        if not plan.indexed or plan.size is None:
+        if not plan.info.indexed or plan.info.size is None:
             raise TypeError("pipe[i] needs an indexed pipe; for a streamed one use skip(i)")
-        position = index + plan.size if index < 0 else index
-        if not 0 <= position < min(plan.size, 2**63):
-            length = "an endless pipe" if plan.size == ENDLESS else f"a pipe of {plan.size}"
+        position = index + plan.info.size if index < 0 else index
+        if not 0 <= position < min(plan.info.size, 2**63):
+            length = (
+                "an endless pipe" if plan.info.size == ENDLESS else f"a pipe of {plan.info.size}"
+            )
             raise IndexError(f"index {index} is outside {length}")
         plan = restore_histories(plan, start := self.epoch_start())
-        for node in plan.walk():
-            node.prepare()
+        prepare(plan)
         block = fetch(plan, positions(position, position + 1, start.epoch))
-        return next(delivered((row for row in block.rows()), self.plan))
+        return next(deliver((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
         objection = self._catch_up()
         self._epochs.latest = None
-        return delivered(self._outputs(self._epochs.open(), objection), self.plan)
+        return deliver(self._outputs(self._epochs.open(), objection), self.plan)
 
     def launch(self, claim: tuple[int, int, int], launch: Launch) -> None:
         """A DataLoader's workers are to begin a pass. An error here would not be heard."""
@@ -134,7 +138,7 @@ class Session:
     def left(self) -> int | None:
         """How many outputs the coming pass has, if that is known."""
         with suppress(ValueError, RuntimeError):  # the pass will meet it too
-            return Pass(self.plan, self._epochs.peek(), self._ranks, None).plan.size
+            return Pass(self.plan, self._epochs.peek(), self._ranks, None).plan.info.size
         return None
 
     def _objection(self, start: ResumePoint) -> str | None:
@@ -196,17 +200,19 @@ class Session:
 
     def seek(self, step: int) -> None:
         step = integer(step, "seek(step)", 0)
-        if self.plan.size is not None and step > self.plan.size:
+        if self.plan.info.size is not None and step > self.plan.info.size:
             raise IndexError(f"seek({step}) is past the end of the epoch")
         place = self._current()
-        if not self.plan.indexed and (place.cursor is not None or place.worker):
+        if not self.plan.info.indexed and (place.cursor is not None or place.worker):
             self._check_replayable(step)
         self._epochs.put(replace(self.epoch_start(), steps=step))
 
     def _check_replayable(self, step: int) -> None:
         """A stream is sought by running it from its start, which must give what the run gave."""
-        plan = with_legs(self.bound(looking=True))
-        if has_legs(plan) or any(isinstance(n, Mix) and not n.indexed for n in plan.walk()):
+        plan = with_ranges(self.bound(looking=True))
+        if any(
+            isinstance(n, ReshardedStream | Remembering) and not n.info.indexed for n in plan.walk()
+        ):
             raise ValueError(
                 f"seek({step}) would run this stream from its start, and the loaded state may be "
                 "from a run whose ranks or weights changed, so rows could be repeated. Pass over "
@@ -214,7 +220,12 @@ class Session:
             )
 
     def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
-        return saving.save(self, linger=linger)
+        state = saving.save(self, linger=linger)
+        if not self._saved and not NESTED.get() and not get_worker_info():
+            self._saved = True
+            with suppress(ValueError, RuntimeError):  # a pass will meet it too
+                warn_if_tied(self.bound(looking=True))
+        return state
 
     def load_state_dict(self, saved: Any) -> None:
         self._epochs.put(saving.load(self, saved))
@@ -222,4 +233,4 @@ class Session:
 
     @cached_property
     def order(self) -> list[str]:
-        return self.plan.order()
+        return order_of(self.plan)

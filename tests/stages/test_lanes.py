@@ -10,7 +10,8 @@ import pytest
 import shardpipe as sp
 from reference import assert_resumes
 from shardpipe.core.block import Dense, offsets_of
-from shardpipe.core.node import Node, RowGroups, stage
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import RowGroups
 from shardpipe.stages.lanes import within_blocks
 
 

@@ -4,9 +4,11 @@ import itertools
 import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+import pinned
 import shardpipe as sp
 from reference import lazy_copies, leaves, saved
 
@@ -121,3 +123,127 @@ def test_lists_that_cannot_be_merged_are_refused():
         )
     with pytest.raises(ValueError, match="differ in length"):
         resume(ranks(2, sp.Pipe.shuffle, None), states(ranks(3, sp.Pipe.shuffle, None)))
+
+
+def untokenised(pack):
+    return [token - 1 for token in pack["input_ids"].tolist() if token]
+
+
+# Streamed stages that hold rows, and give each once.
+HOLDING = [
+    lambda pipe: pipe.shuffle(buffer_size=5).filter(lambda row: True),
+    lambda pipe: pipe.filter(lambda row: True).shuffle(buffer_size=6),
+    lambda pipe: pipe.flatmap(lambda row: [row]),
+    lambda pipe: pipe.map_batches(list, 3),
+    lambda pipe: pipe.filter(lambda row: True).prefetch(threads=2),
+    lambda pipe: pipe.map(lambda row: {"input_ids": [row + 1]}).pack(4).flatmap(untokenised),
+]
+AFTER_THE_SPLIT = [
+    lambda pipe: pipe,
+    lambda pipe: pipe.shuffle(),
+    lambda pipe: pipe.map(abs).shuffle(seed=1)[::-1],
+    lambda pipe: pipe.batch(3).shuffle().unbatch(),
+]
+
+
+def random_stream(rng, share, first, size):
+    """Rows `first` to `first + size`, split and then streamed."""
+    rows = sp.arange(size).map(first.__add__).shuffle()
+    streamed = rng.random() < 0.2
+    rows = rows.filter(lambda row: True) if streamed else rows
+    rows = rows.sharding_filter(**share, contiguous=not streamed and rng.random() < 0.2)
+    return rows if streamed else rng.choice(AFTER_THE_SPLIT)(rows)
+
+
+def holding(rng, pipe, least=0):
+    for stage in rng.choices(HOLDING, k=rng.randint(least, 2)):
+        pipe = stage(pipe)
+    return pipe
+
+
+@pytest.mark.parametrize("seed", range(25, 50))
+def test_a_finite_stream_loses_and_repeats_nothing(seed):
+    def make(rank, world_size):
+        rng, share = random.Random(seed), {"rank": rank, "world_size": world_size}
+        pipe = holding(rng, random_stream(rng, share | {"uneven": "allow"}, 0, 70), 1)
+        for _ in range(rng.randrange(3)):
+            pipe = holding(rng, rng.choice([pipe.cycle(2), pipe.header(10**6)]))
+        return pipe
+
+    rng, taken, states = random.Random(seed), [], None
+    while not states or any(state["epoch"] == 0 for state in states):
+        world_size = rng.randint(1, 4)
+        pipes = resume([make(rank, world_size) for rank in range(world_size)], states)
+        for pipe in pipes:
+            if saved(pipe)["epoch"] == 0:
+                taken += itertools.islice(pipe, rng.randrange(25))
+        states = list(map(saved, pipes))
+    assert Counter(taken) == Counter(make(0, 1))
+
+
+@pytest.mark.parametrize("seed", range(24, 36))
+def test_an_endless_stream_gives_each_row_once_a_round(seed):
+    """Its sources are too long for a second round, and are used from their starts."""
+
+    def make(rank, world_size, weights):
+        rng, share = random.Random(seed), {"rank": rank, "world_size": world_size}
+        sources = [
+            sp.arange(10**6).map((n * 10**6).__add__).sharding_filter(**share, uneven="allow")
+            for n in range(2)
+        ]
+        sources = [rng.choice([own, own.cycle()]) for own in sources]
+        sources[1] = holding(rng, sources[1].filter(lambda row: True))
+        return holding(rng, sp.mix(sources, weights), 1)
+
+    rng, rows, states = random.Random(seed), [], None
+    for steps in 7, 30, 1, 12, 1500:
+        world_size, weights = rng.randint(1, 3), rng.choice([[1, 1], [2, 1]])
+        pipes = resume([make(rank, world_size, weights) for rank in range(world_size)], states)
+        rows += [row for pipe in pipes for row in itertools.islice(pipe, steps)]
+        states = list(map(saved, pipes))
+    assert len(set(rows)) == len(rows)
+    assert set(rows) >= {n * 10**6 + row for n in range(2) for row in range(100)}
+
+
+def test_a_resized_shuffle_of_a_shard_keeps_every_rank_busy():
+    def make(rank, world_size):
+        rows = sp.arange(9000).sharding_filter(rank=rank, world_size=world_size, uneven="allow")
+        return rows.shuffle().filter(lambda row: True)
+
+    old = [make(rank, 2) for rank in range(2)]
+    rows = [next(iter(pipe)) for pipe in old]
+    rest = list(map(list, resume([make(rank, 3) for rank in range(3)], list(map(saved, old)))))
+    assert sorted(leaves([rows, rest])) == list(range(9000))
+    assert all(2800 < len(own) < 3200 for own in rest)
+
+
+def test_new_weights_under_a_shuffle_need_the_old_rows_first():
+    def make(weights):
+        sources = [sp.arange(999).map(sign.__mul__).skip(1).filter(bool) for sign in (1, -1)]
+        return sp.mix(sources, weights).shuffle(buffer_size=20)
+
+    next(iter(old := make([1, 9])))
+    with pytest.raises(ValueError, match=r"weights of the mix at .* have changed"):
+        resume([make([9, 1])], saved(old))
+
+
+def test_a_stage_that_ties_the_ranks_is_named_at_once(caplog):
+    rows = sp.arange(9).sharding_filter(rank=0, world_size=2, uneven="allow")
+    pipe = sp.mix([rows.filter(bool), rows.transform(iter)], [1, 1]).batch(2)
+    assert "only on the same ranks, because of transform(iter) at" in pipe.explain()
+    assert pipe.state_dict() == pipe.state_dict()
+    assert caplog.text.count("resume only on 2 ranks, because of transform(iter) at") == 1
+
+
+@pytest.mark.parametrize("name", pinned.streams())
+def test_a_state_with_no_ranges_can_be_resized_after_one_resume(name):
+    """Release 0.1.0 saved these streams' bare cursors."""
+    state = json.loads(Path(__file__).with_name("orders_format_1.json").read_text())[name]["state"]
+    with pytest.raises(ValueError, match="Resume once on 2 ranks"):
+        resume([pinned.streams(0, 3)[name]], [saved(pinned.streams(0)[name]), state])
+    old = [pinned.streams(0)[name], *resume([pinned.streams(1)[name]], state)]
+    assert all(len(list(itertools.islice(pipe, 3))) == 3 for pipe in old)
+    (new,) = resume([pinned.streams(0, 1)[name]], list(map(saved, old)))
+    (same,) = resume(old[:1], saved(old[0]))
+    first = (pinned.plain(next(iter(pipe))) for pipe in (new, same))
+    assert len({leaves(output)[0] for output in first}) == 1

@@ -1,1 +1,1 @@
-"""The vocabulary of all the rest: nodes and their protocols, blocks, chunks, errors, fingerprints."""
+"""Nodes and their protocols, blocks, chunks, errors, fingerprints."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.node import ENDLESS
+from shardpipe.core.info import ENDLESS
 
 
 class ChunkReader:

@@ -1,4 +1,4 @@
-"""Digests of plans, by which stored outputs are known to be theirs."""
+"""Fingerprints of plans: of their order, for states, and of their content, for caches."""
 
 from __future__ import annotations
 
@@ -14,22 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.core.node import Node
+from shardpipe.core.node import INCIDENTAL, Node
+from shardpipe.core.protocols import Reading, Remembering
 from shardpipe.core.typed import bytes_of
 from shardpipe.index import Layout
-from shardpipe.plan.directives import Prefetch, Progress
-from shardpipe.plan.sharding import Unsharded
-from shardpipe.session import Session
-from shardpipe.stages.device import Move, Staging
-from shardpipe.stages.packing.parsed import Parsed
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})
-# Fields of nodes that shape no output. One that is missing here costs a rebuild, never old rows.
-_UNSEEN = (
-    *("inputs", "site", "target", "threads", "limit", "forked"),  # where and how it runs
-    *("given", "peers", "by_hand"),  # which rank runs it
-    *("learned", "tables", "schedule", "stores", "passes"),  # what it remembers
-)
 _STEP_BYTES = 2**24
 # The names of stored folders depend on these spellings.
 _STORED_NAMES = {"PackBuilder": "Form", "ShardSpec": "Share"}
@@ -43,21 +33,34 @@ def digest(*values: Any) -> str:
     return hasher.hexdigest()[:32]
 
 
-def described(node: Node) -> Any:
-    """What shapes a plan's outputs, but for the code of its functions: data, order and options."""
-    if isinstance(node, Parsed):
-        return described(node.source)
-    if isinstance(node, Move | Staging | Prefetch | Progress | Unsharded):
-        return described(node.input)
-    if not node.inputs and (version := node.version) is not None:
-        return node.identity, version
+class PlanHolder:
+    """An object that stands for its plan, where one pipe is a source of another."""
+
+    plan: Node
+
+
+def order_of(node: Node) -> list[str]:
+    """The fingerprint that a state must agree with. It survives moving the data."""
+    if isinstance(node, Remembering):
+        return [node.fixed_order()]
+    upstream = [each for source in node.inputs for each in order_of(source)]
+    return [*upstream, own] if (own := node.fingerprint()) else upstream
+
+
+def content_of(node: Node) -> Any:
+    """The fingerprint of a plan's outputs, but for the code of its functions, to `digest`."""
+    if node.traits.transparent:
+        return content_of(node.input)
+    if isinstance(node, Reading) and (own := node.content()) is not None:
+        return own
     options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
-    return list(map(described, node.inputs)), repr(node), node.identity, node.memo(), options
+    history = node.save_history() if isinstance(node, Remembering) else None
+    return list(map(content_of, node.inputs)), repr(node), node.fingerprint(), history, options
 
 
 def _fields(node: Node) -> Iterator[tuple[str, Any]]:
-    names = (field.name for field in dataclasses.fields(node))
-    return ((name, getattr(node, name)) for name in names if name not in _UNSEEN)
+    seen = (field for field in dataclasses.fields(node) if field.metadata != INCIDENTAL)
+    return ((field.name, getattr(node, field.name)) for field in seen)
 
 
 def _is_function(node: Node, value: Any) -> bool:
@@ -67,7 +70,7 @@ def _is_function(node: Node, value: Any) -> bool:
 def has_functions(plan: Node) -> bool:
     """Whether its outputs depend on a user's code, which no digest can stand for."""
     return any(
-        node.calls_user or any(_is_function(node, value) for _, value in _fields(node))
+        node.traits.calls_user or any(_is_function(node, value) for _, value in _fields(node))
         for node in plan.walk()
     )
 
@@ -120,8 +123,8 @@ def _contents(value: Any) -> Any:
         return value.items()
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
-    if isinstance(value, Node | Session):  # a source that wraps another, or a pipe
-        return [described(value if isinstance(value, Node) else value.plan)]
+    if isinstance(value, Node | PlanHolder):  # a source that wraps another, or a pipe
+        return [content_of(value if isinstance(value, Node) else value.plan)]
     if isinstance(value, type | FunctionType | ModuleType):
         return [_STORED_NAMES.get(value.__name__, value.__name__)]
     if isinstance(value, GeneratorType):

@@ -5,38 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Ints, join
-from shardpipe.core.node import RowStage, stage
-
-
-class ErrorBudget(NamedTuple):
-    """What a task needs of a `skip_errors`. Unlike the node, it can go to a pool before it."""
-
-    site: str
-    limit: int
-
-    @property
-    def spent(self) -> str:
-        return f"; skip_errors at {self.site} has already skipped its {self.limit}"
-
-
-@stage
-class SkipErrors(RowStage):
-    """The runtime acts on it."""
-
-    limit: int
-
-    @property
-    def allowance(self) -> ErrorBudget:
-        return ErrorBudget(self.site, self.limit)
-
-    def __repr__(self) -> str:
-        return f"skip_errors({self.limit})"
 
 
 @final

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Generator, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from shardpipe.core import cuda
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import OnDevice
 
 _ALIGNMENT = 256  # bytes; some kernels are slow on less, and compiled ones copy their input
 _STAGED_BYTES = 2**18  # less is not worth a transfer of its own
@@ -143,3 +145,10 @@ def _block_with(fn: Callable[[Tensor], Tensor], block: Block) -> Block:
     rows = block.rows()
     changed = with_tensors(fn, rows)
     return block if changed is rows else Objects(changed)
+
+
+def deliver(outputs: Generator[Any, None, None], plan: Node) -> Generator[Any, None, None]:
+    """The outputs, each safe to use and to keep on the CUDA stream that asks for it."""
+    devices = (node.output_device for node in plan.walk() if isinstance(node, OnDevice))
+    gpus = [device for device in devices if device and device.type == "cuda"]
+    return cuda.handed_over(outputs, gpus[-1], tensors_in) if gpus else outputs

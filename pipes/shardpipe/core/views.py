@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Ints, offsets_of, part_order
-from shardpipe.core.node import Node
+from shardpipe.core.protocols import Reading
 
 # Runs at a time. They stay in the cache, and too few views are alive to start the collector.
 _JOINED = 256
@@ -126,5 +126,5 @@ class Views(Block):
 class ZeroCopySource(Protocol):
     """A source that can spare its reader a copy."""
 
-    def lending(self, columns: Sequence[str]) -> Node:
+    def lending(self, columns: Sequence[str]) -> Reading:
         """The same rows, in which these columns may be `Views` and others only lists."""

@@ -46,12 +46,12 @@ class Skips:
             start = stop
 
     def _count(self, skip: Skip, place: str, delivered: bool) -> None:
-        allowance, failure = skip
+        budget, failure = skip
         if failure.spent:
             fail(failure, place)
-        self._counts[allowance.site] += 1
-        if self._counts[allowance.site] > allowance.limit:
-            fail(failure._replace(spent=allowance.spent), place)
+        self._counts[budget.site] += 1
+        if self._counts[budget.site] > budget.limit:
+            fail(failure._replace(spent=budget.spent), place)
         if self._keep_step and not delivered:
             fail(failure, f"{place}; skipping it would leave this rank a whole step short")
         error = f"{type(failure.error).__name__}: {failure.error}"

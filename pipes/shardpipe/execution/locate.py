@@ -12,11 +12,12 @@ from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, Objects, part_order
 from shardpipe.core.errors import Where
-from shardpipe.core.holes import ErrorBudget, Holed, SkipErrors, join_holed
-from shardpipe.core.node import Choice, Node, Positions
-from shardpipe.execution.task import NOTHING, Outcome, Skip, Step, Task
+from shardpipe.core.holes import Holed, join_holed
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying, Choice, Positions, requests_of
+from shardpipe.execution.task import NOTHING, Handoff, Outcome, Skip, Step, Task
 from shardpipe.index.hashing import combine, extend
-from shardpipe.plan.directives import Prefetch
+from shardpipe.plan.directives import ErrorBudget, Prefetch, SkipErrors
 
 
 @final
@@ -73,7 +74,7 @@ class Routed(Task):
 class SkipErrorsTask(Task):
     """A task that goes on past its failures, and leaves a hole for each."""
 
-    allowance: ErrorBudget
+    budget: ErrorBudget
     count: int
     task: Task
     begun: Task | None = None  # `task` as a pool is running it; what it leaves is done here
@@ -94,20 +95,20 @@ class SkipErrorsTask(Task):
             if task.count > 1:
                 block, _, failure = self.task.cut(done, done + 1).run()
             if failure:
-                skip = Skip(self.allowance, failure)
+                skip = Skip(self.budget, failure)
                 block, failures = Holed(Objects([]), np.zeros(1, bool), [(skip,)]), failures + 1
             else:
                 span = max(span // 2, 1)
             parts.append(block)
             done += 1
-            if failure and failures > self.allowance.limit and done < self.count:
-                failure = failure._replace(spent=self.allowance.spent)
+            if failure and failures > self.budget.limit and done < self.count:
+                failure = failure._replace(spent=self.budget.spent)
                 return Outcome(join_holed(parts), weight, failure)
         return Outcome(join_holed(parts), weight)
 
     def cut(self, start: int, stop: int) -> Task:
         begun = self.begun and self.begun.cut(start, stop)
-        return SkipErrorsTask(self.allowance, stop - start, self.task.cut(start, stop), begun)
+        return SkipErrorsTask(self.budget, stop - start, self.task.cut(start, stop), begun)
 
     def where(self, row: int) -> str:
         return self.task.where(row)
@@ -116,7 +117,7 @@ class SkipErrorsTask(Task):
         self.task.announce()
 
     def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        return SkipErrorsTask(self.allowance, self.count, self.task, self.task.launched(submit))
+        return SkipErrorsTask(self.budget, self.count, self.task, self.task.launched(submit))
 
 
 def locate(node: Node, at: Positions, skipping: SkipErrors | None = None) -> Task:
@@ -128,37 +129,41 @@ def locate(node: Node, at: Positions, skipping: SkipErrors | None = None) -> Tas
         which, routes = node.routes(at)
         tasks = {n: locate(node.inputs[n], own, skipping) for n, (_, own) in routes.items()}
         return Routed(node, count, which, tasks)
-    if node.device:
-        at = at.to(node.device)
-    pulls = node.locate(at)
+    if node.info.device:
+        at = at.to(node.info.device)
+    requests = requests_of(node, at)
     skipping = node if isinstance(node, SkipErrors) else skipping
-    inputs = [
-        locate(each, pull.at, skipping) for each, pull in zip(node.inputs, pulls, strict=True)
-    ]
+    pairs = zip(node.inputs, requests, strict=True)
+    inputs = [locate(source, request.at, skipping) for source, request in pairs]
+    if not isinstance(node, Applying):
+        return _direct(node, inputs[0])
     if skipping and node.allows_gaps:  # a bad row must not cost the good ones of its batch or pack
-        inputs = [SkipErrorsTask(skipping.allowance, task.count, task) for task in inputs]
-    if isinstance(node, SkipErrors):
-        return SkipErrorsTask(node.allowance, count, inputs[0])
-    if type(node).apply is Node.apply and not isinstance(node, Prefetch):
-        return inputs[0]
+        inputs = [SkipErrorsTask(skipping.budget, task.count, task) for task in inputs]
     if node.fuses_input:
-        return _absorbing(node, inputs[0])
+        return _fuse(node, inputs[0])
     keys = None if node.key is None else extend(node.key, row_keys(node, given))
     own = at if node.reads_positions or not inputs else None
-    return Step(node, count, inputs, [pull.offsets for pull in pulls], own, keys)
+    return Step(node, count, inputs, [request.offsets for request in requests], own, keys)
 
 
 def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Task:
     """The task of a one-to-one node whose input has no positions."""
-    if isinstance(node, SkipErrors):
-        return SkipErrorsTask(node.allowance, task.count, task)
+    if not isinstance(node, Applying):
+        return _direct(node, task)
     if node.fuses_input:
-        return _absorbing(node, task)
+        return _fuse(node, task)
     own = None if node.key is None else extend(node.key, keys())
     return Step(node, task.count, [task], [None], None, own)
 
 
-def _absorbing(node: Node, task: Task) -> Step:
+def _direct(node: Node, task: Task) -> Task:
+    """The task of a node that touches no data, though it may say how its input is to run."""
+    if isinstance(node, SkipErrors):
+        return SkipErrorsTask(node.budget, task.count, task)
+    return Handoff(node, task.count, task) if isinstance(node, Prefetch) else task
+
+
+def _fuse(node: Applying, task: Task) -> Step:
     if isinstance(task, Step) and task.node is node.input:
         return Step(node, task.count, task.inputs, task.offsets, fused=True)
     return Step(node, task.count, [task], [None])
@@ -166,14 +171,14 @@ def _absorbing(node: Node, task: Task) -> Step:
 
 def row_keys(node: Node, at: Positions) -> Tensor:
     """A hash of each output's epoch and place in the order that the ranks share."""
-    if not node.keeps_order:
-        return extend(combine(at.epoch, node.shard_id), at.positions)
+    if not node.traits.keeps_order:
+        return extend(combine(at.epoch, node.info.shard_id), at.positions)
     keys = torch.empty_like(at.positions)
     if isinstance(node, Choice):
         for number, (rows, own) in node.routes(at)[1].items():
             keys[rows] = row_keys(node.inputs[number], own)
         return keys
-    for source, (own, offsets) in zip(node.inputs, node.locate(at), strict=True):
+    for source, (own, offsets) in zip(node.inputs, requests_of(node, at), strict=True):
         if offsets is None:
             return row_keys(source, own)
         made = np.flatnonzero(np.diff(offsets))  # a group has the place of its first member

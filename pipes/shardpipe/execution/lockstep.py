@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -12,18 +11,16 @@ from torch.utils.data import get_worker_info
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.execution.exchange import exchange_among
+from shardpipe.plan.bind import Lockstep
 from shardpipe.plan.filler import Filler, NoRowsError
-from shardpipe.plan.sharding import ShardingFilter
 
 _FAILED = -1
 
 
-class Lockstep(NamedTuple):
-    filter: ShardingFilter
-    ranks: int
-
-    def check(self) -> None:
-        """Raise unless the other ranks can be reached."""
+class Evener:
+    def __init__(self, lockstep: Lockstep) -> None:
+        """Raises unless the other ranks can be reached."""
+        self.filter, self.ranks = lockstep
         if self.ranks == 1:
             return
         if get_worker_info():

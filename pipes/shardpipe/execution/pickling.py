@@ -50,7 +50,7 @@ class _PlanPickler(_Pickler):
             # Left to the outer pickler: pipes may share one, whose descriptor can go only once.
             self.shared.append(value)
             return _shared, (len(self.shared) - 1,)
-        if self._without_streams and isinstance(value, Node) and value.streams:
+        if self._without_streams and isinstance(value, Node) and value.traits.streams:
             return type(None), ()
         return super().reducer_override(value)
 

@@ -17,16 +17,16 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import may_draw
 from shardpipe.execution.processes import Process
 from shardpipe.execution.stalls import TimedPrefetch, awaited
 from shardpipe.execution.task import Outcome, Pending, Task
 from shardpipe.execution.threads import Threads
-from shardpipe.formats.iterable import Passes, iterables_of
 from shardpipe.index.hashing import combine
 from shardpipe.plan.directives import Prefetch
 from shardpipe.plan.topology import NESTED
-from shardpipe.stages.rows import SeededMap
+from shardpipe.state.iterables import Passes, iterables_of
 
 _log = logging.getLogger("shardpipe")
 _last_readers = WeakKeyDictionary[Passes, set[Threads]]()
@@ -80,7 +80,7 @@ class Pools:
     def __init__(self, plan: Node, epoch: int) -> None:
         self._plan, self._pid = plan, os.getpid()
         self._name = f"shardpipe-{id(self):x}"  # of its threads
-        self._seed = combine(torch.initial_seed(), plan.shard_id, epoch)
+        self._seed = combine(torch.initial_seed(), plan.info.shard_id, epoch)
         self._pools: dict[Node, Pool] = {}
         self._readers: set[Threads] = set()
 
@@ -144,8 +144,10 @@ def why_inline(node: Prefetch, plan: Node) -> str | None:
     """Why this `prefetch` must leave its work to the caller, if it must."""
     if node.processes and multiprocessing.current_process().daemon:
         return "a DataLoader's worker cannot have processes of its own"
-    if get_worker_info() and not plan.indexed:
+    if get_worker_info() and not plan.info.indexed:
         return "workers that share a stream must draw the same random numbers"
-    if not node.processes and any(isinstance(n, SeededMap) for n in node.walk()):
+    if not node.processes and any(
+        isinstance(n, Applying) and not n.thread_safe for n in node.walk()
+    ):
         return "map(seed=) sets generators that all threads share; use processes or random_map"
     return None

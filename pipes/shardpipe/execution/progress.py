@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
 from shardpipe.plan.directives import Progress
 
 
@@ -16,10 +17,10 @@ def progress_bar(plan: Node) -> Any:
         return None
     from tqdm.auto import tqdm
 
-    done = plan.behind
-    total = None if plan.size in (None, ENDLESS) else done + (plan.size or 0)
+    done = plan.info.behind
+    total = None if plan.info.size in (None, ENDLESS) else done + (plan.info.size or 0)
     return tqdm(
-        **{"initial": done, "total": total, "disable": plan.shard_id > 0, **asked[-1].options}
+        **{"initial": done, "total": total, "disable": plan.info.shard_id > 0, **asked[-1].options}
     )
 
 

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
 from shardpipe.core.block import Block
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.holes import Holed
-from shardpipe.core.node import ENDLESS, Node, Positions, Remainder
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Positions, Prepared, preparing
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate
+from shardpipe.execution.lockstep import Evener
 from shardpipe.execution.pools import Pools, wait_for_readers
 from shardpipe.execution.stalls import watched
 from shardpipe.execution.stream import StreamRunner
 from shardpipe.execution.task import Outcome
-from shardpipe.formats.iterable import iterables_of
 from shardpipe.plan.bind import Binding, check_tail, deal
 from shardpipe.plan.filler import Filler
+from shardpipe.plan.resume import Remainder, restore_position, save_position
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard
 from shardpipe.plan.topology import NESTED, Ranks, nested
@@ -31,11 +34,22 @@ from shardpipe.state.format import (
     restore_histories,
     save_histories,
 )
-from shardpipe.state.resize import ready_for, with_legs
+from shardpipe.state.iterables import iterables_of
+from shardpipe.state.resharding import ready_for
+from shardpipe.state.resize import with_ranges
+
+
+@contextmanager
+def run(
+    plan: Node, epoch: int, in_worker: bool = False, keep_step: bool = False
+) -> Iterator[StreamRunner]:
+    """A bound plan, prepared and with its pools started, to open at any cursor."""
+    with preparing(plan), Pools(plan, epoch) as pools:
+        yield StreamRunner(epoch, pools, in_worker, skips=Skips(keep_step))
 
 
 class Pass:
-    """`cursor(used)` is the cursor after the latest output delivered; the caller keeps both current.
+    """`cursor(used)` follows the latest output delivered; the caller keeps both current.
 
     Workers take `rows` outputs at a turn, which their DataLoader makes into one batch.
     """
@@ -61,26 +75,24 @@ class Pass:
 
         # A place that one process saved is in its order, so workers can only take turns at it.
         binding = Binding(plan, find_ranks, None if start.begun else worker)
-        self._found, self._lockstep = binding.found, binding.lockstep
-        if self._lockstep:
-            self._lockstep.check()
+        self._found, self._evener = binding.found, binding.lockstep and Evener(binding.lockstep)
         self._whole = node = restore_histories(binding.plan, start)
         if start.begun and start.layout is not None:
             check_layout(start.layout, node, elastic=not start.steps)
         if start.position:
-            if not node.indexed or start.position > node.extent:
+            if not node.info.indexed or start.position > node.info.extent:
                 raise ValueError(f"the state's position, {start.position}, is not in this pipe")
-            node = node.resumed(start.position)
+            node = restore_position(node, start.position)
         check_tail(node)
         self._resumed = node
         if start.begun or not self.worker:
-            node = ready_for(with_legs(node), start.cursor)
+            node = ready_for(with_ranges(node), start.cursor)
         if start.steps or start.cursor is not None:
             node = Remainder((node,), start.steps, start.cursor)
         if self.worker and not binding.dealt:
             # A loader's `len` counts on one short batch at most, and trainers stop there.
             node = deal(
-                node, self.worker, rows, exact=rows > 1 and node.size not in (None, ENDLESS)
+                node, self.worker, rows, exact=rows > 1 and node.info.size not in (None, ENDLESS)
             )
         self.plan = node
         if start.worker:
@@ -91,24 +103,19 @@ class Pass:
     def chunks(self) -> Generator[Chunk, None, None]:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
-        if not self.plan.shard_id:  # the first rank's first worker speaks for all
+        if not self.plan.info.shard_id:  # the first rank's first worker speaks for all
             for shard in (node for node in self._whole.walk() if isinstance(node, Shard)):
-                for note in shard.notes(shard.ranks):
+                for note in shard.notes(shard.info.ranks):
                     if note.startswith("cost: "):
                         _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
         wait_for_readers(self.plan)
         for iterable in iterables_of(self.plan):
             iterable.begin(self.start.epoch)
-        with ExitStack() as stack:
-            for node in self.plan.walk():
-                node.prepare()
-                stack.callback(node.finish)
-            pools = stack.enter_context(Pools(self.plan, self.start.epoch))
-            skips = Skips(keep_step=self.plan.indexed and self.plan.strict)
-            flow = StreamRunner(self.start.epoch, pools, self.worker is not None, skips=skips)
-            chunks = flow.open(self.plan, self.start.worker and self.start.worker["mark"])
+        keep_step = self.plan.info.indexed and self.plan.info.strict
+        with run(self.plan, self.start.epoch, self.worker is not None, keep_step) as runner:
+            chunks = runner.open(self.plan, self.start.worker and self.start.worker["mark"])
             filler = next((node for node in self.plan.walk() if isinstance(node, Filler)), None)
-            chunks = self._lockstep.run(chunks, filler) if self._lockstep else chunks
+            chunks = self._evener.run(chunks, filler) if self._evener else chunks
             yield from chunks if self._nested else watched(chunks)
 
     def place(self) -> ResumePoint:
@@ -124,12 +131,12 @@ class Pass:
                 "mark": cursor,
             }
             return replace(self._with_layout(start), worker=own)
-        if not self.plan.indexed:
+        if not self.plan.info.indexed:
             return self._with_layout(
                 start if cursor is None else ResumePoint(start.epoch, cursor=cursor)
             )
         steps = start.steps + (cursor or 0)
-        position = self._resumed.position(steps) if steps else start.position
+        position = save_position(self._resumed, steps) if steps else start.position
         if position is None:
             return self._with_layout(ResumePoint(start.epoch, start.position, steps=steps))
         return self._with_layout(ResumePoint(start.epoch, position))
@@ -138,6 +145,12 @@ class Pass:
         layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
         memos = save_histories(self._whole) if place.begun or self.start.memos else []
         return replace(place, layout=layout, memos=memos)
+
+
+def prepare(plan: Node) -> None:
+    for node in plan.walk():
+        if isinstance(node, Prepared):
+            node.prepare()
 
 
 def fetch(plan: Node, at: Positions) -> Block:

@@ -11,28 +11,28 @@ from typing import TypeVar
 from shardpipe.core.block import Block
 from shardpipe.core.chunk import Chunk, Cursor, joined
 from shardpipe.core.errors import add_context
-from shardpipe.core.node import Node, StreamContext, stage
-from shardpipe.execution.pools import Pools
+from shardpipe.core.node import Node, Traits, stage
+from shardpipe.core.protocols import StreamContext, Streaming
+from shardpipe.core.transfer import deliver
 from shardpipe.execution.progress import progress_bar
-from shardpipe.execution.stream import StreamRunner
+from shardpipe.execution.run import run
+from shardpipe.plan.resume import Remainder
 from shardpipe.plan.topology import nested
-from shardpipe.stages.device import delivered
-from shardpipe.stages.order import Slice
 
 T = TypeVar("T")
 
 
 @stage
-class Section(Node):
+class Section(Streaming):
     """The outputs of an indexed node within `bounds`, which change while its pools live on."""
 
     bounds: list[int] = field(default_factory=list)
 
-    streams = True
+    traits = Traits("select", streams=True)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         start, stop = self.bounds
-        return flow.open(Slice(self.inputs, start, stop), None)
+        return context.open(Remainder(self.inputs, start, stop=stop), None)
 
 
 @contextmanager
@@ -40,16 +40,13 @@ def running(plan: Node, epoch: int) -> Iterator[Callable[[Cursor], Iterator[Chun
     """A function that opens a bound plan at a cursor, as often as wanted."""
     call = nested()
     with ExitStack() as stack:
-        for node in plan.walk():
-            node.prepare()
-            stack.callback(node.finish)
-        run = StreamRunner(epoch, stack.enter_context(Pools(plan, epoch)))
+        runner = stack.enter_context(run(plan, epoch))
         if (bar := progress_bar(plan)) is not None:
             stack.callback(bar.close)
 
         def chunks(cursor: Cursor) -> Iterator[Chunk]:
-            pulled = iter(partial(call, next, run.open(plan, cursor), None), None)
-            for chunk in delivered((chunk for chunk in pulled), plan):
+            pulled = iter(partial(call, next, runner.open(plan, cursor), None), None)
+            for chunk in deliver((chunk for chunk in pulled), plan):
                 yield chunk
                 if bar is not None:
                     bar.update(len(chunk))

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from shardpipe.core.holes import SkipErrors
 from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying
 from shardpipe.core.slice_size import BURST_ROWS, SliceSizer
 from shardpipe.execution.locate import SkipErrorsTask
 from shardpipe.execution.pools import Pools
-from shardpipe.execution.task import Step, Task
-from shardpipe.plan.directives import Prefetch
+from shardpipe.execution.task import Handoff, Task
+from shardpipe.plan.directives import Prefetch, SkipErrors
 
 T = TypeVar("T")
 _HOST_ROWS, _DEVICE_ROWS = 2**15, 2**18
@@ -20,7 +20,7 @@ _HOST_ROWS, _DEVICE_ROWS = 2**15, 2**18
 
 def located_rows(nodes: Iterable[Node]) -> int:
     """Enough to hide the fixed cost of each tensor operation, which is more on a device."""
-    return _DEVICE_ROWS if any(node.device for node in nodes) else _HOST_ROWS
+    return _DEVICE_ROWS if any(node.info.device for node in nodes) else _HOST_ROWS
 
 
 class Slicer:
@@ -38,10 +38,10 @@ class Slicer:
         prefetch: Prefetch | None,
         skipping: SkipErrors | None,
     ) -> None:
-        self._calls_user = calls_user = any(node.calls_user for node in nodes)
+        self._calls_user = calls_user = any(node.traits.calls_user for node in nodes)
         self._outer = outer = prefetch if calls_user else None
         self._pools = {node: pool for node in (*nodes, outer) if node and (pool := pools.get(node))}
-        self._rows_per_output, self._skipping = nodes[-1].rows_per_output, skipping
+        self._rows_per_output, self._skipping = nodes[-1].info.rows_per_output, skipping
         workers = max((pool.workers for pool in self._pools.values()), default=0)
         processes = [bool(pool.processes) for pool in self._pools.values()]
         self._pieces = max(workers, 1) if calls_user else 1
@@ -55,19 +55,22 @@ class Slicer:
             most = min(most, burst)  # leaving a pass has to wait for what threads have begun
         for node, pool in self._pools.items():
             if pool.timeout and calls_user:  # which is for one output, so a piece has no more
-                most = min(most, pool.workers * node.rows_per_output // self._rows_per_output)
+                most = min(most, pool.workers * node.info.rows_per_output // self._rows_per_output)
             if isinstance(node, Prefetch) and node.buffer_size and node is not outer:
                 self._buffered = max(
-                    self._buffered, node.buffer_size * node.rows_per_output // self._rows_per_output
+                    self._buffered,
+                    node.buffer_size * node.info.rows_per_output // self._rows_per_output,
                 )
                 most = min(
                     most,
                     max(node.buffer_size // 2, workers)
-                    * node.rows_per_output
+                    * node.info.rows_per_output
                     // self._rows_per_output,
                 )
         self.sizer = SliceSizer(
-            most, burst if calls_user else None, max(n.slice_bytes for n in nodes)
+            most,
+            burst if calls_user else None,
+            max((n.slice_bytes for n in nodes if isinstance(n, Applying)), default=0),
         )
 
     def slices(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
@@ -82,9 +85,9 @@ class Slicer:
                 slices = -(-(left := whole.count - start) // self.sizer.size)
                 task = whole.cut(start, start - (-left // slices))
                 if self._outer:
-                    task = Step(self._outer, task.count, [task], [None])
+                    task = Handoff(self._outer, task.count, task)
                 if self._skipping:
-                    task = SkipErrorsTask(self._skipping.allowance, task.count, task)
+                    task = SkipErrorsTask(self._skipping.budget, task.count, task)
                 yield task.launched(self._submit) if self._pools else task, label, start
                 start += task.count
 

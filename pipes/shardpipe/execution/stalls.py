@@ -11,19 +11,20 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import TypeVar
 
 from shardpipe.core.chunk import Chunk
+from shardpipe.core.faults import Waited
 from shardpipe.core.node import Node, stage
 from shardpipe.execution import threads
 from shardpipe.execution.task import Pending, Step
 from shardpipe.plan.directives import Prefetch
-from shardpipe.storage.files import File
 
 T = TypeVar("T")
 WARN_SECONDS = 60
 _MOST_NAMED = 3
-_PACKAGE = os.path.dirname(threads.__file__) + os.sep
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen"
 
 
@@ -86,7 +87,7 @@ def _place(ident: int | None) -> str:
             break
         if (path := frame.f_code.co_filename).startswith(_PACKAGE):
             match frame.f_locals.get("self"):
-                case File() as file:
+                case Waited() as file:
                     found.setdefault("file", f"reading {file.path}")
                 case Pending(task=Step(node=node)) | Step(node=node) | (Node() as node):
                     found["stage"] = f"{node!r} at {node.site}"

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise, repeat
 
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.holes import Holed, SkipErrors
-from shardpipe.core.node import Node, positions
+from shardpipe.core.holes import Holed
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, positions
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate, over, row_keys
 from shardpipe.execution.pools import Pools
 from shardpipe.execution.slicing import Slicer, located_rows
 from shardpipe.execution.task import NOTHING, Given, Task
 from shardpipe.index.hashing import combine
-from shardpipe.plan.directives import Prefetch
+from shardpipe.plan.directives import Prefetch, SkipErrors
 from shardpipe.plan.split import WorkerShard
 from shardpipe.plan.topology import as_every_worker
 
@@ -36,34 +37,41 @@ class StreamRunner:
     prefetch: Prefetch | None = None  # a streamed one downstream, whose pool serves this part
     skipping: SkipErrors | None = None  # likewise
     skips: Skips = field(default_factory=Skips)
+    listener: Callable[[Cursor], None] = lambda cursor: None
+
+    def listening(self, listener: Callable[[Cursor], None]) -> StreamRunner:
+        return replace(self, listener=listener)
 
     def open(self, node: Node, cursor: Cursor, epoch: int | None = None) -> Iterator[Chunk]:
         if epoch is not None:
             return replace(self, epoch=epoch).open(node, cursor)
-        if node.indexed:
+        if node.info.indexed:
             return self._run(self._located(node, cursor or 0), list(node.walk()))
         if isinstance(node, Prefetch) and (pool := self.pools.get(node)):
-            limit = min(self.limit, max((node.buffer_size or 2**20) // 2, 1) * node.rows_per_output)
-            limit = min(limit, pool.workers * node.rows_per_output) if pool.timeout else limit
+            limit = min(
+                self.limit, max((node.buffer_size or 2**20) // 2, 1) * node.info.rows_per_output
+            )
+            limit = min(limit, pool.workers * node.info.rows_per_output) if pool.timeout else limit
             chunks = replace(self, prefetch=node, limit=limit).open(node.input, cursor)
             return self.pools.read_ahead(chunks, node)
-        if node.one_to_one:
+        if node.traits.one_to_one:
             stages = [node]
-            while (source := stages[0].input).one_to_one and not source.indexed:
+            while (source := stages[0].input).traits.one_to_one and not source.info.indexed:
                 if self.pools.get(source):
                     break
                 stages.insert(0, source)
             skip = next((stage for stage in stages if isinstance(stage, SkipErrors)), self.skipping)
             chunks = replace(self, skipping=skip).open(source, cursor)
             return self._run(_mapped(stages, chunks), stages)
+        assert isinstance(node, Streaming)
         if isinstance(node, WorkerShard) and self.in_worker:
             return self._repeated(node.stream(self, cursor))
         return node.stream(self, cursor)
 
     def _located(self, node: Node, first: int) -> Iterator[_Job]:
-        size = node.size or 0
+        size = node.info.size or 0
         # Sources that fetch ahead hear of the next job while this one runs.
-        early = any(type(source).expect is not Node.expect for source in node.walk())
+        early = any(isinstance(source, Reading) and source.reads_ahead for source in node.walk())
         waiting: deque[_Job] = deque()
         for start, stop in pairwise(accumulate(_job_sizes(node), initial=first)):
             if start >= size:
@@ -101,11 +109,11 @@ class StreamRunner:
 
 def _job_sizes(node: Node) -> Iterator[int]:
     """The first jobs are small where locating is dear, so that the first output comes soon."""
-    most = max(located_rows(node.walk()) // node.rows_per_output, 1)
+    most = max(located_rows(node.walk()) // node.info.rows_per_output, 1)
     dear = [
-        n.size or 1
+        n.info.size or 1
         for n in node.walk()
-        if type(n).locate is not Node.locate and not (n.arithmetic or n.keeps_order)
+        if isinstance(n, Indexed) and not (n.traits.arithmetic or n.traits.keeps_order)
     ]
     # Each round of a cycled node may cost as much as a job, so a tiny one starts lower still.
     lowest = max((most // (8 * min(dear, default=most))).bit_length(), 5)
@@ -114,7 +122,7 @@ def _job_sizes(node: Node) -> Iterator[int]:
 
 
 def _mapped(stages: Sequence[Node], chunks: Iterator[Chunk]) -> Iterator[_Job]:
-    placed = any(node.reads_origins for node in stages)
+    placed = any(isinstance(node, Applying) and node.reads_origins for node in stages)
     for chunk in chunks:
         places = list(map(chunk.where, range(len(chunk)))) if placed else None
         task: Task = Given(chunk.block, len(chunk), places)

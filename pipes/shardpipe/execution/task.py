@@ -14,12 +14,12 @@ import torch
 
 from shardpipe.core.block import Block, Ints, Objects, offsets_of
 from shardpipe.core.errors import Interrupted, Where
-from shardpipe.core.holes import ErrorBudget, Holed, join_holed
+from shardpipe.core.faults import is_store_fault
+from shardpipe.core.holes import Holed, join_holed
 from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying, Reading
 from shardpipe.core.seeds import DrawError, drawing_nothing
-from shardpipe.plan.directives import Prefetch
-from shardpipe.stages.origin import origins_of
-from shardpipe.storage.faults import is_store_fault
+from shardpipe.plan.directives import ErrorBudget, Prefetch
 
 
 class Failure(NamedTuple):
@@ -32,7 +32,7 @@ class Failure(NamedTuple):
 class Skip(NamedTuple):
     """A failure, and the `skip_errors` that passed over it."""
 
-    allowance: ErrorBudget
+    budget: ErrorBudget
     failure: Failure
 
 
@@ -144,7 +144,7 @@ class _Part(Task):
 class Step(Task):
     """One node's `apply`, and the tasks of its inputs. It is the `Context` that the node sees."""
 
-    node: Node
+    node: Applying
     count: int
     inputs: Sequence[Task]
     offsets: Sequence[Ints | None]
@@ -237,11 +237,9 @@ class Step(Task):
     def where(self, row: int) -> str:
         if self.part_of:
             return self.part_of[0].where(int(self.part_of[1][row]))
-        if not self.inputs:
+        if isinstance(self.node, Reading):
             position = int(self.at.positions[row])
-            return Where.of(
-                self.node.where(position), self.node.called, *self.node.origin(position)
-            )
+            return Where.of(self.node.where(position), self.node.name, *self.node.origin(position))
         texts, places = [], []
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
             low, high = (row, row + 1) if bounds is None else map(int, bounds[row : row + 2])
@@ -253,24 +251,50 @@ class Step(Task):
         return Where.like(" and ".join(texts), places[0]) if any(places) else ""
 
     def origins(self) -> list[dict[str, Any]]:
-        if not self.inputs:
-            return origins_of(self.node, self.at.positions)
-        if self.node.one_to_one and not self.part_of and not self.node.reads_positions:
+        if isinstance(self.node, Reading):
+            return self.node.origins(self.at.positions)
+        if self.node.traits.one_to_one and not self.part_of and not self.node.reads_positions:
             return self.inputs[0].origins()
         return Task.origins(self)
 
     def announce(self) -> None:
-        if not self.inputs:
+        if isinstance(self.node, Reading):
             self.node.expect(self.at)
-        elif not (isinstance(self.node, Prefetch) and self.node.processes):
-            for task in self.inputs:
-                task.announce()
+        for task in self.inputs:
+            task.announce()
 
     def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
         inputs = [task.launched(submit) for task in self.inputs]
-        if isinstance(self.node, Prefetch):
-            return submit(self.node, inputs[0])
         return Step(self.node, self.count, inputs, self.offsets, self.at, self.keys, self.fused)
+
+
+@final
+@dataclass(slots=True)
+class Handoff(Task):
+    """A task that a `prefetch` may give to its pool."""
+
+    node: Prefetch
+    count: int
+    task: Task
+
+    def run(self) -> Outcome:
+        return self.task.run()
+
+    def cut(self, start: int, stop: int) -> Task:
+        return Handoff(self.node, stop - start, self.task.cut(start, stop))
+
+    def where(self, row: int) -> str:
+        return self.task.where(row)
+
+    def origins(self) -> list[dict[str, Any]]:
+        return self.task.origins()
+
+    def announce(self) -> None:
+        if not self.node.processes:
+            self.task.announce()
+
+    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
+        return submit(self.node, self.task.launched(submit))
 
 
 def _owner(offsets: Ints, row: int) -> int:

@@ -11,10 +11,12 @@ import numpy as np
 
 from shardpipe.core.block import Block, Columns, Ints, Objects
 from shardpipe.core.errors import Interrupted, each
+from shardpipe.core.faults import store_fault
+from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, Size, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, Positions, Reading
 from shardpipe.formats.records.spans import require_columns
-from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.ranges import RangeCache, fetching
 
@@ -58,15 +60,16 @@ def _contents(file: File) -> bytes:
 
 
 @stage
-class ReadFiles(Node):
+class ReadFiles(Reading):
     listing: Listing
     columns: tuple[str, ...]
+
+    reads_ahead = True
 
     def __post_init__(self) -> None:
         require_columns(self.columns, ["path", "data"], "read_files")
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"read_files({self.listing.fingerprint})"
 
     @property
@@ -89,8 +92,8 @@ class ReadFiles(Node):
         if self.listing.ranges:
             self.listing.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        return fetching(self._read, work.at.positions.numpy())
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return fetching(self._read, context.at.positions.numpy())
 
     def _read(self, numbers: Ints) -> Block:
         try:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-import copy
 import io
-import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import chain, islice
+from contextlib import nullcontext
+from dataclasses import field
+from functools import partial
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
@@ -21,105 +17,20 @@ from torch.utils.data import get_worker_info
 from shardpipe.core.block import Objects
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.errors import Where, add_context
-from shardpipe.core.node import Node, Size, StreamContext, stage
+from shardpipe.core.info import Size
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import INCIDENTAL, Node, Traits, stage
+from shardpipe.core.protocols import Prepared, StreamContext
 from shardpipe.core.seeds import drawing_nothing
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index.hashing import combine, extend
-
-
-@dataclass(eq=False)
-class Passes:
-    """Where the passes so far have left an iterable. Copies of its node share one."""
-
-    items: Any = None
-    midway: bool = False  # whether a pass has left it away from its start
-    first: list[Any] = field(default_factory=list)  # its own state before the first pass, if any
-    last: list[Any] = field(default_factory=list)  # and after the last whole one
-    resumed_at: dict[str, Any] | None = None  # and one item after the state last loaded
-    # Its saved states by the epoch that each begins, until a pass takes one.
-    restored: dict[int, dict[str, Any] | None] = field(default_factory=dict)
-
-    @property
-    def stateful(self) -> bool:
-        return hasattr(self.items, "state_dict") and hasattr(self.items, "load_state_dict")
-
-    def before(self, epoch: int) -> Callable[[], dict[str, Any] | None]:
-        """Its state now, as a pass is to begin: it may count epochs of its own."""
-        if self.restored:
-            return partial(self.restored.copy().get, self._due(epoch))
-        return _snapshot(self.items) if self.first and not self.midway else lambda: None
-
-    def after(self, epoch: int) -> dict[str, Any] | None:
-        """Its state for the next pass, if this one has finished it."""
-        if self.restored:
-            return self.restored[self._due(epoch + 1)]
-        return _packed(self.last[0]) if self.last and not self.midway else None
-
-    def begin(self, epoch: int) -> None:
-        if self.restored and self._due(epoch) > min(self.restored):
-            del self.restored[min(self.restored)]
-
-    def _due(self, epoch: int) -> int:
-        return max((own for own in self.restored if own <= epoch), default=min(self.restored))
-
-    def open(self, cursor: Cursor) -> tuple[Cursor, Callable[[], Any]]:
-        """The cursor that a pass starts from, and the state that its first cursors hold."""
-        if self.restored and (restored := self.restored[min(self.restored)]):
-            cursor = cursor or [0, 0, restored]
-        self.restored.clear()
-        saved: Callable[[], Any] = partial(copy.copy, cursor and cursor[2])
-        if self.stateful:
-            if not self.first:
-                self.first = [copy.deepcopy(self.items.state_dict())]
-            elif self.midway or cursor:  # or it would go on after rows read ahead
-                self._load(copy.deepcopy(self.first[0]))
-            else:  # it may have epochs of its own, which a resume must repeat
-                saved = _snapshot(self.items)
-        self.midway = True
-        return cursor, saved
-
-    def iterator(self, cursor: Cursor) -> Iterator[Any]:
-        items: Iterable[Any] = self.items
-        _, covered, state = cursor or (0, 0, None)
-        if state is not None:
-            self._load(_unpacked(state))
-            head, rest, self.resumed_at = self._step()
-            if head or covered:  # or it is the end of its last pass, which resumed as an empty one
-                return chain(head, rest)
-        if self.resumed_at is not None:
-            head, rest, reached = self._step()
-            if reached != self.resumed_at:
-                return chain(head, rest)
-            # It starts every pass from the state last loaded, as Hugging Face's datasets do.
-            self._load(copy.deepcopy(self.first[0]))
-        return iter(items)
-
-    def _step(self) -> tuple[list[Any], Iterator[Any], dict[str, Any]]:
-        """Begin a pass: its first item, the rest, and the state between them."""
-        rest = iter(self.items)
-        if hasattr(rest, "has_next"):  # or a nodes Loader resumed at its end repeats that state
-            rest.has_next()
-        head = list(islice(rest, 1))
-        return head, rest, _packed(self.items.state_dict())
-
-    def end(self) -> None:
-        if not isinstance(self.items, Iterator):
-            self.last = [copy.deepcopy(self.items.state_dict())] if self.stateful else []
-            self.midway = False
-
-    def _load(self, state: Any) -> None:
-        # After `state_dict`, a torchdata.nodes Loader's next `iter` would ignore the load.
-        iter(self.items)
-        self.items.load_state_dict(state)
-        self.resumed_at = None
+from shardpipe.state.iterables import Iterating, Passes, snapshot
 
 
 @stage
-class FromIterable(Node):
+class FromIterable(Iterating, Prepared):
     items: Iterable[Any]
-    passes: Passes = field(default_factory=Passes)
-
-    streams = True
+    passes: Passes = field(default_factory=Passes, metadata=INCIDENTAL)
 
     def __post_init__(self) -> None:
         if isinstance(self.items, set | frozenset):
@@ -129,13 +40,20 @@ class FromIterable(Node):
             raise TypeError(f"from_iterable needs an iterable, got {self.items!r}{remedy}")
         self.passes.items = self.items
 
-    @property
-    def identity(self) -> str:
-        return "from_iterable()" if self.size is None else f"from_iterable({self.size} items)"
+    def fingerprint(self) -> str:
+        return (
+            "from_iterable()"
+            if self.info.size is None
+            else f"from_iterable({self.info.size} items)"
+        )
 
-    @property
-    def calls_user(self) -> bool:
-        return type(self.items) not in (list, tuple, range)
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits(
+            "source",
+            "nogil" if type(self.items) in (list, tuple, range) else "python",
+            streams=True,
+        )
 
     def length(self, *sizes: Size) -> Size:
         try:
@@ -150,7 +68,7 @@ class FromIterable(Node):
                 "share; pass an object that opens the file in its __iter__"
             )
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         passes = self.passes
         if isinstance(self.items, Iterator) and passes.midway and not passes.stateful:
             raise RuntimeError(
@@ -159,18 +77,14 @@ class FromIterable(Node):
             )
         cursor, saved = passes.open(cursor)
         stateful = self.items if passes.stateful else None
-        yield from chunked(self, partial(passes.iterator, cursor), flow, cursor, stateful, saved)
+        yield from chunked(self, partial(passes.iterator, cursor), context, cursor, stateful, saved)
         passes.end()
-
-
-def iterables_of(plan: Node) -> list[Passes]:
-    return [node.passes for node in plan.walk() if isinstance(node, FromIterable)]
 
 
 def chunked(
     node: Node,
     start: Callable[[], Iterator[Any]],
-    flow: StreamContext,
+    context: StreamContext,
     cursor: Cursor,
     stateful: Any = None,
     saved: Callable[[], Any] = lambda: None,
@@ -181,7 +95,7 @@ def chunked(
     because some iterables go on from there into their next epoch.
     """
     seen, covered, _ = cursor or (0, 0, None)
-    sizer = SliceSizer(flow.limit if node.calls_user else 2**13)
+    sizer = SliceSizer(context.limit if node.traits.calls_user else 2**13)
     watched = drawing_nothing if node.forked else nullcontext
     try:
         iterator = islice(start(), seen - covered, None)
@@ -195,7 +109,7 @@ def chunked(
                 failure = error
             if items:
                 cursors = partial(_mark, seen, covered, saved)
-                keys = partial(_keys, flow.epoch, seen, len(items), node.shard_id)
+                keys = partial(_keys, context.epoch, seen, len(items), node.info.shard_id)
                 yield Chunk(Objects(items), cursors, partial(_where, seen), keys)
             seen += len(items)
             if failure:
@@ -203,10 +117,10 @@ def chunked(
             if len(items) < sizer.size:
                 break
             if stateful is not None:
-                covered, saved = seen, _snapshot(stateful)
+                covered, saved = seen, snapshot(stateful)
             sizer.record(len(items), Objects(items).weight())
-        if node.size not in (None, seen):
-            raise ValueError(f"the iterable's len() is {node.size}, but it gave {seen} items")
+        if node.info.size not in (None, seen):
+            raise ValueError(f"the iterable's len() is {node.info.size}, but it gave {seen} items")
     except Exception as error:
         add_context(error, f"in {node!r} at {node.site}, on {_where(seen, 0)}")
         raise
@@ -214,31 +128,6 @@ def chunked(
 
 def _mark(seen: int, covered: int, saved: Callable[[], Any], count: int) -> Cursor:
     return [seen + count, covered, saved()]
-
-
-def _snapshot(items: Any) -> Callable[[], Any]:
-    return cache(partial(_packed, copy.deepcopy(items.state_dict())))
-
-
-def _packed(state: Any) -> dict[str, Any]:
-    """An iterable's own state as JSON. What JSON would alter goes through `torch.save`."""
-    with suppress(TypeError, ValueError):
-        if (plain := json.loads(json.dumps(state))) == state:
-            return {"json": plain}
-    torch.save(state, file := io.BytesIO())
-    packed = {"torch": base64.b64encode(file.getvalue()).decode()}
-    _unpacked(packed)  # a class that cannot be loaded safely fails now, and not at the resume
-    return packed
-
-
-def _unpacked(packed: dict[str, Any]) -> Any:
-    if "json" in packed:
-        return copy.deepcopy(packed["json"])
-    makers = (sample.__reduce__()[0] for sample in (np.empty(0), np.float64()))
-    numpy = {*makers, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhHiIlLefd")}
-    missing: list[Any] = list(numpy - set(torch.serialization.get_safe_globals()))
-    with torch.serialization.safe_globals(missing):
-        return torch.load(io.BytesIO(base64.b64decode(packed["torch"])), weights_only=True)
 
 
 def _where(seen: int, row: int) -> str:

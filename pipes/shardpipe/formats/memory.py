@@ -13,35 +13,36 @@ from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Objects, beside
 from shardpipe.core.errors import each
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Size, stage
+from shardpipe.core.node import Traits, stage
+from shardpipe.core.protocols import Context, OnDevice, Reading
 
 DEVICE_SLICE_BYTES = 2**26  # a slice's Python takes as long as the device does for many MB
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @stage
-class Arange(Node):
+class Arange(Reading):
     n: int
 
     def __post_init__(self) -> None:
         if self.n > 2**62:
             raise ValueError(f"arange takes up to 2**62 rows, got {self.n}")
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"arange({self.n})"
 
     def length(self, *sizes: Size) -> Size:
         return self.n
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         # A copy, because users may write to a batch while other stages still need the positions.
-        return Dense(work.at.positions.clone())
+        return Dense(context.at.positions.clone())
 
 
 @stage
-class FromSequence(Node):
+class FromSequence(Reading):
     items: Any
 
     def __post_init__(self) -> None:
@@ -51,24 +52,23 @@ class FromSequence(Node):
                 "use from_iterable"
             )
 
-    @property
-    def identity(self) -> str:
-        return f"from_sequence({self.size} items)"
+    def fingerprint(self) -> str:
+        return f"from_sequence({self.info.size} items)"
 
-    @property
-    def calls_user(self) -> bool:
-        return type(self.items) not in (list, tuple, range)
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits("source", "nogil" if type(self.items) in (list, tuple, range) else "python")
 
     def length(self, *sizes: Size) -> Size:
         return len(self.items)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         if (
             type(span := self.items) is range
             and max(map(abs, (span.start, span.stop, span.step))) < 2**62
         ):
-            return Dense(work.at.positions * span.step + span.start)
-        rows = work.at.positions.tolist()
+            return Dense(context.at.positions * span.step + span.start)
+        rows = context.at.positions.tolist()
         if fetch := getattr(self.items, "__getitems__", None):
             # torch's way to fetch many at once. If it fails, one at a time finds the row.
             with suppress(Exception):
@@ -78,7 +78,7 @@ class FromSequence(Node):
 
 
 @stage
-class FromArrays(Node):
+class FromArrays(Reading, OnDevice):
     """`arrays` has the one key None if rows are bare."""
 
     arrays: Mapping[str | None, Any]
@@ -101,30 +101,32 @@ class FromArrays(Node):
                 raise ValueError(f"{what} has no axis of rows")
         common_length("from_arrays", {name: array.shape[0] for name, array in self.arrays.items()})
 
-    @property
-    def identity(self) -> str:
-        return f"from_arrays({self.size} rows)"
+    def fingerprint(self) -> str:
+        return f"from_arrays({self.info.size} rows)"
 
     def length(self, *sizes: Size) -> Size:
         return int(next(iter(self.arrays.values())).shape[0])
 
     @cached_property
-    def device(self) -> torch.device | None:
+    def output_device(self) -> torch.device | None:
         # A column on the host would have to wait for its positions to come back.
         held = {a.device if isinstance(a, Tensor) else None for a in self.arrays.values()}
         return held.pop() if len(held) == 1 and torch.device("cpu") not in held else None
 
     @cached_property
     def slice_bytes(self) -> int:
-        if not self.device or self.device.type != "cuda":
-            return DEVICE_SLICE_BYTES if self.device else 0
+        if not self.output_device or self.output_device.type != "cuda":
+            return DEVICE_SLICE_BYTES if self.output_device else 0
         # The Python of a slice is all that the host does, so a large card gets large slices.
-        memory = torch.cuda.get_device_properties(self.device).total_memory
+        memory = torch.cuda.get_device_properties(self.output_device).total_memory
         return max(DEVICE_SLICE_BYTES, int(memory) // 512)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        rows = work.at.positions
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        rows = context.at.positions
         return named({name: _gather(array, rows) for name, array in self.arrays.items()})
+
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(device=self.output_device)
 
 
 def indexed(tensor: Tensor, *index: Tensor) -> Tensor:

@@ -13,19 +13,10 @@ from torch import Tensor
 from torch.utils.data.datapipes.iter import Grouper
 
 from shardpipe.core.block import Block, Dense, Ints
+from shardpipe.core.info import ENDLESS, Size, Sizing
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
-    Choice,
-    Context,
-    Node,
-    Positions,
-    Request,
-    RowStage,
-    Size,
-    rewrite,
-    stage,
-)
+from shardpipe.core.node import Node, Traits, rewrite, stage
+from shardpipe.core.protocols import Choice, Context, Indexed, Positions, Request
 from shardpipe.formats.memory import Arange
 from shardpipe.plan.sharding import ShardingFilter, Unsharded
 from shardpipe.stages.batch import Batch
@@ -37,11 +28,11 @@ from shardpipe.stages.rows import Map
 
 def forked(node: Node) -> Node:
     """The same plan, for one of several pipes that each run it."""
-    return rewrite(node, lambda each: replace(each, forked=each.calls_user))
+    return rewrite(node, lambda each: replace(each, forked=each.traits.calls_user))
 
 
 @stage
-class Enumerate(Zip):
+class Enumerate(Zip, Indexed):
     """Input 0 counts. It is pulled only by a stream, so that a pair has its row's place alone."""
 
     placed = 1
@@ -57,8 +48,8 @@ class Enumerate(Zip):
             Request(at),
         ]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        return super().apply([Dense(work.at.positions + self._first), blocks[1]], work)
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return super().apply([Dense(context.at.positions + self._first), blocks[1]], context)
 
 
 def build_enumerate(node: Node, start: int) -> Node:
@@ -76,12 +67,13 @@ def build_enumerate(node: Node, start: int) -> Node:
 class Mux(Choice):
     """One row from each indexed input in turn, for as many whole rounds as there are."""
 
+    traits = Traits("select")
+
     @cached_property
     def labels(self) -> list[str]:
         return [str(number) for number in range(len(self.inputs))]
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"mux({len(self.inputs)} pipes)"
 
     def length(self, *sizes: Size) -> Size:
@@ -92,7 +84,7 @@ class Mux(Choice):
 
 
 def build_mux(nodes: tuple[Node, ...]) -> Node:
-    return Mux(nodes) if all(node.indexed for node in nodes) else Flatten((Zip(nodes),), "mux")
+    return Mux(nodes) if all(node.info.indexed for node in nodes) else Flatten((Zip(nodes),), "mux")
 
 
 def belongs(row: Any, classify: Callable[[Any], Any], number: int, count: int, drop: bool) -> bool:
@@ -153,19 +145,19 @@ class Matcher:
 
 
 @stage
-class SetLength(RowStage):
+class SetLength(Node, Sizing):
     """A claim that only `len` believes: a wrong one must not be able to hang the ranks."""
 
     claimed: int
     believed: bool = False
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"set_length({self.claimed})"
 
     def length(self, *sizes: Size) -> Size:
         return (
             self.claimed
-            if self.believed and not (self.indexed and self.input.size != ENDLESS)
+            if self.believed and not (self.input.info.indexed and self.input.info.size != ENDLESS)
             else sizes[0]
         )
 
@@ -177,15 +169,16 @@ def believing(node: Node) -> Node:
 def synced(node: Node) -> Node:
     """The plan with all ranks ending together, by `uneven="drop"` unless `batch` sees to it."""
     if any(
-        isinstance(upstream, Unsharded) and not upstream.input.indexed for upstream in node.walk()
+        isinstance(upstream, Unsharded) and not upstream.input.info.indexed
+        for upstream in node.walk()
     ):
         raise ValueError(
             "fullsync cannot even an unsharded() stream; split it with sharding_filter()"
         )
     last = node
-    while last.one_to_one:
+    while last.traits.one_to_one:
         last = last.input
-    evens = node.indexed and isinstance(last, Batch) and last.rows > 1
+    evens = node.info.indexed and isinstance(last, Batch) and last.rows > 1
 
     def visit(node: Node) -> Node:
         if not isinstance(node, ShardingFilter) or not node.splits_ranks or node.uneven == "pad":

@@ -8,27 +8,16 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from shardpipe.core.node import Node
-from shardpipe.plan.sharding import ShardingFilter, ShardSpec
+from shardpipe.plan.sharding import ShardSpec
 from shardpipe.state.agreement import rank_filters
 from shardpipe.state.format import Record
-
-
-def shared(plan: Node) -> bool:
-    """Whether ranks that have taken the same steps have the same state."""
-    while not plan.indexed:
-        if isinstance(plan, ShardingFilter):
-            if plan.splits_ranks:
-                return True
-        elif not plan.keeps_order:
-            return False
-        plan = plan.input
-    return True
+from shardpipe.state.resize import is_shared
 
 
 def may_differ(plan: Node) -> bool:
     """Whether ranks could have different states: all but those that keep step in one order."""
     filters = rank_filters(plan)
-    return not (filters and shared(plan)) or any(node.uneven == "allow" for node in filters)
+    return not (filters and is_shared(plan)) or any(node.uneven == "allow" for node in filters)
 
 
 def gathered(record: Record, share: ShardSpec | None, progress: int | None, group: Any) -> Record:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from shardpipe.core.node import ENDLESS, Transient
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Transient
 from shardpipe.execution.run import Pass
 from shardpipe.integrations.callers import LIGHTNING, called_from, locals_of
 from shardpipe.plan.bind import Binding
@@ -126,7 +127,7 @@ def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -
         if not _in_order(session, loader):
             return None
         run, rows = Pass(session.plan, start, session._ranks, None), _rows(loader)
-        outputs, size = (batches.current.processed - first) * rows, run.plan.size or 0
+        outputs, size = (batches.current.processed - first) * rows, run.plan.info.size or 0
         run.cursor, run.used = int, min(outputs, size)
         saved = state_at(session, run)
         return saved if outputs < size + rows else None  # or the loop has cycled the loader
@@ -146,7 +147,7 @@ def _in_order(session: Session, loader: Any) -> bool:
     if not isinstance(loader, DataLoader):
         return False
     worker = ShardSpec(loader.num_workers or 1, 0)
-    ordered = session.plan.indexed and (worker.total == 1 or loader.in_order)
+    ordered = session.plan.info.indexed and (worker.total == 1 or loader.in_order)
     return ordered and not Binding(session.plan, session._ranks, worker).dealt
 
 
@@ -157,7 +158,7 @@ def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str
     ahead = hidden and getattr(fetcher, "prefetch_batches", 0) and called_from("torchdata")
     if not ahead or length_hint(loader, -1) >= 0:
         return None
-    if session.plan.size == ENDLESS:  # it has no last batch to look out for
+    if session.plan.info.size == ENDLESS:  # it has no last batch to look out for
         fetcher.prefetch_batches = 0
         return None
     problem = (

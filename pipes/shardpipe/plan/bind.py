@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from shardpipe.core.node import ENDLESS, Node
-from shardpipe.execution.lockstep import Lockstep
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Batching
 from shardpipe.plan.filler import Filler
 from shardpipe.plan.sharding import (
     DEFAULT,
@@ -18,15 +20,8 @@ from shardpipe.plan.sharding import (
     ShardSpec,
     Unsharded,
 )
-from shardpipe.plan.split import FlagPadding, Shard, WorkerShard
+from shardpipe.plan.split import FlagPadding, Shard, WorkerShard, share_evenly
 from shardpipe.plan.topology import NESTED, Ranks
-from shardpipe.stages.batch import Batch
-from shardpipe.stages.combine import Concat, Cycle
-from shardpipe.stages.expand import Expanding
-from shardpipe.stages.mix import Mix
-from shardpipe.stages.order import Slice
-from shardpipe.stages.packing.length_batch import StreamedLengthBatch
-from shardpipe.stages.shuffle import Shuffle
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,14 @@ class _Path:
     ranks: int | None = None  # of the rank filter or `unsharded` on it
     worker_filter: bool = False
     streamed: bool = False  # whether a stage on it makes a stream's length unsure
-    batches: tuple[Batch, ...] = ()  # those that only one-to-one stages separate from here
+    batches: tuple[Batching, ...] = ()  # those that only one-to-one stages separate from here
+
+
+class Lockstep(NamedTuple):
+    """A filter whose `ranks` must ask each other where their streams end."""
+
+    filter: ShardingFilter
+    ranks: int
 
 
 class Binding:
@@ -54,7 +56,7 @@ class Binding:
         self.found: Ranks | None = None  # if a filter had to look for its rank
         self.lockstep: Lockstep | None = None  # if the ranks must agree on a stream's end
         self.plan = _flagged(self._bind(plan, _Path()))
-        if self.plan.size == ENDLESS:
+        if self.plan.info.size == ENDLESS:
             self.lockstep = None
         elif self.lockstep and self.lockstep.filter.uneven == "pad":
             self.plan = _filled(self.plan, self.lockstep.filter.site)
@@ -67,19 +69,20 @@ class Binding:
             path = replace(path, ranks=path.ranks or 1)
         if not node.inputs and path.ranks is None and not self._looking:
             self._check_alone(node)
-        if isinstance(node, Batch):
+        if isinstance(node, Batching):
             filters = [n for n in node.walk() if isinstance(n, ShardingFilter) and n.splits_ranks]
             if node.divided:
                 node = _divided(node, self._rank(filters[0]).total if filters else path.ranks or 1)
             path = replace(path, batches=(*path.batches, node))
-        elif not node.one_to_one:
+        elif not node.traits.one_to_one:
+            cuts = node.traits.keeps_order and not node.traits.repeats
             path = replace(
                 path,
                 batches=(),
-                streamed=path.streamed or not (node.indexed or isinstance(node, Slice)),
+                streamed=path.streamed or not (node.info.indexed or cuts),
             )
         inputs = [self._bind(source, path) for source in node.inputs]
-        return node.on(*(inputs if node.one_to_one else map(_flagged, inputs)))
+        return node.on(*(inputs if node.traits.one_to_one else map(_flagged, inputs)))
 
     def _split(self, node: ShardingFilter, path: _Path) -> Node:
         by_hand = node.by_hand.groups
@@ -96,11 +99,13 @@ class Binding:
         if MULTIPROCESSING in groups:
             share = by_hand[MULTIPROCESSING].within(share)
         uneven = node.uneven or ("allow" if groups else None)
-        if uneven in ("drop", "pad") and (path.streamed or (uneven == "pad" and not node.indexed)):
+        if uneven in ("drop", "pad") and (
+            path.streamed or (uneven == "pad" and not node.info.indexed)
+        ):
             uneven, self.lockstep = "allow", Lockstep(node, share.total)
         batch = math.prod(batch.rows for batch in path.batches)
         if uneven is None:
-            source = source.shared_by(share.total)
+            source = share_evenly(source, share.total)
         return Shard((source,), share, uneven, node.contiguous, batch, site=node.site)
 
     def _rank(self, node: ShardingFilter) -> ShardSpec:
@@ -171,7 +176,7 @@ def _is_worker_filter(node: Node) -> bool:
     return isinstance(node, ShardingFilter) and not node.splits_ranks
 
 
-def _divided(batch: Batch, ranks: int) -> Batch:
+def _divided(batch: Batching, ranks: int) -> Batching:
     if batch.rows % ranks:
         raise ValueError(
             f"{batch!r} at {batch.site} does not divide among {ranks} ranks; "
@@ -183,7 +188,7 @@ def _divided(batch: Batch, ranks: int) -> Batch:
 def _flagged(node: Node) -> Node:
     """Flag a shard's padding after the maps that follow it, so that none of them drops the flag."""
     shard = node
-    while shard.one_to_one and not isinstance(shard, FlagPadding):
+    while shard.traits.one_to_one and not isinstance(shard, FlagPadding):
         shard = shard.input
     padded = isinstance(shard, Shard) and shard.uneven == "pad"
     return FlagPadding((node,), site=shard.site) if padded else node
@@ -192,27 +197,27 @@ def _flagged(node: Node) -> Node:
 def _filled(node: Node, site: str, batch: int = 1) -> Node:
     """Pad a stream before its last batches, so that they are full, but after their maps."""
     below = node
-    while below.one_to_one or (isinstance(below, Slice) and not below.start and below.step == 1):
+    while below.traits.one_to_one or below.traits.prefix:
         below = below.input
-    if isinstance(node, Batch):
+    if isinstance(node, Batching):
         return node.on(_filled(node.input, site, batch * node.rows))
-    if node is not below and isinstance(below, Batch | StreamedLengthBatch):
+    if node is not below and below.traits.kind == "batch":
         return node.on(_filled(node.input, site, batch))
     return Filler((node,), batch, site=site)
 
 
 def check_tail(plan: Node) -> None:
     """Refuse a pass in which a rank could wait for ever for another."""
-    if plan.even or not plan.strict:
+    if plan.info.even or not plan.info.strict:
         return
-    shard = next(node for node in plan.walk() if isinstance(node, Shard) and node.strict)
-    least, most = plan.spread
-    if plan.indexed:
+    shard = next(node for node in plan.walk() if isinstance(node, Shard) and node.info.strict)
+    least, most = plan.info.spread
+    if plan.info.indexed:
         cause = f"would take from {least} to {most} steps"
     else:
         cause = "could take unequal numbers of steps through this streamed pipe"
     raise ValueError(
-        f"the {shard.ranks} ranks {cause}, which hangs a job. Give the sharding_filter at "
+        f"the {shard.info.ranks} ranks {cause}, which hangs a job. Give the sharding_filter at "
         f'{shard.site} uneven="drop" to leave out the odd rows, "pad" to repeat rows under a '
         '__pad__ flag, or "allow" if the ranks need not keep step'
     )
@@ -223,23 +228,22 @@ def deal(node: Node, worker: ShardSpec, run: int = 1, exact: bool = False) -> No
 
     `run` outputs must stay together. With `exact`, the turns must be those of these very outputs.
     """
-    if not node.indexed:
-        if node.one_to_one:
+    if not node.info.indexed:
+        if node.traits.one_to_one:
             return node.on(deal(node.input, worker, run, exact))
-        if isinstance(node, Batch):
+        if isinstance(node, Batching):
             return node.on(deal(node.input, worker, run * node.rows, exact or node.drop_last))
         # Ranks that promise equal steps need equal last batches in their workers.
-        free = not exact and (not node.strict or node.size == ENDLESS)
-        if isinstance(node, Mix | Cycle):
+        free = not exact and (not node.info.strict or node.info.size == ENDLESS)
+        if node.traits.repeats:
             # Each worker repeats its own rows, so an odd row must be a small part of them.
-            finite = isinstance(node, Cycle) and node.count is not None
-            free = free and (finite or _fewest_rows(node) >= 100 * worker.total)
-        if free and isinstance(node, Expanding | Shuffle | Concat | Mix | Cycle):
+            free = free and (node.info.size != ENDLESS or _fewest_rows(node) >= 100 * worker.total)
+        if free and node.traits.divisible:
             return node.on(*(deal(source, worker) for source in node.inputs))
     return WorkerShard((node,), worker, run, site=node.site)
 
 
 def _fewest_rows(node: Node) -> int:
-    if node.indexed or not node.inputs:
-        return node.size or 0
+    if node.info.indexed or not node.inputs:
+        return node.info.size or 0
     return min(map(_fewest_rows, node.inputs))

@@ -1,21 +1,24 @@
-"""Stages that change how a plan runs, and never what it gives. The runtime acts on them."""
+"""Stages that say how a plan is to run. The runner acts on them."""
 
 from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import field
+from typing import Any, NamedTuple
 
 from shardpipe.core.errors import integer
-from shardpipe.core.node import RowStage, format_call, stage
+from shardpipe.core.node import INCIDENTAL, TRANSPARENT, Node, format_call, stage
 
 
 @stage
-class Prefetch(RowStage):
+class Prefetch(Node):
     buffer_size: int | None
     threads: int | None
     processes: int | None
     start_method: str | None
+
+    traits = TRANSPARENT
 
     def __post_init__(self) -> None:
         for name, least in ("buffer_size", 1), ("threads", 0), ("processes", 0):
@@ -30,7 +33,7 @@ class Prefetch(RowStage):
         if self.start_method not in (None, *methods):
             raise ValueError(f"start_method must be one of {methods}, got {self.start_method!r}")
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call(
             "prefetch", buffer_size=self.buffer_size, threads=self.threads, processes=self.processes
         )
@@ -44,5 +47,30 @@ class Prefetch(RowStage):
 
 
 @stage
-class Progress(RowStage):
+class Progress(Node):
     options: Mapping[str, Any]
+
+    traits = TRANSPARENT
+
+
+class ErrorBudget(NamedTuple):
+    """What a task needs of a `skip_errors`. Unlike the node, it can go to a pool before it."""
+
+    site: str
+    limit: int
+
+    @property
+    def spent(self) -> str:
+        return f"; skip_errors at {self.site} has already skipped its {self.limit}"
+
+
+@stage
+class SkipErrors(Node):
+    limit: int = field(metadata=INCIDENTAL)
+
+    @property
+    def budget(self) -> ErrorBudget:
+        return ErrorBudget(self.site, self.limit)
+
+    def describe(self) -> str:
+        return f"skip_errors({self.limit})"

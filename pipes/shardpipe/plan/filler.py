@@ -10,7 +10,9 @@ import torch
 
 from shardpipe.core.block import Block, Ragged
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.node import Node, Size, StreamContext, stage
+from shardpipe.core.info import Size
+from shardpipe.core.node import Traits, stage
+from shardpipe.core.protocols import StreamContext, Streaming
 from shardpipe.plan.split import PAD, flagged
 
 
@@ -19,28 +21,28 @@ class NoRowsError(ValueError):
 
 
 @stage
-class Filler(Node):
+class Filler(Streaming):
     """The input's rows, then its last without end, flagged. The runtime stops the pass."""
 
     batch: int  # rows to an output of the pipe
     real: list[int] = field(default_factory=list, init=False)  # outputs with data, once known
 
-    streams = keeps_order = True
+    traits = Traits("select", keeps_order=True, streams=True, shares_cursor=True)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f'flag_padding("{PAD}")'
 
     def length(self, *sizes: Size) -> Size:
         return None
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         rows, last = 0, None
-        for last in flow.open(self.input, cursor):
+        for last in context.open(self.input, cursor):
             rows += len(last)
             yield replace(last, block=self._flagged(last.block, False))
         self.real.append(-(-rows // self.batch))
         end = last.cursor(len(last)) if last else cursor
-        if not (last := last or next(flow.open(self.input, None), None)):
+        if not (last := last or next(context.open(self.input, None), None)):
             raise NoRowsError(
                 f'this rank has no row to repeat for uneven="pad" at {self.site}; use fewer ranks'
             )
@@ -52,4 +54,4 @@ class Filler(Node):
     def _flagged(self, block: Block, flag: bool) -> Block:
         if isinstance(block, Ragged) and not block.stacked:  # batches by length: flag each row
             return Ragged(self._flagged(block.values, flag), block.offsets)
-        return flagged(block, torch.full((len(block),), flag, device="cpu"), self.batch_axes)
+        return flagged(block, torch.full((len(block),), flag, device="cpu"), self.info.batch_axes)

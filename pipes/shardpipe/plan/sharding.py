@@ -12,8 +12,8 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from shardpipe.core.errors import integer
-from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, RowStage, format_call, stage
+from shardpipe.core.info import PlanInfo
+from shardpipe.core.node import INCIDENTAL, TRANSPARENT, Node, Traits, format_call, stage
 
 Uneven: TypeAlias = Literal["drop", "pad", "allow"]
 # The names that torch's guides, torchtitan, Accelerate and Lightning give such mesh dimensions.
@@ -57,11 +57,13 @@ class ByHand:
 @stage
 class ShardingFilter(Node):
     group: SHARDING_PRIORITIES | None
-    given: ShardSpec | None
+    given: ShardSpec | None = field(metadata=INCIDENTAL)
     uneven: Uneven | None
     contiguous: bool
-    peers: tuple[int, ...] | None = None  # the global ranks of its mesh
-    by_hand: ByHand = field(default_factory=ByHand)
+    peers: tuple[int, ...] | None = field(default=None, metadata=INCIDENTAL)  # its mesh's ranks
+    by_hand: ByHand = field(default_factory=ByHand, metadata=INCIDENTAL)
+
+    traits = Traits("select")
 
     def __post_init__(self) -> None:
         if self.uneven not in (None, *get_args(Uneven)):
@@ -77,27 +79,28 @@ class ShardingFilter(Node):
                     f"the pipe is already split by the sharding_filter at {node.site}; "
                     "a second one for the same group would lose rows, so remove one"
                 )
-        if self.contiguous and not self.input.indexed:
+        if self.contiguous and not self.input.info.indexed:
             raise ValueError("contiguous=True needs an indexed pipe; shard before streamed stages")
 
     @property
     def splits_ranks(self) -> bool:
         return self.group != MULTIPROCESSING
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         group = [self.group.name] if self.group else []
         return format_call(
             "sharding_filter", *group, uneven=self.uneven, contiguous=self.contiguous
         )
 
-    @cached_property
-    def settled(self) -> bool:
-        return False
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(settled=False)
 
 
 @stage
-class Unsharded(RowStage):
+class Unsharded(Node):
     """Says that every rank is meant to get all rows."""
+
+    traits = TRANSPARENT
 
 
 def group_of(value: Any) -> SHARDING_PRIORITIES:

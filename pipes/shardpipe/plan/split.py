@@ -13,27 +13,29 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects
 from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.columns import Selection
+from shardpipe.core.info import PlanInfo, Size, cap
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
     Context,
-    Node,
+    Evening,
+    Indexed,
     Positions,
     Request,
     RowStage,
-    Size,
     StreamContext,
-    format_call,
-    stage,
+    Streaming,
 )
+from shardpipe.plan.resume import Resumable, save_position
+from shardpipe.plan.row_groups import split_notes
 from shardpipe.plan.sharding import ShardSpec, Uneven
-from shardpipe.stages.lanes import split_notes
 from shardpipe.stages.packing.builder import IGNORED
 
 PAD = "__pad__"
 
 
 @stage
-class Shard(Node):
+class Shard(Indexed, Streaming, Resumable):
     """One rank's rows: those whose position in the whole epoch is `id` modulo `total`."""
 
     share: ShardSpec
@@ -42,16 +44,14 @@ class Shard(Node):
     batch: int = 1  # padding fills batches of this many rows
     stop: int | None = None  # where a streamed input is taken to end
 
-    keeps_order = arithmetic = True
-
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         part = f"{self.share.id} of {self.share.total}"
         return format_call("sharding_filter", part, uneven=self.uneven, contiguous=self.contiguous)
 
     @property
     def _turn(self) -> int:
         """This rank's first position. A resume does not change whose a row is."""
-        return (self.share.id - self.input.behind) % self.share.total
+        return (self.share.id - self.input.info.behind) % self.share.total
 
     def _count(self, size: Size, turn: int) -> Size:
         if size is None:
@@ -61,7 +61,7 @@ class Shard(Node):
             count = -(-size // (total * self.batch)) * self.batch
         else:
             count = size // total + (self.uneven != "drop" and turn < size % total)
-        return self.capped(count)
+        return cap(count)
 
     def length(self, *sizes: Size) -> Size:
         return self._count(sizes[0], self._turn)
@@ -69,36 +69,30 @@ class Shard(Node):
     @property
     def real(self) -> int:
         """The outputs that are not padding."""
-        whole, rest = divmod(self.input.size or 0, self.share.total)
+        whole, rest = divmod(self.input.info.size or 0, self.share.total)
         return whole + (self._turn < rest)
 
     @cached_property
-    def spread(self) -> tuple[Size, Size]:
-        least, most = self.input.spread
-        return self._count(least, self.share.total - 1), self._count(most, 0)
+    def traits(self) -> Traits:
+        return Traits("select", keeps_order=True, arithmetic=True, regroups=not self.contiguous)
 
-    @cached_property
-    def even(self) -> bool:
-        least, most = self.spread
-        return least == most if most is not None else self.ranks == 1 or self.uneven == "drop"
-
-    @cached_property
-    def ranks(self) -> int:
-        return self.share.total
-
-    @cached_property
-    def strict(self) -> bool:
-        return self.ranks > 1 and self.uneven != "allow"
-
-    @cached_property
-    def shard_id(self) -> int:
-        return self.input.shard_id * self.share.total + self.share.id
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        source, (total, id) = self.input.info, self.share
+        least, most = self._count(source.spread[0], total - 1), self._count(source.spread[1], 0)
+        return info._replace(
+            spread=(least, most),
+            even=least == most if most is not None else total == 1 or self.uneven == "drop",
+            ranks=total,
+            strict=total > 1 and self.uneven != "allow",
+            shard_id=source.shard_id * total + id,
+            behind=-(-source.behind // total),
+        )
 
     def notes(self, ranks: int) -> list[str]:
         return split_notes(self.input, self.share.total, self.contiguous)
 
     def locate(self, at: Positions) -> Sequence[Request]:
-        size = self.input.size or 0
+        size = self.input.info.size or 0
         if self.contiguous:
             whole, rest = divmod(size, self.share.total)
             rows = at.positions + (self._turn * whole + min(self._turn, rest))
@@ -108,33 +102,25 @@ class Shard(Node):
             rows = rows.clamp(max=size - 1)
         return [Request(at.moved(rows))]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        return _deal(flow, self.input, cursor, self.share, 1, self.uneven == "drop", self.stop)
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        return _deal(context, self.input, cursor, self.share, 1, self.uneven == "drop", self.stop)
 
-    @cached_property
-    def regrouped(self) -> bool:
-        return not self.contiguous
-
-    @cached_property
-    def behind(self) -> int:
-        return -(-self.input.behind // self.share.total)
-
-    def position(self, count: int) -> int | None:
+    def save(self, count: int) -> int | None:
         if self.contiguous:
             return None
-        return self.input.position(min(count, self.spread[1] or 0) * self.share.total)
+        return save_position(self.input, min(count, self.info.spread[1] or 0) * self.share.total)
 
 
 @stage
-class WorkerShard(Node):
+class WorkerShard(Indexed, Streaming):
     """One worker's rows: the workers take `run` of them each in turn."""
 
     share: ShardSpec
     run: int = 1
 
-    keeps_order = arithmetic = True
+    traits = Traits("select", keeps_order=True, arithmetic=True, regroups=False)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"worker({self.share.id} of {self.share.total})"
 
     def length(self, *sizes: Size) -> Size:
@@ -143,24 +129,19 @@ class WorkerShard(Node):
         rounds, rest = divmod(sizes[0], self.share.total * self.run)
         return rounds * self.run + min(max(rest - self.share.id * self.run, 0), self.run)
 
-    @cached_property
-    def regrouped(self) -> bool:
-        return False
-
-    @cached_property
-    def shard_id(self) -> int:
-        return self.input.shard_id * self.share.total + self.share.id
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(shard_id=self.input.info.shard_id * self.share.total + self.share.id)
 
     def locate(self, at: Positions) -> Sequence[Request]:
         turn = at.positions // self.run * self.share.total + self.share.id
         return [Request(at.moved(turn * self.run + at.positions % self.run))]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        return _deal(flow, self.input, cursor, self.share, self.run)
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        return _deal(context, self.input, cursor, self.share, self.run)
 
 
 def _deal(
-    flow: StreamContext,
+    context: StreamContext,
     node: Node,
     cursor: Cursor,
     share: ShardSpec,
@@ -171,7 +152,7 @@ def _deal(
     """Marks fall at the ends of whole rounds, so that they are the same for all who take part."""
     seen, inner = cursor or (0, None)
     cycle = share.total * run
-    for chunk in regroup(flow.open(node, inner), cycle, flush=not drop):
+    for chunk in regroup(context.open(node, inner), cycle, flush=not drop):
         if drop and len(chunk) % cycle:
             return
         if stop is not None:
@@ -197,14 +178,16 @@ class FlagPadding(RowStage):
 
     reads_positions = True
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f'flag_padding("{PAD}")'
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         shard = self.input
         while not isinstance(shard, Shard):
             shard = shard.input
-        return flagged(blocks[0], work.at.positions >= min(shard.real, 2**63 - 1), self.batch_axes)
+        return flagged(
+            blocks[0], context.at.positions >= min(shard.real, 2**63 - 1), self.info.batch_axes
+        )
 
 
 def flagged(block: Block, flags: Tensor, batch_axes: int) -> Block:
@@ -257,3 +240,14 @@ def _ignored(labels: Any, flag: bool, axes: int) -> Any:
     if _is_unsigned(labels):  # in every row, so that a batch has one dtype
         labels = labels.long() if isinstance(labels, Tensor) else labels.astype(np.int64)
     return labels * 0 + IGNORED if flag else labels
+
+
+def share_evenly(node: Node, ranks: int) -> Node:
+    """The plan with a multiple of `ranks` outputs, if it can regroup its rows to that end."""
+    if node.traits.one_to_one:
+        return node.on(share_evenly(node.input, ranks))
+    return node.shared_by(ranks) if isinstance(node, Evening) else node
+
+
+def shares_of(plan: Node) -> list[ShardSpec]:
+    return [node.share for node in plan.walk() if isinstance(node, Shard)]

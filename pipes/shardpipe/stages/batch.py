@@ -11,32 +11,29 @@ import torch
 from shardpipe.core.block import Block, Ints, Ragged, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.errors import integer
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    Applying,
+    Batching,
     Context,
-    Node,
+    Indexed,
     Positions,
     Request,
-    Size,
     StreamContext,
-    format_call,
-    stage,
+    Streaming,
 )
+from shardpipe.plan.resume import Resumable, save_position
 
 
 @stage
-class Batch(Node):
-    """With `divided`, `rows` is for all ranks together until they are known."""
-
-    rows: int
-    drop_last: bool
-    divided: bool = False
-
-    keeps_order = allows_gaps = True
+class Batch(Batching, Indexed, Applying, Streaming, Resumable):
+    traits = Traits("batch", keeps_order=True, shares_cursor=True, regroups=True)
+    allows_gaps = True
     weighed = False
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         size = f"global_size={self.rows}" if self.divided else self.rows
         return format_call("batch", size, drop_last=self.drop_last)
 
@@ -46,10 +43,10 @@ class Batch(Node):
     @cached_property
     def _steps(self) -> int | None:
         """The steps that all ranks take, where their rows differ and this stage can even them."""
-        least, most = self.input.spread
-        if not self.input.strict or least is None or most in (None, least, ENDLESS):
+        least, most = self.input.info.spread
+        if not self.input.info.strict or least is None or most in (None, least, ENDLESS):
             return None
-        if not self.indexed:
+        if not self.input.info.indexed:
             return None
         steps = self._plain(least if self.drop_last else most or 0)
         return steps if steps <= least else None
@@ -59,17 +56,16 @@ class Batch(Node):
             return None
         return self._plain(sizes[0]) if self._steps is None else self._steps
 
-    @cached_property
-    def settled(self) -> bool:
-        return not self.divided and self.input.settled
-
-    @cached_property
-    def rows_per_output(self) -> int:
-        return self.input.rows_per_output * self.rows
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(
+            settled=info.settled and not self.divided,
+            rows_per_output=info.rows_per_output * self.rows,
+            behind=-(-info.behind // self.rows),
+        )
 
     def _cuts(self, steps: Ints) -> Ints:
         """Where these steps start. A short rank leaves one row for each step still to come."""
-        cuts, size = steps * self.rows, self.input.size or 0
+        cuts, size = steps * self.rows, self.input.info.size or 0
         if size >= 2**63:
             return cuts
         if self._steps is None or self.drop_last:
@@ -86,12 +82,12 @@ class Batch(Node):
             epoch = epoch.repeat_interleave(torch.from_numpy(lengths))
         return [Request(Positions(torch.from_numpy(spans(starts, offsets)), epoch), offsets)]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        assert work.offsets[0] is not None
-        return Ragged(blocks[0], work.offsets[0])
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        assert context.offsets[0] is not None
+        return Ragged(blocks[0], context.offsets[0])
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        for chunk in regroup(flow.open(self.input, cursor), self.rows):
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        for chunk in regroup(context.open(self.input, cursor), self.rows):
             count = len(chunk)
             if self.drop_last and count < self.rows:
                 return
@@ -100,23 +96,15 @@ class Batch(Node):
             block = Ragged(chunk.block, offsets)
             yield chunk.derive(block, offsets[:-1], partial(_mark, chunk.cursor, offsets))
 
-    @cached_property
-    def regrouped(self) -> bool:
-        return True
-
-    @cached_property
-    def behind(self) -> int:
-        return -(-self.input.behind // self.rows)
-
-    def position(self, count: int) -> int | None:
+    def save(self, count: int) -> int | None:
         if count < 0:
             return None
-        count = min(count, self.spread[1] or 0)
+        count = min(count, self.info.spread[1] or 0)
         if self._steps is not None and not self.drop_last and count < self._steps:
-            least, left = self.input.spread[0], self._steps - count
+            least, left = self.input.info.spread[0], self._steps - count
             if (least or 0) - left < count * self.rows:
-                return self.input.position(-left)
-        return self.input.position(count * self.rows)
+                return save_position(self.input, -left)
+        return save_position(self.input, count * self.rows)
 
 
 def _mark(cursor: Callable[[int], Cursor], offsets: Ints, count: int) -> Cursor:

@@ -16,8 +16,10 @@ from filelock import FileLock, Timeout
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.chunk_reader import ChunkReader
-from shardpipe.core.fingerprint import described, digest
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.fingerprint import content_of, digest, order_of
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import readers_of
 from shardpipe.execution.sections import Section, converted, running
 from shardpipe.execution.simulate import simulate_rank
 from shardpipe.formats.cache.pieces import encoded, write_piece
@@ -40,16 +42,16 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
         raise TypeError(f'cache(key) must be text that names the functions, as "v1", got {key!r}')
     if "://" in os.fspath(path):
         raise ValueError("cache(path) must be a local folder, or one that all ranks have mounted")
-    if not node.settled:
-        late = next(each for each in node.walk() if not each.settled)
+    if not node.info.settled:
+        late = next(each for each in node.walk() if not each.info.settled)
         raise ValueError(
             f"a cache holds the rows of all ranks, so {late!r} at {late.site} must come after "
             "cache(); the ranks share the work of building it by themselves"
         )
     plan = Binding(node, simulate_rank(WHOLE), None).plan
-    if plan.size == ENDLESS:
+    if plan.info.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
-    folder = Path(path).expanduser().absolute() / digest(FORMAT, key, described(node))
+    folder = Path(path).expanduser().absolute() / digest(FORMAT, key, content_of(node))
     if not (folder / MANIFEST).exists():
         (folder / "locks").mkdir(parents=True, exist_ok=True)
         remove_stale_temps(folder)
@@ -60,8 +62,10 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
                 sizes = [part_path(folder, number).stat().st_size for number in range(parts)]
                 manifest = {"format": FORMAT, "key": key, "sizes": sizes}
                 save(folder / MANIFEST, json.dumps(manifest).encode())
-    files = [file for source in node.walk() for file in source.files]
-    return ReadCache((), Folder(folder), key, digest(node.order())[:12], node.batch_axes, files)
+    files = [file for source in readers_of(node) for file in source.files]
+    return ReadCache(
+        (), Folder(folder), key, digest(order_of(node))[:12], node.info.batch_axes, files
+    )
 
 
 def _lock(folder: Path, name: object) -> FileLock:
@@ -70,16 +74,16 @@ def _lock(folder: Path, name: object) -> FileLock:
 
 def _sectioned(node: Node) -> tuple[Node, Section] | None:
     """The plan over a section of its indexed part, if each row there makes its outputs alone."""
-    if node.indexed:
+    if node.info.indexed:
         return (section := Section((node,))), section
-    alone = node.one_to_one or isinstance(node, Filter | Flatten)
+    alone = node.traits.one_to_one or isinstance(node, Filter | Flatten)
     inner = _sectioned(node.input) if alone else None
     return inner and (node.on(inner[0]), inner[1])
 
 
 def _shared(plan: Node, section: Section, folder: Path) -> int:
-    size = section.input.size or 0
-    rows = max(-(-size // _MOST_PARTS), -(-_FEWEST_ROWS // section.input.rows_per_output))
+    size = section.input.info.size or 0
+    rows = max(-(-size // _MOST_PARTS), -(-_FEWEST_ROWS // section.input.info.rows_per_output))
     parts, share = -(-size // rows), find_ranks().share
     # Ranks start far apart, so that each reads a run of the source.
     first = parts * share.id // share.total

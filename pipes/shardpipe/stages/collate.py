@@ -17,8 +17,10 @@ from torch.utils.data import default_collate
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged
 from shardpipe.core.errors import Interrupted, each
-from shardpipe.core.node import Context, Node, RowStage, format_call, stage
+from shardpipe.core.info import PlanInfo
+from shardpipe.core.node import Node, format_call, stage
 from shardpipe.core.nullable import ListWithNulls, Nullable, unmixed, with_nulls
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.stages.padding import common_dtype, holds, jagged, padded, padded_axes, spread
 
 
@@ -30,16 +32,15 @@ class Collate(RowStage):
 
     weighed = False
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call(
             "collate", ragged=self.ragged, pad=self.pad or None, fill_null=self.fill_null
         )
 
-    @property
-    def batch_axes(self) -> int:
-        return self.input.batch_axes + 1
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(batch_axes=info.batch_axes + 1)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block, root = blocks[0], _Column(self.ragged, self.pad, self.fill_null)
         if isinstance(block, Ragged) and not block.stacked:
             return root.of_runs(block.values, block.offsets)

@@ -15,33 +15,41 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Ints, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    ENDED,
+    Applying,
     Choice,
     Context,
-    Node,
+    Indexed,
+    Merger,
     Positions,
     Request,
+    Resizable,
     RowGroups,
-    Size,
+    Stored,
     StreamContext,
-    format_call,
-    stage,
+    Streaming,
+    file_offsets_of,
 )
 from shardpipe.index.hashing import Key, extend, wrap
-from shardpipe.stages.lanes import Lanes, blocks_of
+from shardpipe.plan.resume import Resumable, restore_position, save_position
+from shardpipe.plan.row_groups import trace_row_groups
+from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
 
 @stage
-class Concat(Choice):
+class Concat(Choice, Streaming, Stored):
+    traits = Traits("select", divisible=True)
+
     def __post_init__(self) -> None:
-        if any(node.size == ENDLESS for node in self.inputs[:-1]):
+        if any(node.info.size == ENDLESS for node in self.inputs[:-1]):
             raise ValueError("concat never gets past an endless pipe; limit it with header()")
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"concat({len(self.inputs)} pipes)"
 
     def length(self, *sizes: Size) -> Size:
@@ -51,32 +59,34 @@ class Concat(Choice):
 
     @cached_property
     def file_offsets(self) -> Ints | None:
-        parts = [node.file_offsets for node in self.inputs if node.file_offsets is not None]
+        parts = [own for own in map(file_offsets_of, self.inputs) if own is not None]
         return _end_to_end(parts) if len(parts) == len(self.inputs) else None
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
-        parts = [blocks_of(node) for node in self.inputs]
+    def row_groups(self) -> RowGroups | None:
+        parts = [trace_row_groups(node) for node in self.inputs]
         stored = [part for part in parts if part]
-        if not stored or not self.indexed or self.size in (None, ENDLESS):
+        if not stored or not self.info.indexed or self.info.size in (None, ENDLESS):
             return None
         # Rows that are cheap one by one are cut into blocks as long as the others.
         rows = max(int(np.diff(part.offsets).max(initial=1024)) for part in stored)
         offsets = [
-            part.offsets if part else np.append(np.arange(0, node.size or 0, rows), node.size or 0)
+            part.offsets
+            if part
+            else np.append(np.arange(0, node.info.size or 0, rows), node.info.size or 0)
             for node, part in zip(self.inputs, parts, strict=True)
         ]
         return RowGroups(_end_to_end(offsets), max(part.nbytes for part in stored))
 
     def choose(self, at: Positions) -> tuple[Ints, Positions]:
-        starts = offsets_of(np.array([node.size for node in self.inputs[:-1]], np.int64))
+        starts = offsets_of(np.array([node.info.size for node in self.inputs[:-1]], np.int64))
         which = starts.searchsorted(positions := at.positions.numpy(), "right") - 1
         return which, at.moved(torch.from_numpy(positions - starts[which]))
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         first, inner = cursor or (0, None)
         for number in range(first, len(self.inputs)):
-            for chunk in flow.open(self.inputs[number], inner if number == first else None):
+            for chunk in context.open(self.inputs[number], inner if number == first else None):
                 yield replace(chunk.under(number), keys=partial(_keys_of_part, chunk, number))
 
 
@@ -95,16 +105,18 @@ def build_concat(nodes: Sequence[Node]) -> Concat:
 
 
 @stage
-class Zip(Node):
+class Zip(Applying, Streaming, Stored):
     """Tuples of one row from each input, for as long as all have one."""
 
     placed: ClassVar[int] = 0  # the input whose place a streamed tuple has
+
+    traits = Traits("group")
 
     def __post_init__(self) -> None:
         for kind in Shuffle, Split:
             lasts = filter(None, (_last(node, kind) for node in self.inputs))
             for (a, a_order), (b, b_order) in combinations(lasts, 2):
-                comparable = a.size == b.size or None in (a.size, b.size)
+                comparable = a.info.size == b.info.size or None in (a.info.size, b.info.size)
                 if a.seed == b.seed and comparable and a_order != b_order:
                     verb = "shuffle" if kind is Shuffle else "split"
                     raise ValueError(
@@ -114,36 +126,36 @@ class Zip(Node):
                     )
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
-        stored = list(filter(None, map(blocks_of, self.inputs)))
-        if not stored or not self.indexed:
+    def row_groups(self) -> RowGroups | None:
+        stored = list(filter(None, map(trace_row_groups, self.inputs)))
+        if not stored or not self.info.indexed:
             return None
-        offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.size or 0)
+        offsets = np.concatenate([part.offsets for part in stored]).clip(max=self.info.size or 0)
         return RowGroups(np.unique(offsets), sum(part.nbytes for part in stored))
 
-    @cached_property
-    def lanes(self) -> int:
-        return max(node.lanes for node in self.inputs)
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(lanes=max(node.info.lanes for node in self.inputs))
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"zip({len(self.inputs)} pipes)"
 
     def length(self, *sizes: Size) -> Size:
         return None if None in sizes else min(size or 0 for size in sizes)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return Columns(dict(enumerate(blocks)), tuple)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         cursors = cursor or [None] * len(self.inputs)
-        readers = [ChunkReader(flow.open(*each)) for each in zip(self.inputs, cursors, strict=True)]
+        readers = [
+            ChunkReader(context.open(*each)) for each in zip(self.inputs, cursors, strict=True)
+        ]
         while all(reader.ready() for reader in readers):
             count = min(reader.ready() for reader in readers)
             parts = [reader.take(count) for reader in readers]
             block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
             # If only a later input is sharded, the first has the same keys on every rank.
-            shard = 0 if self.input.shard_id else self.shard_id
+            shard = 0 if self.input.info.shard_id else self.info.shard_id
             keys = partial(_keys_of_part, parts[0], shard) if shard else parts[0].keys
             yield Chunk(block, partial(_marks, parts), parts[self.placed].where, keys)
 
@@ -160,32 +172,44 @@ def _last(node: Node, kind: type[Shuffle | Split]) -> tuple[Shuffle | Split, obj
             return None
         lanes = node.count if isinstance(node, Lanes) else lanes
         node = node.input
-    own = (node.identity, node.depth) if isinstance(node, Shuffle) else None
+    own = (node.fingerprint(), node.depth) if isinstance(node, Shuffle) else None
     if isinstance(node, BlockShuffle | BlockSplit):
         return node, (own, lanes, node.stored.offsets.tobytes())
     return node, own
 
 
 @stage
-class Cycle(Node):
+class Cycle(Indexed, Resizable, Stored, Resumable):
     """The input `count` times over, each time as an epoch of its own."""
 
     count: int | None
 
-    keeps_order = arithmetic = True
+    traits = Traits("select", keeps_order=True, arithmetic=True, repeats=True, divisible=True)
+    in_rounds = True
+
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        rounds = 1 if not info.regrouped else ENDLESS if self.count is None else self.count
+        return info._replace(lanes=self.input.info.lanes, extent=info.extent * rounds)
+
+    def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
+        last = (self.count or 0) - 1
+        turns, inner = zip(
+            *((last, c) if c is ENDED else c or (0, None) for c in cursors), strict=True
+        )
+        owed = [
+            [int(self.inner_epoch(merger.epoch, t)) for t in range(own, max(turns))]
+            for own in turns
+        ]
+        latest = int(self.inner_epoch(merger.epoch, max(turns)))
+        return [max(turns), merger.merge_rounds(self.input, inner, owed, latest)]
 
     @cached_property
-    def lanes(self) -> int:
-        return self.input.lanes
-
-    @cached_property
-    def blocks(self) -> RowGroups | None:
-        if not self.count or not (stored := blocks_of(self.input)):
+    def row_groups(self) -> RowGroups | None:
+        if not self.count or not (stored := trace_row_groups(self.input)):
             return None
         return RowGroups(_end_to_end([stored.offsets] * self.count), stored.nbytes)
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call("cycle", count=self.count)
 
     def length(self, *sizes: Size) -> Size:
@@ -197,7 +221,7 @@ class Cycle(Node):
         return wrap(epoch * (self.count or 2**32) + turn)
 
     def locate(self, at: Positions) -> Sequence[Request]:
-        size = self.input.size or 1
+        size = self.input.info.size or 1
         if size == ENDLESS:
             return [Request(Positions(at.positions, self.inner_epoch(at.epoch, 0)))]
         turn: Key = at.positions // size
@@ -206,50 +230,46 @@ class Cycle(Node):
             turn = low if low == high else turn  # one key is cheaper than a key for each
         return [Request(Positions(at.positions % size, self.inner_epoch(at.epoch, turn)))]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         turn, inner = cursor or (0, None)
         while self.count is None or turn < self.count:
             empty = inner is None
-            for chunk in flow.open(self.input, inner, int(self.inner_epoch(flow.epoch, turn))):
+            for chunk in context.open(
+                self.input, inner, int(self.inner_epoch(context.epoch, turn))
+            ):
                 empty = False
                 yield chunk.under(turn)
             if empty and self.count is None:
                 raise ValueError(f"cycle() at {self.site} has no rows to repeat")
             turn, inner = turn + 1, None
 
-    @cached_property
-    def extent(self) -> int:
-        if not self.regrouped:
-            return self.size or 0
-        return self.input.extent * (ENDLESS if self.count is None else self.count)
-
-    def position(self, count: int) -> int | None:
-        if not self.regrouped:
-            return super().position(count)
-        if not self.input.even or not self.input.size or not self.size:
+    def save(self, count: int) -> int | None:
+        if not self.info.regrouped:
+            return super().save(count)
+        if not self.input.info.even or not self.input.info.size or not self.info.size:
             return None
-        if count >= self.size:
-            return self.extent
-        turn, count = divmod(count, self.input.size)
-        within = self.input.position(count)
-        return None if within is None else turn * self.input.extent + within
+        if count >= self.info.size:
+            return self.info.extent
+        turn, count = divmod(count, self.input.info.size)
+        within = save_position(self.input, count)
+        return None if within is None else turn * self.input.info.extent + within
 
-    def resumed(self, position: int) -> Node:
-        if not self.regrouped:
-            return super().resumed(position)
-        turn, within = divmod(position, self.input.extent)
+    def restore(self, position: int) -> Node:
+        if not self.info.regrouped:
+            return super().restore(position)
+        turn, within = divmod(position, self.input.info.extent)
         if turn == self.count:
-            turn, within = turn - 1, self.input.extent
-        return _ResumedCycle((self.input.resumed(within), self), turn)
+            turn, within = turn - 1, self.input.info.extent
+        return _ResumedCycle((restore_position(self.input, within), self), turn)
 
 
 @stage
-class _ResumedCycle(Concat):
+class _ResumedCycle(Concat, Resumable):
     """The rest of round `turn`, then the cycle's later rounds."""
 
     turn: int
 
-    keeps_order = True
+    traits = Traits("select", keeps_order=True)
 
     def __post_init__(self) -> None:
         pass
@@ -262,7 +282,7 @@ class _ResumedCycle(Concat):
     @property
     def _later(self) -> int:
         """The cycle's first output after this round."""
-        return (self.turn + 1) * (self._cycle.input.size or 0)
+        return (self.turn + 1) * (self._cycle.input.info.size or 0)
 
     def length(self, *sizes: Size) -> Size:
         first, whole = (size or 0 for size in sizes)
@@ -276,15 +296,16 @@ class _ResumedCycle(Concat):
             routes[later] = rows, own.moved(own.positions + self._later) if later else rest
         return which, routes
 
-    @cached_property
-    def behind(self) -> int:
-        return self.turn * (self._cycle.input.spread[1] or 0) + self.input.behind
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(
+            behind=self.turn * (self._cycle.input.info.spread[1] or 0) + self.input.info.behind
+        )
 
-    def position(self, count: int) -> int | None:
-        size = self.input.size or 0
-        if not self.input.even or not self._cycle.input.even:
+    def save(self, count: int) -> int | None:
+        size = self.input.info.size or 0
+        if not self.input.info.even or not self._cycle.input.info.even:
             return None
         if count >= size:
-            return self._cycle.position(self._later + count - size)
-        within = self.input.position(count)
-        return None if within is None else self.turn * self._cycle.input.extent + within
+            return self._cycle.save(self._later + count - size)
+        within = save_position(self.input, count)
+        return None if within is None else self.turn * self._cycle.input.info.extent + within

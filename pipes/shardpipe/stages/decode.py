@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.core.errors import Interrupted, add_context, integer
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, RowStage, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
 from shardpipe.core.nullable import Nullable
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.execution.cores import ThreadPool
 from shardpipe.formats.memory import block_of
 from shardpipe.media import decoders as media
@@ -30,9 +31,9 @@ _STRUCT = {"bytes", "path"}  # a Hugging Face image
 @stage
 class Decode(RowStage):
     mode: str | None
-    threads: int | None
+    threads: int | None = field(metadata=INCIDENTAL)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call("decode", repr(self.mode), threads=self.threads)
 
     @cached_property
@@ -55,7 +56,7 @@ class Decode(RowStage):
     def finish(self) -> None:
         self._threads.close()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block = blocks[0]
         try:
             return self._block(block, "")

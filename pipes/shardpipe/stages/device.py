@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
-from shardpipe.core import cuda
 from shardpipe.core.block import Block
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, RowStage, stage
+from shardpipe.core.node import TRANSPARENT, Node, stage
+from shardpipe.core.protocols import Applying, Context, OnDevice, RowStage, readers_of
 from shardpipe.core.transfer import DeviceTarget, sent, staged, tensors_in, with_tensors
 from shardpipe.execution.cores import default_threads
 from shardpipe.formats.memory import DEVICE_SLICE_BYTES
@@ -28,12 +27,14 @@ _THREADS = 7  # each keeps a slice of pinned memory
 
 
 @stage
-class Move(RowStage):
+class Move(RowStage, OnDevice):
     """Moves the tensors that are not there yet. Python scalars stay what they are."""
 
     target: DeviceTarget
 
-    def __repr__(self) -> str:
+    traits = TRANSPARENT
+
+    def describe(self) -> str:
         return f"to({str(self.target.given)!r})"
 
     @cached_property
@@ -53,9 +54,13 @@ class Move(RowStage):
             )
         self.target.settle()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         tensors = iter(sent(tensors_in(blocks[0]), self.target.device))
         return with_tensors(lambda _: next(tensors), blocks[0])  # type: ignore[no-any-return]
+
+    @property
+    def output_device(self) -> torch.device:
+        return self.target.given
 
 
 @stage
@@ -64,9 +69,10 @@ class Staging(RowStage):
 
     target: DeviceTarget
 
+    traits = TRANSPARENT
     weighed = False
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return with_tensors(partial(staged, device=self.target.device), blocks[0])  # type: ignore[no-any-return]
 
 
@@ -99,19 +105,23 @@ def _follows_device(node: Node) -> bool:
         return node.ragged is None and node.fill_null is None
     if isinstance(node, Prefetch):
         return not node.processes
-    if type(node).apply is Node.apply:  # a streamed shard or slice drops rows once they are made
-        return len(node.inputs) == 1 and (node.indexed or node.one_to_one)
+    if not isinstance(node, Applying):  # a streamed shard or slice drops rows once they are made
+        return len(node.inputs) == 1 and (node.info.indexed or node.traits.one_to_one)
     return isinstance(node, ShapeStage | Batch)
 
 
 def _read_ahead(node: Node, target: DeviceTarget) -> Node:
     """Gather the next slices on threads, unless a user's code or choice is upstream."""
     for each in node.walk():
-        if each.calls_user or each.device or isinstance(each, Prefetch | BroadcastMap | Move):
+        if (
+            each.traits.calls_user
+            or each.info.device
+            or isinstance(each, Prefetch | BroadcastMap | Move)
+        ):
             return node
-    if not node.indexed:
+    if not node.info.indexed:
         return node
-    if not all(each.only_copies for each in node.walk() if not each.inputs):
+    if not all(source.only_copies for source in readers_of(node)):
         return Prefetch((node,), None, None, None, None)  # more threads would only take turns
     return Prefetch((Staging((node,), target),), None, min(default_threads(), _THREADS), None, None)
 
@@ -129,13 +139,6 @@ def check_on_host(prefetch: Prefetch) -> None:
 def moved_again(node: Node) -> Node:
     """For `collate` after `to`: the tensors that it makes of Python scalars belong there too."""
     source = node
-    while len(source.inputs) == 1 and not isinstance(source, Move) and not source.calls_user:
+    while len(source.inputs) == 1 and not isinstance(source, Move) and not source.traits.calls_user:
         source = source.input
     return Move((node,), source.target) if isinstance(source, Move) else node
-
-
-def delivered(outputs: Generator[Any, None, None], plan: Node) -> Generator[Any, None, None]:
-    """The outputs, each safe to use and to keep on the CUDA stream that asks for it."""
-    devices = (n.target.given if isinstance(n, Move) else n.device for n in plan.walk())
-    gpus = [device for device in devices if device and device.type == "cuda"]
-    return cuda.handed_over(outputs, gpus[-1], tensors_in) if gpus else outputs

@@ -17,7 +17,9 @@ from shardpipe.core.block import Block, Ints, Objects, Ragged, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import add_context
-from shardpipe.core.node import ENDLESS, Context, Node, Size, StreamContext, stage
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
+from shardpipe.core.node import Node, Traits, stage
+from shardpipe.core.protocols import Context, StreamContext, Streaming
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index.hashing import extend
 from shardpipe.stages.batch import Batch
@@ -25,12 +27,11 @@ from shardpipe.stages.rows import Map
 
 
 @stage
-class Expanding(Node):
-    streams = True
+class Expanding(Streaming):
+    traits = Traits("expand", streams=True, divisible=True, replays=True)
 
-    @property
-    def batch_axes(self) -> int:
-        return 0
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(batch_axes=0)
 
     def length(self, *sizes: Size) -> Size:
         return sizes[0] if sizes[0] in (0, ENDLESS) else None
@@ -42,15 +43,14 @@ class Flatten(Expanding):
 
     name: str
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"{self.name}()"
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         used, inner = cursor or (0, None)  # items used of the first row
-        sizer = SliceSizer(flow.limit)
-        for chunk in flow.open(self.input, inner):
-            block = _as_runs(chunk.block, self.name, flow.limit)
+        sizer = SliceSizer(context.limit)
+        for chunk in context.open(self.input, inner):
+            block = _as_runs(chunk.block, self.name, context.limit)
             if isinstance(block, Ragged) and not block.stacked:
                 if len(block.values) > used:
                     items = _items(chunk, block.values, 0, 0, block.offsets)
@@ -142,7 +142,7 @@ def build_unbatch(node: Node, levels: int) -> Node:
 class Call(Map):
     """The function's results alone, whatever columns it reads."""
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return Objects(self.selection.call(self.fn, blocks[0]))
 
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from shardpipe.core.block import Block, Ints, Objects, join
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.errors import Interrupted
+from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, StreamContext, stage
+from shardpipe.core.node import Traits, stage
+from shardpipe.core.protocols import Context, StreamContext
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.rows import Map
 
@@ -80,9 +82,9 @@ class Predicate(Map):
         plain = type(first) is Map and not (first.selection.inputs or self.selection.inputs)
         return plain and not (first.forked or self.forked)  # whose draws are blamed by stage
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block, failure = blocks[0], None
-        if work.fused:
+        if context.fused:
             assert isinstance(self.input, Map)
             return _sifted(self.fn, block.lazily(), self.input.fn)
         if isinstance(block, Objects) and not self.selection.inputs:
@@ -133,16 +135,16 @@ def _sifted(fn: _Function, rows: Sequence[Any], first: _Function | None = None) 
 class Filter(Expanding):
     """Its input is a `Predicate`."""
 
-    @property
-    def identity(self) -> str:
+    traits = Traits("select", streams=True, divisible=True)
+
+    def fingerprint(self) -> str:
         return "filter()"
 
-    @property
-    def batch_axes(self) -> int:
-        return self.input.batch_axes
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info  # its rows keep their axes
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        for chunk in flow.open(self.input, cursor):
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        for chunk in context.open(self.input, cursor):
             if len(kept := _kept(chunk)):
                 yield kept
 

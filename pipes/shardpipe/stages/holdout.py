@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardpipe.core.node import Node
+from shardpipe.stages.memory_cache import MemoryCache, StreamedMemoryCache
 from shardpipe.stages.order import Slice
 from shardpipe.stages.shuffle import Shuffle
 
@@ -27,6 +28,6 @@ class Ends:
 
 
 def _reshuffles(node: Node) -> bool:
-    if node.called == "in_memory_cache":  # whose input always runs as in epoch 0
+    if isinstance(node, MemoryCache | StreamedMemoryCache):  # whose input always runs as in epoch 0
         return False
     return (isinstance(node, Shuffle) and not node.pinned) or any(map(_reshuffles, node.inputs))

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import ENDLESS, Node, Positions, Request, RowGroups, stage
+from shardpipe.core.node import Traits, stage
+from shardpipe.core.protocols import Indexed, Positions, Request
 from shardpipe.index.hashing import extend
-from shardpipe.plan.sharding import ShardingFilter
-
-BUDGET = 2**31  # bytes in the blocks that all ranks together hold open
-MOST_LANES = 64
 
 
 @stage
-class Lanes(Node):
+class Lanes(Indexed):
     """The input cut into `count` segments, which give one row each in turn.
 
     A rank's segments adjoin, and every other one is read backwards. A block that lies across a
@@ -28,18 +25,18 @@ class Lanes(Node):
 
     count: int
 
-    @property
-    def identity(self) -> str:
+    traits = Traits("select")
+
+    def fingerprint(self) -> str:
         return f"lanes({self.count})"
 
-    @cached_property
-    def lanes(self) -> int:
-        return self.count
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(lanes=self.count)
 
     @cached_property
     def _courses(self) -> tuple[Ints, Ints]:
         """Each lane's first row, and its step."""
-        whole, rest = divmod(self.input.size or 0, self.count)
+        whole, rest = divmod(self.input.info.size or 0, self.count)
         lanes = _by_segment(self.count)
         cuts = offsets_of(whole + (lanes < rest))
         odd = np.arange(self.count) % 2
@@ -54,63 +51,10 @@ class Lanes(Node):
         return [Request(at.moved(torch.from_numpy(firsts[lane] + turn * steps[lane])))]
 
 
-def split_notes(node: Node, ranks: int, contiguous: bool) -> list[str]:
-    """What it costs to deal this node's outputs to ranks. A "cost:" is worth a warning."""
-    sources = [source.blocks for source in node.walk() if not source.inputs and source.blocks]
-    if ranks == 1 or not sources or not node.indexed:
-        return []
-    count = max(min(len(stored.offsets) - 1 for stored in sources), 1)
-    parts = ranks if contiguous and node.lanes == 1 else math.gcd(ranks, node.lanes)
-    opened = node.lanes if contiguous else 1  # runs of blocks, each with a part of one more
-    factor = ranks * min(1 / parts + opened / count, 1)
-    line = f"about {factor:.2f} rows decoded for each used, on {ranks} ranks"
-    if parts == ranks and opened == 1:
-        return [f"read: {line}"]
-    if node.lanes == 1:
-        remedy = "shuffle right before sharding_filter, or give it contiguous=True"
-    elif contiguous:
-        remedy = "leave out contiguous=True after a shuffle"
-    else:
-        fitting = ranks << max((node.lanes // ranks).bit_length() - 1, 0)
-        remedy = f"{node.lanes} lanes do not divide among them, so use shuffle(lanes={fitting})"
-    return [f"cost: {line}; {remedy}"]
-
-
 def _by_segment(count: int) -> Ints:
     """The lanes with their digits reversed, so that those equal modulo 2, 4, ... are neighbours."""
     twos = (count & -count).bit_length() - 1
     return np.arange(count).reshape(*[2] * twos, count >> twos).T.flatten()
-
-
-def lanes_for(stored: RowGroups) -> int:
-    """The most lanes whose open blocks fit the budget."""
-    fitting = BUDGET // max(stored.nbytes, 1)
-    if fitting >= len(stored.offsets) - 1:
-        return MOST_LANES
-    return min(1 << max(fitting.bit_length() - 1, 0), MOST_LANES)
-
-
-def blocks_of(node: Node) -> RowGroups | None:
-    """`node.blocks`, also through stages such as batches and shards that keep the order."""
-    if not node.indexed or node.size in (None, ENDLESS):
-        return None
-    passes = node.one_to_one or isinstance(node, ShardingFilter)  # which has no rank yet
-    if node.blocks or not (passes or node.keeps_order) or len(node.inputs) != 1:
-        return node.blocks
-    if not (stored := blocks_of(node.input)) or passes:
-        return stored
-    # Bisect for the first output that starts in each block or later.
-    low, high = np.zeros_like(stored.offsets), np.full_like(stored.offsets, node.size or 0)
-    while len(open_ := np.flatnonzero(low < high)):
-        middle = (low[open_] + high[open_]) // 2
-        ((at, offsets),) = node.locate(Positions(torch.from_numpy(middle), 0))
-        rows = at.positions.numpy()
-        if offsets is not None:
-            rows = np.append(rows, node.input.size or 0)[offsets[:-1]]
-        before = rows < stored.offsets[open_]
-        low[open_[before]], high[open_[~before]] = middle[before] + 1, middle[~before]
-    low[-1] = node.size or 0
-    return RowGroups(low, stored.nbytes)
 
 
 def within_blocks(rows: Ints, which: Ints, offsets: Ints, key: int) -> Ints:

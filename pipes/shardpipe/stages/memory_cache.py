@@ -18,17 +18,21 @@ from torch import Tensor
 from shardpipe.core.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.errors import Interrupted, Where, integer
+from shardpipe.core.info import ENDLESS, PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
+from shardpipe.core.node import INCIDENTAL, Node, Traits, Transient, stage
+from shardpipe.core.protocols import (
+    Applying,
     Context,
-    Node,
+    Indexed,
     Positions,
     Request,
     RowGroups,
+    Stored,
     StreamContext,
-    Transient,
-    stage,
+    Streaming,
+    file_offsets_of,
+    row_groups_of,
 )
 from shardpipe.core.typed import interleaved, rebuilt, typed
 from shardpipe.execution.locate import locate
@@ -54,21 +58,20 @@ def _whole(block: Block) -> Block:
 
 @stage
 class _MemoryCache(Node):
-    limit: int  # bytes
-    stores: Transient = field(default_factory=Transient)
+    limit: int = field(metadata=INCIDENTAL)  # bytes
+    stores: Transient = field(default_factory=Transient, metadata=INCIDENTAL)
 
     def __post_init__(self) -> None:
-        if self.input.size == ENDLESS:
+        if self.input.info.size == ENDLESS:
             raise ValueError("in_memory_cache needs a pipe that ends; put it before cycle()")
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return "in_memory_cache()"
 
     @cached_property
     def _variant(self) -> Hashable:
         """Binding to another rank or worker makes other rows."""
-        return tuple((repr(node), node.identity, node.size) for node in self.input.walk())
+        return tuple((repr(node), node.fingerprint(), node.info.size) for node in self.input.walk())
 
     def _store(self, make: Callable[[], Any]) -> Any:
         if (key := (os.getpid(), self._variant)) not in self.stores:
@@ -127,34 +130,34 @@ class _Rows:
 
 
 @stage
-class MemoryCache(_MemoryCache):
+class MemoryCache(_MemoryCache, Indexed, Applying, Stored):
     """It pulls only the rows that it lacks."""
 
+    traits = Traits("select")
     reads_positions = True
 
     @cached_property
     def file_offsets(self) -> Ints | None:
-        return self.input.file_offsets
+        return file_offsets_of(self.input)
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
-        return self.input.blocks
+    def row_groups(self) -> RowGroups | None:
+        return row_groups_of(self.input)
 
-    @cached_property
-    def lanes(self) -> int:
-        return self.input.lanes
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(lanes=self.input.info.lanes)
 
     @property
     def _rows(self) -> _Rows:
-        return self._store(partial(_Rows, self.size or 0))  # type: ignore[no-any-return]
+        return self._store(partial(_Rows, self.info.size or 0))  # type: ignore[no-any-return]
 
     def locate(self, at: Positions) -> Sequence[Request]:
         positions = at.positions.numpy()
         lacking = self._rows.slots[positions] == 0
         return [Request(Positions(torch.from_numpy(positions[lacking]), 0), offsets_of(lacking))]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        rows, positions, offsets = self._rows, work.at.positions.numpy(), work.offsets[0]
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        rows, positions, offsets = self._rows, context.at.positions.numpy(), context.offsets[0]
         assert offsets is not None
         if not offsets[-1] and rows.slots[positions].all():
             return rows.get(positions)
@@ -198,21 +201,21 @@ class _Runs:
 
 
 @stage
-class StreamedMemoryCache(_MemoryCache):
-    """A cursor is the outputs used, and an earlier cursor of the input with the outputs before it."""
+class StreamedMemoryCache(_MemoryCache, Streaming):
+    """A cursor is the outputs used, and an earlier one of the input with the outputs before it."""
 
-    streams = True
+    traits = Traits("select", streams=True, replays=True)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         used, start, inner = cursor or (0, 0, None)
-        for run in self._runs(flow, start, inner):
+        for run in self._runs(context, start, inner):
             cursors = partial(_mark, run.start, run.before)
-            keys = partial(_keys, run.keys, flow.epoch)
+            keys = partial(_keys, run.keys, context.epoch)
             chunk = Chunk(run.block, cursors, partial(_where, run.start), keys)
             if (skip := max(used - run.start, 0)) < len(chunk):
                 yield chunk.cut(skip, len(chunk))
 
-    def _runs(self, flow: StreamContext, start: int, cursor: Cursor) -> Iterator[_Run]:
+    def _runs(self, context: StreamContext, start: int, cursor: Cursor) -> Iterator[_Run]:
         kept: _Runs = self._store(_Runs)
         for run in kept.runs:
             if run.start + len(run.block) > start:
@@ -220,7 +223,7 @@ class StreamedMemoryCache(_MemoryCache):
                 start, cursor = run.start + len(run.block), run.after
         if kept.ended:
             return
-        for chunk in flow.open(self.input, cursor, 0):
+        for chunk in context.open(self.input, cursor, 0):
             run = _Run(start, chunk.block, chunk.keys(), cursor, chunk.cursor(len(chunk)))
             if start == kept.count and kept.weight < self.limit:
                 block = _whole(typed(chunk.block))
@@ -235,7 +238,7 @@ class StreamedMemoryCache(_MemoryCache):
 
 def build_memory_cache(node: Node, size: int | None) -> Node:
     limit = ENDLESS if size is None else integer(size, "in_memory_cache(size)", 0) * 2**20
-    return (MemoryCache if node.indexed else StreamedMemoryCache)((node,), limit)
+    return (MemoryCache if node.info.indexed else StreamedMemoryCache)((node,), limit)
 
 
 def _mark(start: int, before: Cursor, count: int) -> Cursor:

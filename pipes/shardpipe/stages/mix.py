@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,17 @@ from shardpipe.core.block import Ints, join, offsets_of, part_order
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import Where, integer
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import ENDLESS, Choice, Node, Positions, Size, StreamContext, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, stage
+from shardpipe.core.protocols import (
+    Choice,
+    Merger,
+    Positions,
+    Remembering,
+    Resizable,
+    StreamContext,
+)
 from shardpipe.index.hashing import combine, extend
 from shardpipe.stages.combine import Cycle
 from shardpipe.stages.schedule import Schedule, parse_weights
@@ -27,40 +36,55 @@ _PLANNED = 2**12  # positions that a stream decides at a time
 
 
 @stage
-class Mix(Choice):
+class Mix(Choice, Resizable, Remembering):
     """Its inputs are endless, and in the order of `schedule.names`."""
 
-    schedule: Schedule
+    schedule: Schedule = field(metadata=INCIDENTAL)  # its history stands for it
+
+    traits = Traits("select", repeats=True, divisible=True)
 
     def __post_init__(self) -> None:
         for name, node in zip(self.labels, self.inputs, strict=True):
-            if 0 in node.spread and any(weights[name] for _, weights in self.schedule.weights):
+            if 0 in node.info.spread and any(weights[name] for _, weights in self.schedule.weights):
                 raise ValueError(f"mix's source {name!r} has no rows; give it the weight 0")
 
     @cached_property
     def labels(self) -> list[str]:
         return self.schedule.names
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"mix({len(self.inputs)} sources, seed={self.schedule.seed})"
 
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
     @cached_property
-    def identity(self) -> str:
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps(self.schedule.weights).encode()).hexdigest()[:12]
         return f"mix(seed={self.schedule.seed}, weights {digest})"
 
     def length(self, *sizes: Size) -> Size:
         return ENDLESS
 
-    @cached_property
-    def lanes(self) -> int:
-        return self.schedule.lanes
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(lanes=self.schedule.lanes)
+
+    def input_cursors(self, cursor: Cursor) -> Sequence[Cursor]:
+        return list(map(cursor[1].get, self.labels))
+
+    def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
+        merger.note_frontier(self, count := max(own[0] if own else 0 for own in cursors))
+        sources = zip(self.labels, self.inputs, strict=True)
+        return [
+            count,
+            {k: merger.merge(n, [c and c[1].get(k) for c in cursors]) for k, n in sources},
+        ]
 
     def choose(self, at: Positions) -> tuple[Ints, Positions]:
         sources, rows = self.schedule.draw(at.positions)
         return sources.numpy(), at.moved(rows)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         position: int = cursor[0] if cursor else 0
         cursors: dict[str, Cursor] = cursor[1] if cursor else {}
         readers: dict[int, ChunkReader] = {}
@@ -71,7 +95,7 @@ class Mix(Choice):
             planned = self.schedule.draw(positions)[0].numpy()
             while len(planned):
                 if (first := int(planned[0])) not in readers:
-                    chunks = flow.open(self.inputs[first], cursors.get(self.labels[first]))
+                    chunks = context.open(self.inputs[first], cursors.get(self.labels[first]))
                     readers[first] = ChunkReader(chunks)
                 left[first] = readers[first].ready()
                 if not left[first]:
@@ -117,37 +141,43 @@ class Mix(Choice):
         total, lines = sum(weights.values()), []
         when = f" from row {start:,} on" if (start := self.schedule.weights[-1][0]) else ""
         for name, node in zip(self.labels, self.inputs, strict=True):
-            share, size = weights[name] / total, isinstance(node, Cycle) and node.input.size
+            share, size = weights[name] / total, isinstance(node, Cycle) and node.input.info.size
             repeat = (
                 f", repeating every {size / share:,.0f} rows of the mix" if size and share else ""
             )
             lines.append(f"mix: {name} has {share:.2%}{when}{repeat}")
         return lines
 
-    # Weights and sources may change at a resume, so they are in the memo and not in the order.
+    # Weights and sources may change at a resume, so they are in the history and not in the order.
 
-    def order(self) -> list[str]:
-        return [f"mix(seed={self.schedule.seed})"]
+    def fixed_order(self) -> str:
+        return f"mix(seed={self.schedule.seed})"
 
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
-        identities = ([n.identity for n in node.walk() if n.identity] for node in self.inputs)
+        identities = (
+            [own for n in node.walk() if (own := n.fingerprint())] for node in self.inputs
+        )
         return dict(zip(self.labels, identities, strict=True))
 
-    def memo(self) -> Any:
-        return {"sources": self._sources, "lanes": self.lanes, "history": self.schedule.history()}
+    def save_history(self) -> Any:
+        return {
+            "sources": self._sources,
+            "lanes": self.info.lanes,
+            "history": self.schedule.history(),
+        }
 
-    def recall(self, memo: Any, position: int | None) -> Node:
-        for name, saved in memo["sources"].items():
-            if (now := self._sources.get(name, ["missing"])) != saved:
+    def restore_history(self, saved: Any, position: int | None, replayed: bool) -> Node:
+        for name, was in saved["sources"].items():
+            if (now := self._sources.get(name, ["missing"])) != was:
                 raise ValueError(
                     f"the state is from other data or another order: mix's source {name!r} was "
-                    f"{' -> '.join(saved)} and is now {' -> '.join(now)}. Give new data a new "
+                    f"{' -> '.join(was)} and is now {' -> '.join(now)}. Give new data a new "
                     "name, and a source that is no longer wanted the weight 0"
                 )
-        if not self.indexed:  # each source's cursor says where it is
+        if not (self.info.indexed or replayed):  # each source's cursor says where it is
             return self
-        history, schedule = memo["history"], None
+        history, schedule = saved["history"], None
         if history[-1][1] != self.schedule.weights:
             if position is None:
                 raise ValueError(
@@ -157,7 +187,7 @@ class Mix(Choice):
                 )
             history = [*history, [position, self.schedule.weights]]
         for since, weights in history:
-            schedule = Schedule(weights, self.schedule.seed, memo["lanes"], since, schedule)
+            schedule = Schedule(weights, self.schedule.seed, saved["lanes"], since, schedule)
         return replace(self, schedule=schedule or self.schedule)
 
 
@@ -170,8 +200,8 @@ def build_mix(nodes: Mapping[Hashable, Node], weights: Any, seed: int) -> Mix:
     named = {str(name): node for name, node in nodes.items()}
     if not named or len(named) < len(nodes):
         raise ValueError(f"mix needs some pipes, with distinct names; got {list(nodes)}")
-    indexed = all(node.indexed for node in named.values())
-    lanes = max(node.lanes for node in named.values()) if indexed else 1
+    indexed = all(node.info.indexed for node in named.values())
+    lanes = max(node.info.lanes for node in named.values()) if indexed else 1
     schedule = Schedule(parse_weights(weights, list(named)), integer(seed, "mix(seed)"), lanes)
     inputs = (named[name] for name in schedule.names)
-    return Mix(tuple(n if n.size == ENDLESS else Cycle((n,), None) for n in inputs), schedule)
+    return Mix(tuple(n if n.info.size == ENDLESS else Cycle((n,), None) for n in inputs), schedule)

@@ -11,8 +11,10 @@ from torch.utils.data import default_collate
 from shardpipe.core.block import Block
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import name_of
+from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, RowStage, format_call, stage
+from shardpipe.core.node import MAP, format_call, stage
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.seeds import kept_generators, seed_generators
 from shardpipe.index.hashing import combine
 
@@ -25,18 +27,16 @@ class Map(RowStage):
     fn: Callable[..., Any]
     selection: Selection = Selection()
 
-    def __repr__(self) -> str:
+    traits = MAP.but(cost="python")
+
+    def describe(self) -> str:
         return format_call(self.name, name_of(self.fn), *map(repr, self.selection.inputs))
 
-    @property
-    def calls_user(self) -> bool:
-        return True
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        collates = self.name == "collate" or self.fn is default_collate
+        return info._replace(batch_axes=info.batch_axes + 1) if collates else info
 
-    @property
-    def batch_axes(self) -> int:
-        return self.input.batch_axes + (self.name == "collate" or self.fn is default_collate)
-
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return self.selection.mapped(self.fn, blocks[0])
 
 
@@ -44,34 +44,38 @@ class Map(RowStage):
 class _KeyedMap(Map):
     seed: int = 0
 
+    traits = MAP.but(cost="python", random=True)
+
     @cached_property
     def key(self) -> int:
         # Two in a row must differ even if their seeds do not.
         return combine(self.seed, sum(isinstance(node, _KeyedMap) for node in self.input.walk()))
 
-    def _seeds(self, work: Context) -> list[int]:
-        return work.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
+    def _seeds(self, context: Context) -> list[int]:
+        return context.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
 
 
 @stage
 class RandomMap(_KeyedMap):
     """Calls `fn(row, rng)`."""
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         def call(row: Any, seed: int) -> Any:
             return self.fn(row, np.random.Generator(np.random.PCG64(seed)))
 
-        return self.selection.mapped(call, blocks[0], self._seeds(work))
+        return self.selection.mapped(call, blocks[0], self._seeds(context))
 
 
 @stage
 class SeededMap(_KeyedMap):
     """Seeds the global generators for each row, so it must never run beside other threads."""
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    thread_safe = False
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         def call(*args: Any) -> Any:
             seed_generators(args[-1])
             return self.fn(*args[:-1])
 
         with kept_generators():
-            return self.selection.mapped(call, blocks[0], self._seeds(work))
+            return self.selection.mapped(call, blocks[0], self._seeds(context))

@@ -16,47 +16,45 @@ import torch
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.errors import integer
+from shardpipe.core.info import ENDLESS, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
-    Node,
+from shardpipe.core.node import Node, Traits, format_call, rewrite, stage
+from shardpipe.core.protocols import (
+    Indexed,
     Positions,
     Request,
     RowGroups,
-    Size,
+    Stored,
     StreamContext,
-    format_call,
-    rewrite,
-    stage,
+    Streaming,
+    row_groups_of,
 )
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.stages.lanes import Lanes, blocks_of, lanes_for, within_blocks
+from shardpipe.plan.row_groups import lanes_for, trace_row_groups
+from shardpipe.stages.lanes import Lanes, within_blocks
 
 _SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
 _ROWS = -2  # nor a block's rows the key of a round of `permute`
 
 
 @stage
-class Shuffle(Node):
+class Shuffle(Indexed, Streaming):
     """A permutation of all rows or, where that cannot be, of each `buffer_size` in turn."""
 
     seed: int
     buffer_size: int
     pinned: bool = False  # the same in every epoch
 
-    arithmetic = True
-
     def __post_init__(self) -> None:
-        if not self.windowed and (self.size or 0) > MAX_SIZE:
-            raise ValueError(f"shuffle takes up to 2**62 rows, got {self.size}")
+        if not self.windowed and (self.input.info.size or 0) > MAX_SIZE:
+            raise ValueError(f"shuffle takes up to 2**62 rows, got {self.info.size}")
 
     @property
     def windowed(self) -> bool:
-        return not self.input.indexed or self.input.size == ENDLESS
+        return not self.input.info.indexed or self.input.info.size == ENDLESS
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call(
             "shuffle", seed=self.seed, buffer_size=self.windowed and self.buffer_size
         )
@@ -72,27 +70,33 @@ class Shuffle(Node):
     def locate(self, at: Positions) -> Sequence[Request]:
         key = self._key(at.epoch)
         if not self.windowed:
-            return [Request(at.moved(permute(at.positions, self.size or 0, key)))]
+            return [Request(at.moved(permute(at.positions, self.info.size or 0, key)))]
         window, within = at.positions // self.buffer_size, at.positions % self.buffer_size
         within = permute(within, self.buffer_size, extend(key, window))
         return [Request(at.moved(window * self.buffer_size + within))]
 
     def notes(self, ranks: int) -> list[str]:
-        stored = any(node.blocks for node in self.walk() if not node.inputs)
+        stored = any(row_groups_of(node) for node in self.walk() if not node.inputs)
         if type(self) is not Shuffle or self.windowed or not stored:
             return []
         return [f"cost: {self!r} jumps between blocks of rows; put it right after the reader"]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
-        for chunk in regroup(flow.open(self.input, inner), self.buffer_size):
+        for chunk in regroup(context.open(self.input, inner), self.buffer_size):
             for start in range(0, len(chunk), self.buffer_size):
                 window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
-                key = extend(self._key(flow.epoch), number)
+                key = extend(self._key(context.epoch), number)
                 order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
                 cursors = partial(_window_mark, window.cursor, len(window), number, used)
                 yield window.take(order.numpy(), cursors)
                 number, used = number + 1, 0
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits(
+            "select", arithmetic=True, random=not self.pinned, divisible=True, replays=True
+        )
 
 
 @stage
@@ -101,16 +105,13 @@ class BlockShuffle(Shuffle):
 
     buffer_size: int = 1
 
-    arithmetic = False
-
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call("shuffle", "blocks", seed=self.seed)
 
     @cached_property
     def stored(self) -> RowGroups:
         """The input's blocks."""
-        return blocks_of(self.input) or RowGroups(np.array([0, self.size or 0]), 0)
+        return trace_row_groups(self.input) or RowGroups(np.array([0, self.info.size or 0]), 0)
 
     def block_order(self, epoch: int) -> Ints:
         """The numbers of the input's blocks, in this epoch's order."""
@@ -141,6 +142,10 @@ class BlockShuffle(Shuffle):
         key = extend(int(self._key(epoch)), _ROWS)
         return within_blocks(positions - starts[slot], order[slot], self.stored.offsets, key)
 
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits("select", random=not self.pinned)
+
 
 def _block_order(stored: RowGroups, key: int) -> Ints:
     count = len(stored.offsets) - 1
@@ -152,7 +157,7 @@ def build_shuffle(node: Node, seed: int, buffer_size: int, lanes: int | None) ->
     buffer_size = integer(buffer_size, "shuffle(buffer_size)", 1)
     if lanes is not None:
         lanes = integer(lanes, "shuffle(lanes)", 1)
-    if stored := blocks_of(plain := _in_storage_order(node)):
+    if stored := trace_row_groups(plain := _in_storage_order(node)):
         return Lanes((BlockShuffle((plain,), seed),), lanes or lanes_for(stored))
     return Shuffle((node,), seed, buffer_size)
 
@@ -161,7 +166,7 @@ def _in_storage_order(node: Node) -> Node:
     """The same rows without their last block shuffle, for a stage that will reorder them all."""
     if isinstance(node, Lanes) and isinstance(node.input, BlockShuffle | BlockSplit):
         return node.input.input if isinstance(node.input, BlockShuffle) else node.input
-    if node.one_to_one and (plain := _in_storage_order(node.input)) is not node.input:
+    if node.traits.one_to_one and (plain := _in_storage_order(node.input)) is not node.input:
         return node.on(plain)
     return node
 
@@ -175,7 +180,7 @@ def _window_mark(
 
 
 @stage
-class Split(Node):
+class Split(Indexed, Streaming):
     """The rows that a fixed permutation of `range(total)` has from `start` to `stop`."""
 
     seed: int
@@ -183,10 +188,9 @@ class Split(Node):
     start: int
     stop: int
 
-    arithmetic = True
+    traits = Traits("select", arithmetic=True)
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call(
             "random_split", f"{self.start}:{self.stop} of {self.total}", seed=self.seed
         )
@@ -198,9 +202,9 @@ class Split(Node):
         rows = permute(at.positions + self.start, self.total, combine(self.seed, _SPLIT))
         return [Request(at.moved(rows))]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         seen, inner = cursor or (0, None)
-        for chunk in flow.open(self.input, inner):
+        for chunk in context.open(self.input, inner):
             rows = torch.arange(seen, min(seen + len(chunk), self.total), device="cpu")
             drawn = permute(rows, self.total, combine(self.seed, _SPLIT), inverse=True).numpy()
             kept = np.flatnonzero((self.start <= drawn) & (drawn < self.stop))
@@ -217,20 +221,19 @@ class Split(Node):
 
 
 @stage
-class BlockSplit(Split):
+class BlockSplit(Split, Stored):
     """A side that takes its share of every block, at random, and keeps each share together."""
 
     cuts: tuple[int, ...]  # of all the sides
 
-    arithmetic = False
+    traits = Traits("select")
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call("random_split", "blocks", f"{self.start} in {self.cuts}", seed=self.seed)
 
     @cached_property
     def stored(self) -> RowGroups:
-        stored = blocks_of(self.input)
+        stored = trace_row_groups(self.input)
         assert stored
         return stored
 
@@ -249,11 +252,11 @@ class BlockSplit(Split):
         return order, sizes - left, share
 
     @cached_property
-    def blocks(self) -> RowGroups:
+    def row_groups(self) -> RowGroups:
         return RowGroups(offsets_of(self._shares[2]), self.stored.nbytes)
 
     def locate(self, at: Positions) -> Sequence[Request]:
-        (order, taken, _), starts = self._shares, self.blocks.offsets
+        (order, taken, _), starts = self._shares, self.row_groups.offsets
         positions, key = at.positions.numpy(), combine(self.seed, _SPLIT, _ROWS)
         slot = starts.searchsorted(positions, "right") - 1
         rows = positions - starts[slot] + taken[slot]
@@ -272,26 +275,30 @@ def split(
     values = weights.values()
     if not all(isinstance(w, Real) and 0 <= w < math.inf for w in values) or not any(values):
         raise ValueError(f"random_split needs weights of 0 or more, not all 0; got {weights}")
-    if not node.settled:
+    if not node.info.settled:
         raise ValueError("random_split must come before sharding_filter, or it varies with ranks")
-    if node.size == ENDLESS or (total is None and node.size is None):
+    if node.info.size == ENDLESS or (total is None and node.info.size is None):
         raise TypeError("random_split needs a finite pipe; if it is streamed, pass total_length=")
-    total = integer(node.size if total is None else total, "random_split(total_length)", 0)
-    if node.size not in (None, total):
-        raise ValueError(f"random_split got total_length={total} for a pipe of {node.size} rows")
+    total = integer(node.info.size if total is None else total, "random_split(total_length)", 0)
+    if node.info.size not in (None, total):
+        raise ValueError(
+            f"random_split got total_length={total} for a pipe of {node.info.size} rows"
+        )
 
     sums = list(accumulate((Fraction(float(w)) for w in values), initial=Fraction()))
     cuts = [round(total * part / sums[-1]) for part in sums]
     # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
     shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
     seed, pinned = integer(seed, "random_split(seed)"), rewrite(node, _pin)
-    stored = blocks_of(plain := _in_storage_order(pinned))
+    stored = trace_row_groups(plain := _in_storage_order(pinned))
     sides: dict[Hashable, Node] = {}
     for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):
         if stored:
             side: Node = BlockSplit((plain,), seed, total, start, stop, tuple(cuts))
             side = BlockShuffle((side,), shuffles[-1].seed) if shuffles else side
-            sides[name] = Lanes((side,), node.lanes if node.lanes > 1 else lanes_for(stored))
+            sides[name] = Lanes(
+                (side,), node.info.lanes if node.info.lanes > 1 else lanes_for(stored)
+            )
         else:
             side = Split((pinned,), seed, total, start, stop)
             if shuffles:

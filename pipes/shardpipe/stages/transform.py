@@ -11,56 +11,52 @@ from torch.utils.data import IterDataPipe
 
 from shardpipe.core.chunk import Chunk, Cursor, in_pieces
 from shardpipe.core.errors import name_of
-from shardpipe.core.node import ENDLESS, Node, Size, StreamContext, stage
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
+from shardpipe.core.node import Node, Traits, stage
+from shardpipe.core.protocols import StreamContext, Streaming
 from shardpipe.formats.iterable import chunked
 
 
 @stage
-class IterableTransform(Node):
+class IterableTransform(Streaming):
     """The function's state is its own secret, so a resume replays it from the start."""
 
     fn: Callable[..., Iterable[Any]]
 
-    streams = True
+    traits = Traits("expand", "python", streams=True, replays=True)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"transform({name_of(self.fn)})"
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return "transform()"
 
-    @property
-    def batch_axes(self) -> int:
-        return 0  # its outputs may be anything
-
-    @property
-    def calls_user(self) -> bool:
-        return True
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(batch_axes=0)  # its outputs may be anything
 
     def length(self, *sizes: Size) -> Size:
         return None
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         return chunked(
-            self, lambda: iter(self.fn(*(Rows(flow, n) for n in self.inputs))), flow, cursor
+            self, lambda: iter(self.fn(*(Rows(context, n) for n in self.inputs))), context, cursor
         )
 
 
 class Rows(IterDataPipe[Any]):
     """A node's outputs. It is a DataPipe because torch's DataPipes accept nothing else."""
 
-    def __init__(self, flow: StreamContext, node: Node) -> None:
-        self.flow, self.node = flow, node
+    def __init__(self, context: StreamContext, node: Node) -> None:
+        self.context, self.node = context, node
 
     def __iter__(self) -> Iterator[Any]:
-        pieces = chain.from_iterable(map(in_pieces, self.flow.open(self.node, None)))
+        pieces = chain.from_iterable(map(in_pieces, self.context.open(self.node, None)))
         return chain.from_iterable(piece.block.rows() for piece in pieces)
 
     def __len__(self) -> int:
-        if self.node.size is None or self.node.size == ENDLESS:
+        if self.node.info.size is None or self.node.info.size == ENDLESS:
             raise TypeError("the length of this pipe is unknown")
-        return self.node.size
+        return self.node.info.size
 
 
 # torch's metaclass has wrapped it in microseconds of checks for each row.

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 
 import numpy as np
 import torch
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ragged
-from shardpipe.core.node import Context, RowStage, stage
+from shardpipe.core.node import INCIDENTAL, stage
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.transfer import DeviceTarget, sent
 from shardpipe.execution.cores import start_openmp
 
@@ -18,16 +19,16 @@ from shardpipe.execution.cores import start_openmp
 @stage
 class Widen(RowStage):
     column: str
-    target: DeviceTarget | None = None  # set by `to`
+    target: DeviceTarget | None = field(default=None, metadata=INCIDENTAL)  # set by `to`
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"widen({self.column!r})"
 
     @property
     def slice_bytes(self) -> int:
         return 2**22  # its outputs are written once, and never read here
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block = blocks[0]
         assert isinstance(block, Columns)
         return Columns({**block.columns, self.column: self._wide(block.columns[self.column])})

@@ -19,7 +19,6 @@ import torch.distributed as dist
 from shardpipe.core.node import Node
 from shardpipe.integrations.callers import trail
 from shardpipe.plan.sharding import ShardingFilter
-from shardpipe.stages.shuffle import Shuffle
 from shardpipe.state.format import ResumePoint
 
 T = TypeVar("T")
@@ -66,11 +65,11 @@ class Agreement:
 
     def _facts(self, node: ShardingFilter, start: ResumePoint, fresh: bool) -> dict[str, list[str]]:
         upstream, in_step = list(node.input.walk()), node.uneven != "allow"
-        facts = {"order": [each.identity for each in upstream if each.identity]}
+        facts = {"order": [own for each in upstream if (own := each.fingerprint())]}
         # Ranks that need not keep step may have been saved in different epochs.
-        if (in_step or fresh) and any(isinstance(n, Shuffle) or n.key for n in upstream):
+        if (in_step or fresh) and any(n.traits.random for n in upstream):
             facts["epoch"] = [f"epoch {start.epoch}"]
-        if in_step and self._plan.indexed:
+        if in_step and self._plan.info.indexed:
             facts["position"] = [f"position {start.position}"]
         return facts
 

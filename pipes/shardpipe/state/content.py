@@ -6,7 +6,8 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Choice, Node
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Choice, Reading
 from shardpipe.storage.files import sample_content
 
 
@@ -18,10 +19,10 @@ class Content:
         self._samples: dict[str, str] = {}
 
     @cached_property
-    def _sources(self) -> list[tuple[str, Node]]:
+    def _sources(self) -> list[tuple[str, Reading]]:
         return list(_find_sources(self._plan, ""))
 
-    def _sample(self, route: str, source: Node) -> str:
+    def _sample(self, route: str, source: Reading) -> str:
         if route not in self._samples:
             self._samples[route] = sample_content(source.files)
         return self._samples[route]
@@ -43,8 +44,8 @@ class Content:
                 )
 
 
-def _find_sources(node: Node, route: str) -> Iterator[tuple[str, Node]]:
-    if node.files:
+def _find_sources(node: Node, route: str) -> Iterator[tuple[str, Reading]]:
+    if isinstance(node, Reading) and node.files:
         yield route, node
     for number, source in enumerate(node.inputs):
         label = (node.labels[number] if isinstance(node, Choice) else "") or number

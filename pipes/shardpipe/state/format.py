@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from shardpipe.core.chunk import Cursor
 from shardpipe.core.node import Node, format_call
+from shardpipe.core.protocols import Batching, Remembering
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard, WorkerShard
-from shardpipe.stages.batch import Batch
 
 FORMAT = 1
 # A place and its order; or a list of those under "shards" or "ranks".
@@ -31,7 +31,7 @@ _FIELDS = {"mark": "cursor"}  # where a key's spelling is not its field's
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """A place in an epoch: from `position` in the global order or from `cursor`, `steps` further."""
+    """From `position` in an epoch's global order or from `cursor`, `steps` further."""
 
     epoch: int = 0
     position: int = 0
@@ -48,30 +48,33 @@ class ResumePoint:
 
 
 def save_histories(plan: Node) -> list[Any]:
-    """The nodes' memos. A node that has one answers for all that lies upstream of it."""
-    if (memo := plan.memo()) is not None:
-        return [memo]
-    return [memo for node in plan.inputs for memo in save_histories(node)]
+    """What the nodes need saved besides a position."""
+    if isinstance(plan, Remembering):
+        return [plan.save_history()]
+    return [history for node in plan.inputs for history in save_histories(node)]
 
 
 def restore_histories(
     plan: Node, place: ResumePoint, frontiers: Mapping[Node, int] | None = None
 ) -> Node:
-    """The plan with each node's saved memo handed back to it.
+    """The plan with each node's saved history handed back to it.
 
     `frontiers` has positions that no rank has passed, where a stream's cursor tells of none.
     """
     memos = iter(place.memos)
 
-    def visit(node: Node, position: int | None) -> Node:
+    def visit(node: Node, position: int | None, replayed: bool) -> Node:
         position = (frontiers or {}).get(node, position)
-        if node.memo() is not None:
-            return node.recall(next(memos), position)
-        passes = node.one_to_one or (node.regrouped and node.extent == node.input.extent)
-        return node.on(*(visit(source, position if passes else None) for source in node.inputs))
+        if isinstance(node, Remembering):
+            return node.restore_history(next(memos), position, replayed)
+        replayed = replayed or node.traits.replays or node.traits.repeats
+        passes = node.traits.one_to_one or (
+            node.info.regrouped and node.info.extent == node.input.info.extent
+        )
+        return node.on(*(visit(n, position if passes else None, replayed) for n in node.inputs))
 
-    exact = plan.indexed and not place.steps and not place.worker
-    return visit(plan, place.position if exact else None) if place.memos else plan
+    exact = plan.info.indexed and not place.steps and not place.worker
+    return visit(plan, place.position if exact else None, place.steps > 0) if place.memos else plan
 
 
 def layout_of(plan: Node, *, elastic: bool) -> list[str]:
@@ -79,16 +82,20 @@ def layout_of(plan: Node, *, elastic: bool) -> list[str]:
 
     Those at the end of a plan only regroup one order, so that an `elastic` place can ignore them.
     """
-    indexed = plan.indexed
-    while elastic and (plan.regrouped if indexed else plan.keeps_order and not plan.indexed):
+    indexed = plan.info.indexed
+    while elastic and (
+        plan.info.regrouped if indexed else plan.traits.keeps_order and not plan.info.indexed
+    ):
         plan = plan.input
     return [
         # Indexed ranks keep step, so one rank's place serves all.
-        format_call("sharding_filter", world_size=n.ranks, uneven=n.uneven, contiguous=n.contiguous)
+        format_call(
+            "sharding_filter", world_size=n.info.ranks, uneven=n.uneven, contiguous=n.contiguous
+        )
         if indexed and isinstance(n, Shard)
         else repr(n)
         for n in plan.walk()
-        if isinstance(n, Shard | WorkerShard | Batch)
+        if isinstance(n, Shard | WorkerShard | Batching)
     ]
 
 
@@ -98,7 +105,7 @@ def check_layout(saved: list[str], plan: Node, *, elastic: bool) -> None:
         raise ValueError(
             f"this state holds only for {' -> '.join(saved) or 'an unsplit pipe'}, and the pipe "
             f"now runs {' -> '.join(now) or 'unsplit'}. Resume with those ranks, workers and batch "
-            f"sizes{'' if plan.indexed else listed}; explain() tells what holds"
+            f"sizes{'' if plan.info.indexed else listed}; explain() tells what holds"
         )
 
 

@@ -1,162 +1,175 @@
-"""Resuming a plan that is streamed after the rank split on another number of ranks."""
+"""Resuming a plan that is streamed after the rank split on another number of ranks.
+
+A `Resizable` stage merges the old ranks' cursors itself. Any other that holds rows must be
+`divisible`, and is run over ranges: see `resharding.py`.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from shardpipe.core.chunk import Cursor
-from shardpipe.core.node import ENDLESS, Node
-from shardpipe.plan.filler import Filler
-from shardpipe.plan.sharding import ShardSpec
-from shardpipe.plan.split import Shard
-from shardpipe.stages.batch import Batch
-from shardpipe.stages.combine import Cycle
-from shardpipe.stages.expand import Expanding
-from shardpipe.stages.mix import Mix
-from shardpipe.stages.order import Slice
-from shardpipe.stages.shuffle import Shuffle
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node, skip_maps
+from shardpipe.core.protocols import ENDED, Evening, Resizable
+from shardpipe.plan.sharding import ShardingFilter, ShardSpec
+from shardpipe.plan.split import Shard, shares_of
 from shardpipe.state.format import ResumePoint, layout_of, restore_histories, save_histories
-from shardpipe.state.resharding import ReshardedStream, ShardRange, Tap, as_mark, has_legs
+from shardpipe.state.resharding import (
+    CountingTap,
+    InterleavingTap,
+    ReshardedStream,
+    ShardRange,
+    ShardTap,
+    dump_ranges,
+    parse_ranges,
+)
 
-_ENDED = object()  # in the place of the cursor of a rank that has finished the epoch
+
+def is_shared(plan: Node) -> bool:
+    """Whether ranks that have taken the same steps have the same state."""
+    while not (plan.info.indexed or isinstance(plan, Shard)):
+        if isinstance(plan, ShardingFilter):
+            if plan.splits_ranks:
+                return True
+        elif not plan.traits.keeps_order:
+            return False
+        plan = plan.input
+    return True
 
 
-def _shares_marks(node: Node) -> bool:
-    """Whether its cursors are its input's."""
-    return node.one_to_one or isinstance(node, Batch | Filler)
+def with_ranges(plan: Node) -> Node:
+    """A bound plan with a `ReshardedStream` over each run of stages that cannot merge cursors."""
+    return plan if is_shared(plan) else _wrap(plan, in_rounds=False)
 
 
-def with_legs(node: Node, cycled: bool = False) -> Node:
-    """The plan with `ReshardedStream` over each stretch from a shard through streamed stages."""
-    if node.indexed or isinstance(node, Shard):
+def _wrap(node: Node, in_rounds: bool) -> Node:
+    if not shares_of(node):
         return node
-    if _shares_marks(node) or (not cycled and isinstance(node, Slice | Mix | Cycle)):
-        cycled = cycled or isinstance(node, Cycle)
-        return node.on(*(with_legs(source, cycled) for source in node.inputs))
-    body = _tapped(node)
+    if not node.info.indexed and isinstance(node, Resizable) and not in_rounds:
+        return node.on(*(_wrap(source, node.in_rounds) for source in node.inputs))
+    if not node.info.indexed and (node.traits.shares_cursor or (not in_rounds and _sifts(node))):
+        return node.on(_wrap(node.input, in_rounds))
+    body = _tap(node)
     return ReshardedStream((body,), site=node.site) if body else node
 
 
-def _tapped(node: Node) -> Node | None:
-    if node.indexed or isinstance(node, Shard):
-        shard = node
-        while _shares_marks(shard):
-            shard = shard.input
-        return Tap((node,)) if isinstance(shard, Shard) and not shard.contiguous else None
-    # These treat a stream that is cut short as they treat its end.
-    if _shares_marks(node) or isinstance(node, Expanding | Shuffle):
-        source = _tapped(node.input)
-        return source and node.on(source)
-    return None
+def _sifts(node: Node) -> bool:
+    """Whether it only leaves out rows of a `Resizable` stream, and so has that one's cursors."""
+    while not (node.info.indexed or isinstance(node, Resizable)):
+        if node.traits.replays or not _passes_ranges(node):
+            return False
+        node = node.input
+    return not node.info.indexed
 
 
-def ready_for(node: Node, cursor: Cursor) -> Node:
-    """The plan with an input for each leg in `cursor`."""
-    if isinstance(node, ReshardedStream):
-        return node.ready_for(cursor)
-    if cursor is None or not has_legs(node):
+def _tap(node: Node) -> Node | None:
+    if node.info.indexed or isinstance(node, Shard):
+        shard = _skip_sharers(node)
+        strides = isinstance(shard, Shard) and not shard.contiguous
+        if isinstance(shard, Shard) and not shard.uneven:  # its order may depend on the ranks
+            strides = strides and not isinstance(skip_maps(shard.input), Evening)
+        return (ShardTap if strides else InterleavingTap)((node,), site=node.site)
+    if isinstance(node, Resizable):
+        return CountingTap((_wrap(node, in_rounds=False),), site=node.site)
+    source = _tap(node.input) if _passes_ranges(node) else None
+    return source and node.on(source)
+
+
+def _passes_ranges(node: Node) -> bool:
+    return len(node.inputs) == 1 and (node.traits.shares_cursor or node.traits.divisible)
+
+
+def _skip_sharers(node: Node) -> Node:
+    while node.traits.shares_cursor:
+        node = node.input
+    return node
+
+
+def find_obstacle(node: Node) -> Node | None:
+    """The stage that ties a bound plan, streamed after the split, to its ranks."""
+    if not shares_of(node):
+        return node  # every rank runs all of it
+    if node.info.indexed or isinstance(node, Shard):
+        return None
+    if not (isinstance(node, Resizable) or _passes_ranges(node)):
         return node
-    if isinstance(node, Mix):
-        cursors = map(cursor[1].get, node.labels)
-        return node.on(*map(ready_for, node.inputs, cursors))
-    return node.on(ready_for(node.input, cursor if _shares_marks(node) else cursor[1]))
+    return next(filter(None, map(find_obstacle, node.inputs)), None)
 
 
-class _Merge:
-    """Makes one new rank's cursor out of every old rank's."""
+def warn_if_tied(plan: Node) -> None:
+    """Say at the first save, and not at the resume, that a stream cannot change its ranks."""
+    if plan.info.ranks > 1 and not is_shared(plan) and (obstacle := find_obstacle(plan)):
+        message = "this state will resume only on %d ranks, because of %r at %s"
+        logging.getLogger("shardpipe").warning(message, plan.info.ranks, obstacle, obstacle.site)
 
-    def __init__(self, old_ranks: int) -> None:
-        self._old = [ShardSpec(old_ranks, rank) for rank in range(old_ranks)]
-        self.frontiers: dict[Node, int] = {}
 
-    def cursor(self, node: Node, cursors: Sequence[Any], epoch: int) -> Cursor:
-        if isinstance(node, ReshardedStream):
-            return self._dealt(node, self._legs(node, cursors))
-        if not has_legs(node):
-            if node.ranks > 1 or self._old[0].total > 1:
-                raise ValueError(
-                    f"the states cannot be moved to other ranks past {node!r} at {node.site}; "
-                    "shard before it, and only map, filter, flatmap, shuffle, pack and batch after"
-                )
-            return cursors[0]
-        if _shares_marks(node):
-            return self.cursor(node.input, cursors, epoch)
-        if isinstance(node, Cycle):
-            return self._cycled(node, cursors, epoch)
-        if _ENDED in cursors:
+@dataclass(frozen=True)
+class _Merger:
+    old: Sequence[ShardSpec]
+    epoch: int
+    frontiers: dict[Node, int] = field(default_factory=dict)
+
+    def note_frontier(self, node: Node, position: int) -> None:
+        self.frontiers[node] = position
+
+    def merge(self, node: Node, cursors: Sequence[Cursor]) -> Cursor:
+        if node.info.size == ENDLESS and ENDED in cursors:
             raise ValueError(f"some ranks' states are past the end of {node!r} and some are not")
-        count = max(cursor[0] if cursor else 0 for cursor in cursors)
-        if isinstance(node, Slice):
-            return [
-                count,
-                self.cursor(node.input, [cursor and cursor[1] for cursor in cursors], epoch),
-            ]
-        assert isinstance(node, Mix)
-        return [
-            count,
-            {
-                name: self.cursor(
-                    source, [cursor and cursor[1].get(name) for cursor in cursors], epoch
-                )
-                for name, source in zip(node.labels, node.inputs, strict=True)
-            },
-        ]
+        if not shares_of(node):  # of one rank, which stays one
+            return cursors[0]
+        if isinstance(node, Resizable):
+            return node.merge_cursors(cursors, self)
+        if not isinstance(node, ReshardedStream):
+            return self.merge(node.input, cursors)
+        return self.merge_rounds(node, cursors, [()] * len(cursors), self.epoch)
 
-    def _legs(self, node: ReshardedStream, cursors: Sequence[Any]) -> list[list[ShardRange]]:
-        pairs = zip(cursors, self._old, strict=True)
-        legs = [[] if cursor is _ENDED else node.legs(cursor, share) for cursor, share in pairs]
-        for own, share in zip(legs, self._old, strict=True):
-            if own and own[-1].own and (own[-1].ranks, own[-1].rank) != share:
-                raise ValueError(
-                    f"state {share.id} of the {share.total} given is from rank {own[-1].rank} of "
-                    f"{own[-1].ranks}; load the list of every rank's state, in the order of ranks"
-                )
-        return legs
+    def merge_rounds(
+        self, node: Node, cursors: Sequence[Cursor], owed: Sequence[Sequence[int]], epoch: int
+    ) -> Cursor:
+        if not isinstance(node := _skip_sharers(node), ReshardedStream):
+            return cursors[0]  # as in `merge`
+        ranks = list(map(self._parse, cursors, self.old, owed))
+        owns = [ranges[-1] for ranges in ranks if ranges and ranges[-1].own]
+        fresh = []
+        if len(owns) == len(ranks):  # or a rank has ended, and the others' ranges run to the end
+            stops, own = node.tap.cut(owns, node.share, replace(self, epoch=epoch))
+            for ranges, stop in zip(ranks, stops, strict=True):
+                ranges[-1] = ranges[-1]._replace(stop=stop)
+            fresh = [own]
+        left = [own._replace(own=False) for ranges in ranks for own in ranges if own.stop != 0]
+        return dump_ranges([*left[node.share.id :: node.share.total], *fresh])
 
-    def _cycled(self, cycle: Cycle, cursors: Sequence[Any], epoch: int) -> Cursor:
-        """Ranks that lag bring along what they owe of the rounds before the latest."""
-        node = cycle.input
-        while not isinstance(node, ReshardedStream):
-            node = node.input
-        last = (cycle.count or 0) - 1
-        turns, inner = zip(
-            *((last, m) if m is _ENDED else m or (0, None) for m in cursors), strict=True
-        )
-        legs = self._legs(node, inner)
-        for own, share, first in zip(legs, self._old, turns, strict=True):
-            for turn in range(first, max(turns)):
-                then = int(cycle.inner_epoch(epoch, turn))
-                own[:] = [
-                    leg._replace(own=False, epoch=then) if leg.epoch is None else leg for leg in own
-                ]
-                own.append(ShardRange(*share))
-        return [max(turns), self._dealt(node, legs)]
-
-    def _dealt(self, node: ReshardedStream, ranks: list[list[ShardRange]]) -> Cursor:
-        share, order = node.shard.share, node.shard.input
-        reaches = [own[-1].reach for own in ranks if own and own[-1].own]
-        frontier = max(reaches, key=lambda reach: reach[0]) if len(reaches) == len(ranks) else None
-        stop = frontier[0] if frontier else None
-        legs = [
-            leg._replace(own=False, stop=stop) if leg.own else leg for own in ranks for leg in own
-        ]
-        mine = legs[share.id :: share.total]
-        if frontier:
-            self.frontiers[order] = frontier[0]
-            mine.append(ShardRange(*share, start=frontier, reach=frontier))
-        return as_mark(mine)
+    def _parse(self, cursor: Cursor, share: ShardSpec, owed: Sequence[int]) -> list[ShardRange]:
+        """An old rank's ranges, with a whole one for each round that it has yet to begin."""
+        ranges = [] if cursor is ENDED else parse_ranges(cursor, share)
+        if ranges and ranges[-1].own and (last := ranges[-1]).share != share:
+            raise ValueError(
+                f"state {share.id} of the {share.total} given is from rank {last.rank} of "
+                f"{last.ranks}; load the list of every rank's state, in the order of ranks"
+            )
+        for epoch in owed:
+            ranges = [r._replace(own=False, epoch=epoch) if r.epoch is None else r for r in ranges]
+            ranges.append(ShardRange(*share))
+        return ranges
 
 
-def resized(plan: Node, places: Sequence[ResumePoint], *, evened: bool) -> ResumePoint:
+def resize(bound: Node, places: Sequence[ResumePoint], *, evened: bool) -> ResumePoint:
     """This rank's place in a bound plan, from those of all the ranks of another job."""
     epoch = min(place.epoch for place in places)
     begun = [place for place in places if place.begun]
     late = [place for place in places if place.epoch > epoch + 1 - place.begun]
-    if plan.indexed or late or any(place.worker or place.steps for place in places):
+    obstacle, plan = find_obstacle(bound), with_ranges(bound)
+    if obstacle and (len(places) > 1 or plan.info.ranks > 1 or shares_of(obstacle)):
+        raise ValueError(
+            f"these {len(places)} states resume only on {len(places)} ranks, with the same "
+            f"weights, because of {obstacle!r} at {obstacle.site}"
+        )
+    if late or any(place.worker or place.steps for place in places):
         raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
-    if plan.strict and not evened and all(node.size != ENDLESS for node in plan.walk()):
+    if plan.info.strict and not evened and all(node.info.size != ENDLESS for node in plan.walk()):
         raise ValueError(
             "after a resize the ranks' streams differ in length; "
             'give sharding_filter uneven="drop", "pad" or "allow"'
@@ -168,9 +181,9 @@ def resized(plan: Node, places: Sequence[ResumePoint], *, evened: bool) -> Resum
         )
         if saved != now:
             raise ValueError(f"the states hold only for {saved}, and the pipe now runs {now}")
-    merge = _Merge(len(places))
-    cursor = merge.cursor(plan, [_ENDED if p.epoch > epoch else p.cursor for p in places], epoch)
+    merger = _Merger([ShardSpec(len(places), id) for id in range(len(places))], epoch)
+    cursor = merger.merge(plan, [ENDED if p.epoch > epoch else p.cursor for p in places])
     place = ResumePoint(epoch, cursor=cursor, layout=layout, memos=begun[0].memos if begun else [])
     return replace(
-        place, memos=save_histories(restore_histories(plan, place, merge.frontiers)), restored=True
+        place, memos=save_histories(restore_histories(plan, place, merger.frontiers)), restored=True
     )

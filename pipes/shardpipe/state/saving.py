@@ -7,21 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.core.node import Node
+from shardpipe.core.protocols import Choice
 from shardpipe.execution.run import Pass
-from shardpipe.formats.iterable import iterables_of
 from shardpipe.integrations.callers import saver
-from shardpipe.integrations.gather import gathered, may_differ, own_part, shared
+from shardpipe.integrations.gather import gathered, may_differ, own_part
 from shardpipe.integrations.guard import guarded
 from shardpipe.plan.bind import Binding
-from shardpipe.plan.sharding import ShardSpec
-from shardpipe.plan.split import Shard
+from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import NESTED
-from shardpipe.stages.combine import Concat
 from shardpipe.state import format as state
 from shardpipe.state.format import Record, ResumePoint
-from shardpipe.state.resharding import has_legs
-from shardpipe.state.resize import resized, with_legs
+from shardpipe.state.iterables import iterables_of
+from shardpipe.state.resize import is_shared, resize
 
 if TYPE_CHECKING:
     from shardpipe.session import Session
@@ -44,17 +41,17 @@ def state_at(session: Session, run: Pass | None) -> dict[str, Any]:
     inner = NESTED.get() or get_worker_info() is not None
     plan, caller = session.plan, None if inner else saver()
     record = _record(session, None if caller and caller.epoch_over else run)
-    if caller and caller.counts_steps and not plan.indexed:
+    if caller and caller.counts_steps and not plan.info.indexed:
         with suppress(TypeError):
             record["length"] = session.length()
     if caller and caller.together and may_differ(plan):
-        shares = _shares(session.bound())
+        shares = shares_of(session.bound())
         record = gathered(record, shares[0] if shares else None, _progress(session), caller.group)
-    elif not (caller or inner or shared(plan)) and (own := session._ranks().share).total > 1:
+    elif not (caller or inner or is_shared(plan)) and (own := session._ranks().share).total > 1:
         return state.dump(record, own)
     with suppress(ValueError):  # where no rank can be told, no ranks save together
         if not NESTED.get() and session._ranks().share.total > 1:
-            return guarded(state.dump(record), shared(plan))
+            return guarded(state.dump(record), is_shared(plan))
     return state.dump(record)
 
 
@@ -75,7 +72,9 @@ def _record(session: Session, run: Pass | None) -> Record:
     if any(node.stateful for node in iterables):
         starts = run.iterables if run else [node.before(place.epoch) for node in iterables]
         record["iterables"] = [packed() for packed in starts]
-        if any(isinstance(node, Concat) for node in plan.walk()):  # a resume may pass some over
+        if any(
+            isinstance(node, Choice) and not node.traits.repeats for node in plan.walk()
+        ):  # a resume may pass some over
             record["iterables_after"] = [node.after(place.epoch) for node in iterables]
     return record
 
@@ -102,10 +101,10 @@ def load(session: Session, saved: Any) -> ResumePoint:
 
 def _place(session: Session, places: list[ResumePoint], listed: bool) -> ResumePoint:
     alike = all(place == places[0] for place in places)
-    if alike and not places[0].memos and (not listed or session.plan.indexed):
+    if alike and not places[0].memos and (not listed or session.plan.info.indexed):
         return places[0]
     binding = Binding(session.plan, session._ranks, None)
-    shares = _shares(binding.plan)
+    shares = shares_of(binding.plan)
     try:
         if not alike and [share.total for share in shares[:1]] != [len(places)]:
             raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
@@ -114,12 +113,7 @@ def _place(session: Session, places: list[ResumePoint], listed: bool) -> ResumeP
         if listed and place.begun:
             state.check_layout(place.layout or [], binding.plan, elastic=not place.steps)
     except ValueError:
-        plan = with_legs(binding.plan)
-        if not has_legs(plan):
+        if is_shared(binding.plan) or not shares:
             raise
-        return resized(plan, places, evened=binding.lockstep is not None)
+        return resize(binding.plan, places, evened=binding.lockstep is not None)
     return place
-
-
-def _shares(plan: Node) -> list[ShardSpec]:
-    return [node.share for node in plan.walk() if isinstance(node, Shard)]

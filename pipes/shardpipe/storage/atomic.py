@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import glob
 import os
@@ -16,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 _ABANDONED_SECONDS = 3600
 
 

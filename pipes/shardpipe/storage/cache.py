@@ -17,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from shardpipe.storage.atomic import NO_ROOM, atomic_write, remove_stale_temps, synced
-from shardpipe.storage.faults import blaming_the_store
+from shardpipe.core.faults import NO_ROOM, blaming_the_store
+from shardpipe.storage.atomic import atomic_write, remove_stale_temps, synced
 from shardpipe.storage.mapped import map_file
 
 Buffer: TypeAlias = mmap.mmap | bytes

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
+from shardpipe.core.faults import Waited, blaming_the_store, changed
 from shardpipe.execution.threads import Threads
-from shardpipe.storage.faults import blaming_the_store, changed
 from shardpipe.storage.remote import Store
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
 
@@ -25,7 +25,7 @@ _CHECK_SHARE = 0.005  # of the time that goes to them
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class File(Waited):
     """A file as it was when it was found. It pickles, and holds nothing open."""
 
     path: str  # absolute, or a URL without its secrets

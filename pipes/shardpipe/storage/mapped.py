@@ -20,8 +20,8 @@ from torch import Tensor
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.faults import blaming_the_store, store_fault
 from shardpipe.execution.cores import join_openmp
-from shardpipe.storage.faults import blaming_the_store, store_fault
 from shardpipe.storage.files import File, Patrol
 
 Memory: TypeAlias = mmap.mmap | bytes | memoryview

@@ -14,10 +14,10 @@ import numpy as np
 
 from shardpipe.core.block import Block, Ints, Objects
 from shardpipe.core.errors import Interrupted
+from shardpipe.core.faults import store_fault
 from shardpipe.execution.threads import Threads, pause
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
-from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.remote import REQUESTS
 

@@ -16,9 +16,9 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from shardpipe.core.faults import changed, store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.execution.threads import pause
-from shardpipe.storage.faults import changed, store_fault
 
 T = TypeVar("T")
 

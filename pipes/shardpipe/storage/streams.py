@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from shardpipe.storage.faults import is_store_fault
+from shardpipe.core.faults import is_store_fault
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSIONS = {

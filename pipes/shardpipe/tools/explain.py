@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
 from shardpipe.execution.pools import why_inline
 from shardpipe.integrations.datapipes import Enumerate
 from shardpipe.plan.bind import check_tail
 from shardpipe.plan.directives import Prefetch
-from shardpipe.plan.split import Shard
+from shardpipe.plan.resume import save_position
+from shardpipe.plan.split import Shard, shares_of
 from shardpipe.pretty import Doc, text, vcat
 from shardpipe.stages.device import Staging
 from shardpipe.stages.rows import Map
 from shardpipe.state.format import layout_of
-from shardpipe.state.resharding import has_legs
-from shardpipe.state.resize import with_legs
+from shardpipe.state.resize import find_obstacle, is_shared
 from shardpipe.tools.preview import Preview
 from shardpipe.tools.tables import shortened, table
 
@@ -35,16 +36,25 @@ def explain(plan: Node, problem: str | None = None) -> str:
 def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]:
     node = node.input if isinstance(node, Staging) else node  # a part of `to`
     name, inputs = repr(node), node.inputs
-    if node.streams and inputs and isinstance(inputs[0], Map) and name == f"{inputs[0].name}()":
+    if (
+        node.traits.streams
+        and inputs
+        and isinstance(inputs[0], Map)
+        and name == f"{inputs[0].name}()"
+    ):
         name, inputs = repr(inputs[0]), inputs[0].inputs  # one call made both
     elif isinstance(node, Enumerate):
         name, inputs = "enumerate()", inputs[1:]
     for source in inputs:
         yield from _rows(source, depth + (len(inputs) > 1), preview)
     size = (
-        "unknown" if node.size is None else "endless" if node.size == ENDLESS else f"{node.size:,}"
+        "unknown"
+        if node.info.size is None
+        else "endless"
+        if node.info.size == ENDLESS
+        else f"{node.info.size:,}"
     )
-    kind = "indexed" if node.indexed else "streamed"
+    kind = "indexed" if node.info.indexed else "streamed"
     form, devices = preview.describe(node)
     yield (
         "  " * depth + shortened(name, _WIDEST),
@@ -62,20 +72,29 @@ def _notes(plan: Node) -> Iterator[Doc]:
     except ValueError as error:
         yield text("cannot run: ") >> str(error)
     else:
-        if plan.ranks > 1:
-            yield text("steps: ") >> ("equal on all ranks" if plan.even else "may differ by rank")
-    elastic = not plan.indexed or plan.position(1) is not None
-    how = "by seek" if plan.indexed else "exact, if the functions and iterables are deterministic"
-    if has_legs(with_legs(plan)):
-        yield text("resume: ") >> vcat([how, "on another world size, from all ranks' states"])
+        if plan.info.ranks > 1:
+            yield text("steps: ") >> (
+                "equal on all ranks" if plan.info.even else "may differ by rank"
+            )
+    elastic = not plan.info.indexed or save_position(plan, 1) is not None
+    how = (
+        "by seek"
+        if plan.info.indexed
+        else "exact, if the functions and iterables are deterministic"
+    )
+    if not is_shared(plan) and shares_of(plan):
+        ranks = "on another world size, from all ranks' states"
+        if obstacle := find_obstacle(plan):
+            ranks = f"only on the same ranks, because of {obstacle!r} at {obstacle.site}"
+        yield text("resume: ") >> vcat([how, ranks])
     elif tied := layout_of(plan, elastic=elastic):
         reason = "because a later stage reorders, repeats, joins or drops rows"
         yield text("resume: ") >> vcat([how, f"only with the same {', '.join(tied)},", reason])
     else:
         yield text("resume: ") >> f"{how}; with any world size and batch size"
     for node in plan.walk():
-        yield from map(text, node.notes(plan.ranks))
-        if isinstance(node, Shard) and node.ranks > 1 and not node.input.indexed:
+        yield from map(text, node.notes(plan.info.ranks))
+        if isinstance(node, Shard) and node.info.ranks > 1 and not node.input.info.indexed:
             yield text("cost: ") >> "every rank runs the streamed stages before sharding_filter"
         if isinstance(node, Prefetch) and (why := why_inline(node, plan)):
             yield text("cost: ") >> f"{node!r} runs in the caller: {why}"

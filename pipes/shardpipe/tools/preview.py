@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ragged
-from shardpipe.core.node import Node, positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying, Reading, positions
 from shardpipe.core.seeds import kept_generators
 from shardpipe.core.transfer import tensors_in
 from shardpipe.execution.locate import locate
@@ -64,12 +65,12 @@ class Preview:
             self.problems.append(f"{node!r} fails on a sample with {cause}")
             return None
         finally:
-            if isinstance(node, Decode) or not node.inputs:
+            if isinstance(node, Decode | Reading):
                 node.finish()
         return outcome.block if outcome and len(outcome.block.rows()) else None
 
     def _run(self, node: Node) -> Outcome | None:
-        if node.size == 0:
+        if node.info.size == 0:
             return None
         inputs = list(map(self._sample, node.inputs))
         blocks = [block for block in inputs if block is not None]
@@ -81,7 +82,7 @@ class Preview:
             assert isinstance(blocks[0], Sifted)
             return Outcome(blocks[0].kept)
         if isinstance(node, Batch | Window):
-            count = min(node.rows, node.input.size or node.rows)
+            count = min(node.rows, node.input.info.size or node.rows)
             copies = blocks[0].take(np.zeros(count, np.int64))
             if isinstance(node, Window):
                 return Outcome(node.apply([copies], None))
@@ -90,17 +91,17 @@ class Preview:
             keys = torch.zeros(1, dtype=torch.int64, device="cpu")
             tasks = [Given(block, 1) for block in blocks]
             return Step(node, 1, tasks, [None] * len(tasks), positions(0, 1, 0), keys).run()
-        if blocks and type(node).apply is Node.apply:
-            return None if node.streams else Outcome(blocks[0])
-        if not node.indexed or (blocks and any(map(_runs_user_code, node.walk()))):
+        if blocks and not isinstance(node, Applying):
+            return None if node.traits.streams else Outcome(blocks[0])
+        if not node.info.indexed or (blocks and any(map(_runs_user_code, node.walk()))):
             return None
-        if not node.inputs:
+        if isinstance(node, Reading):
             node.prepare()
         return locate(node, positions(0, 1, 0)).run()
 
 
 def _runs_user_code(node: Node) -> bool:
-    return node.calls_user or hasattr(node, "fn")
+    return node.traits.calls_user or hasattr(node, "fn")
 
 
 def _form(value: Any) -> str:

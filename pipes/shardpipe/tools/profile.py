@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.errors import integer
-from shardpipe.core.node import ENDLESS, Choice, Node, rewrite
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node, rewrite
+from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import kept_generators
 from shardpipe.execution.run import Pass
 from shardpipe.execution.simulate import alone, first_chunks
@@ -102,14 +104,14 @@ class _Timers(threading.local):
             self.inner = outer + elapsed
 
     def attach(self, node: Node) -> StageTime:
-        own, stream, apply = StageTime(repr(node), node.site), node.stream, node.apply
+        own = StageTime(repr(node), node.site)
 
-        def counted(*args: Any) -> Any:
+        def counted(apply: Callable[..., Any], *args: Any) -> Any:
             block = self.call(own, apply, *args)
             own.outputs += len(block)
             return block
 
-        def streamed(*args: Any) -> Iterator[Chunk]:
+        def streamed(stream: Callable[..., Any], *args: Any) -> Iterator[Chunk]:
             chunks = self.call(own, stream, *args)
             while chunk := self.call(own, next, chunks, None):
                 own.outputs += len(chunk)
@@ -119,16 +121,18 @@ class _Timers(threading.local):
             own.outputs += len(at.positions)
             return self.call(own, fn, at)
 
-        timed: dict[str, Any] = {"stream": streamed, "absorbs": False}
-        for name in "prepare", "expect", "locate":
-            timed[name] = partial(self.call, own, getattr(node, name))
-        if isinstance(node, Choice):
-            timed["choose"] = partial(located, node.choose)
-        elif node.indexed and type(node).apply is Node.apply:
-            timed["locate"] = partial(located, node.locate)
-        elif node.indexed or node.one_to_one:
-            timed["apply"] = counted
-        vars(node).update(timed)
+        timed = partial(self.call, own)
+        wrappers: dict[str, Callable[..., Any]] = {"prepare": timed, "expect": timed}
+        wrappers |= {
+            "stream": streamed,
+            "choose": located,
+            "apply": counted if node.info.indexed or node.traits.one_to_one else timed,
+        }
+        wrappers["locate"] = timed if isinstance(node, Applying) else located
+        for name, wrapper in wrappers.items():
+            if method := getattr(node, name, None):
+                vars(node)[name] = partial(wrapper, method)
+        vars(node)["fuses_input"] = False
         return own
 
 
@@ -139,17 +143,17 @@ def profile(session: Session, steps: int | None) -> Profile:
 
     def begin(plan: Node, steps: int | None) -> Pass:
         run = Pass(plan, ResumePoint(epoch), session._ranks, None)
-        if run.plan.indexed:  # or positions would be worked out far beyond the outputs timed
+        if run.plan.info.indexed:  # or positions would be worked out far beyond the outputs timed
             run.plan = Slice((run.plan,), None, steps)
         return run
 
     inline = rewrite(plan, _inline)
     # What happens once, such as an import, is kept apart. A stream may have only one pass in it.
-    first = _timed(begin(inline, 1), 1)[1] if plan.indexed else None
+    first = _timed(begin(inline, 1), 1)[1] if plan.info.indexed else None
     run = begin(inline, steps)
-    if steps is None and run.plan.size == ENDLESS:
+    if steps is None and run.plan.info.size == ENDLESS:
         raise ValueError("profile(steps=None) would never end on an endless pipe; pass a number")
-    timers, whole = _Timers(), run.plan.input if run.plan.indexed else run.plan
+    timers, whole = _Timers(), run.plan.input if run.plan.info.indexed else run.plan
     times = {node: timers.attach(node) for node in dict.fromkeys(whole.walk())}
     made, seconds = _timed(run, steps)
     rest = max(seconds - sum(own.seconds for own in times.values()), 0)
@@ -187,7 +191,7 @@ def _timed(run: Pass, steps: int | None) -> tuple[int, float]:
 def _advice(plan: Node, slowest: Node | None, pooled: set[str]) -> Iterator[str]:
     if slowest is None:
         yield "batch().collate() or larger batches, so that fewer Python objects are made"
-    elif slowest.calls_user and slowest.inputs:
+    elif slowest.traits.calls_user and slowest.inputs:
         if slowest.site in pooled:
             yield "more workers in the prefetch that runs it; processes if it is pure Python"
         else:
@@ -205,5 +209,5 @@ def _advice(plan: Node, slowest: Node | None, pooled: set[str]) -> Iterator[str]
     elif not pooled:
         yield "prefetch() at the end, to run the pipe while the model computes"
     for node in plan.walk():
-        costs = (note for note in node.notes(plan.ranks) if note.startswith("cost: "))
+        costs = (note for note in node.notes(plan.info.ranks) if note.startswith("cost: "))
         yield from (f"removing this {note}" for note in costs)

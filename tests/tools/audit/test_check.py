@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.core.node import Node, Request, stage
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import Request
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.tools.audit import counts
 from shardpipe.tools.audit.check import Check

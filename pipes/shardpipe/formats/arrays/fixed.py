@@ -16,8 +16,10 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.core.block import Block, Columns, Ints, offsets_of
+from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
 from shardpipe.execution.threads import Threads
 from shardpipe.formats.memory import block_of, common_length, named
 from shardpipe.formats.records.megatron import stated_dtype
@@ -135,10 +137,12 @@ class Records:
 
 
 @stage
-class _ReadRecords(Node):
+class _ReadRecords(Reading):
     """A source whose row i is made of row i of each of its `parts`."""
 
     only_copies = True
+
+    reads_ahead = True
 
     @property
     def parts(self) -> list[Records]:
@@ -163,7 +167,7 @@ class _ReadRecords(Node):
         return np.unique(np.concatenate([records.firsts for records in self.parts]))
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
+    def row_groups(self) -> RowGroups | None:
         """Those of the part that has the most, since it costs the most to read."""
         own = [records.blocks for records in self.parts if records.blocks]
         if not own:
@@ -186,8 +190,8 @@ class _ReadRecords(Node):
             if records.ranges:
                 records.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        return fetching(self.read, work.at.positions.numpy())
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return fetching(self.read, context.at.positions.numpy())
 
     def origin(self, position: int) -> tuple[str, int]:
         return self.parts[0].origin(position)
@@ -206,8 +210,7 @@ class ReadNpy(_ReadRecords):
     def __post_init__(self) -> None:
         common_length("read_npy", {name: len(records) for name, records in self.columns.items()})
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         parts = sorted((name or "", records.fingerprint) for name, records in self.columns.items())
         return f"read_npy({'; '.join(f'{name}={files}'.lstrip('=') for name, files in parts)})"
 
@@ -223,8 +226,7 @@ class ReadNpy(_ReadRecords):
 class ReadTokens(_ReadRecords):
     windows: Records
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         windows = self.windows
         shape = f"length={windows.shape[0]}, stride={windows.step // windows.dtype.itemsize}"
         return f"read_tokens({windows.fingerprint}; {windows.dtype.name}, {shape})"

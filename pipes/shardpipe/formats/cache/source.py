@@ -12,13 +12,15 @@ import pyarrow as pa
 import torch
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, offsets_of
+from shardpipe.core.faults import store_fault
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Size, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, Reading
 from shardpipe.core.typed import interleaved
 from shardpipe.formats.cache.pieces import KINDS, Piece, decoded, read_pieces
 from shardpipe.formats.tables.arrow_columns import list_lengths
 from shardpipe.formats.tables.gathering import Groups, pick
-from shardpipe.storage.faults import store_fault
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles
 from shardpipe.storage.paths import find_files
@@ -151,19 +153,18 @@ class Folder:
 
 
 @stage
-class ReadCache(Node):
+class ReadCache(Reading):
     folder: Folder
-    name: str  # the user's key
+    key_name: str  # the user's key
     upstream: str  # a digest of the order that it stored
     batch_axes: int = 0
     files: Sequence[File] = ()  # that it was made from
 
-    def __repr__(self) -> str:
-        return f"cache({str(self.folder.path.parent)!r}, {self.name!r})"
+    def describe(self) -> str:
+        return f"cache({str(self.folder.path.parent)!r}, {self.key_name!r})"
 
-    @property
-    def identity(self) -> str:
-        return f"cache({self.name!r}; {self.size} rows, digest {self.upstream})"
+    def fingerprint(self) -> str:
+        return f"cache({self.key_name!r}; {self.info.size} rows, digest {self.upstream})"
 
     @property
     def version(self) -> str:
@@ -175,8 +176,11 @@ class ReadCache(Node):
     def lengths(self, column: str) -> Ints | None:
         return self.folder.lengths(column)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        return self.folder.read(work.at.positions.numpy())
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return self.folder.read(context.at.positions.numpy())
 
     def origin(self, position: int) -> tuple[str, int]:
         return str(self.folder.path), position
+
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(batch_axes=self.batch_axes)

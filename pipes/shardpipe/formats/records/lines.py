@@ -180,7 +180,7 @@ class ReadJsonl(_Lines):
         if self.columns:
             folders = [{k: own[k] for k in own if k in self.columns} for own in folders]
         # A row may lack a column, but a name that no early row has is taken for a slip.
-        if self.columns and self.size:
+        if self.columns and self.info.size:
             seen = dict.fromkeys(key for own in folders for key in own)
             with closing(_first_lines(self.spans.files)) as lines:
                 for line in islice(lines, _SEARCHED_LINES):

@@ -14,7 +14,8 @@ import numpy as np
 
 from shardpipe.core.block import Block, Columns, Ints, Ragged, offsets_of
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Reading
 from shardpipe.core.views import Store, Views
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import ReadSpans, Records
@@ -75,7 +76,7 @@ class ReadMegatron(ReadSpans):
         widths = enumerate(self._widths)
         return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
 
-    def lending(self, columns: Sequence[str]) -> Node:
+    def lending(self, columns: Sequence[str]) -> Reading:
         return replace(self, lends=len(self._kinds) == 1)
 
     def parse(self, records: Records) -> Block:

@@ -11,8 +11,10 @@ import numpy as np
 
 from shardpipe.core.block import Block, Ints, join, offsets_of
 from shardpipe.core.errors import Interrupted
+from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.files import File, check_local, fingerprint
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
@@ -128,7 +130,7 @@ class Spans:
 
 
 @stage
-class ReadSpans(Node):
+class ReadSpans(Reading):
     """Subclass it with `reader`, `kind`, `scan` and `parse`, and make one with `over(files)`.
 
     Plain local files are mapped, and any row is cheap. Others are read in `blocks`.
@@ -139,6 +141,8 @@ class ReadSpans(Node):
 
     reader: ClassVar[str]  # "read_tar"
     kind: ClassVar[str]  # names the scan and its version in the cache: "tar 1"
+
+    reads_ahead = True
 
     @staticmethod
     def scan(file: File) -> Scanned:
@@ -159,8 +163,7 @@ class ReadSpans(Node):
         names = chosen(cls.reader, columns)
         return cls((), Spans(indexed(files, cls.kind, cls.scan)), names, **more)
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"{self.reader}({self.spans.fingerprint})"
 
     @property
@@ -179,7 +182,7 @@ class ReadSpans(Node):
         return self.spans.firsts
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
+    def row_groups(self) -> RowGroups | None:
         return self.spans.blocks
 
     def prepare(self) -> None:
@@ -193,9 +196,9 @@ class ReadSpans(Node):
         if self.spans.ranges:
             self.spans.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         try:
-            return fetching(self._read, positions := work.at.positions.numpy())
+            return fetching(self._read, positions := context.at.positions.numpy())
         except Interrupted as stop:  # a row may look bad because its file was overwritten
             numbers, _ = self.spans.place(positions[len(stop.done) :][:1])
             check_local([self.spans.files[number] for number in numbers])

@@ -17,7 +17,7 @@ import pyarrow as pa
 from shardpipe.core.block import Block, Columns, Ints, Objects, offsets_of
 from shardpipe.core.errors import Interrupted, add_context
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import RowGroups
+from shardpipe.core.protocols import RowGroups
 from shardpipe.core.views import Views
 from shardpipe.formats.hive import folder_values
 from shardpipe.formats.tables.arrow_columns import conformed

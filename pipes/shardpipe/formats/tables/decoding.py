@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import pyarrow as pa
 from torch.utils.data import get_worker_info
 
+from shardpipe.core.faults import blaming_the_store, is_store_fault
 from shardpipe.execution.cores import default_threads
 from shardpipe.execution.threads import Threads
 from shardpipe.formats.tables.packed import Piece
-from shardpipe.stages.lanes import BUDGET
+from shardpipe.plan.row_groups import BUDGET
 from shardpipe.storage import cache
-from shardpipe.storage.faults import blaming_the_store, is_store_fault
 from shardpipe.storage.files import File
 from shardpipe.storage.remote import REQUESTS
 

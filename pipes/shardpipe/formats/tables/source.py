@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import islice
 
 from shardpipe.core.block import Block, Ints, join
+from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, Transient, stage
+from shardpipe.core.node import Transient, stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowGroups, row_groups_of
 from shardpipe.formats.tables.arrow_columns import is_number_list, may_be_list
 from shardpipe.formats.tables.base import Tables
 from shardpipe.formats.tables.decoding import Decoder, Schedule
@@ -19,11 +21,12 @@ from shardpipe.storage.mapped import sampled
 
 
 @stage
-class ReadTables(Node):
+class ReadTables(Reading):
     tables: Tables
 
-    @property
-    def identity(self) -> str:
+    reads_ahead = True
+
+    def fingerprint(self) -> str:
         return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
 
     @property
@@ -42,7 +45,7 @@ class ReadTables(Node):
         return self.tables.file_offsets
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
+    def row_groups(self) -> RowGroups | None:
         return None if self.tables.mapped else self.tables.blocks
 
     @property
@@ -68,7 +71,7 @@ class ReadTables(Node):
             if not gatherer:
                 schedule.close()
 
-    def lending(self, columns: Sequence[str]) -> Node:
+    def lending(self, columns: Sequence[str]) -> Reading:
         tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
         if not all(name in kinds and is_number_list(kinds.pop(name)) for name in columns):
             return self
@@ -95,7 +98,7 @@ class ReadTables(Node):
         check_local(self.tables.files)
 
     def expect(self, at: Positions) -> None:
-        if self.blocks:
+        if row_groups_of(self):
             positions = at.positions.numpy()
             if os.getpid() not in self._passes:
                 tables = self.tables.scanned if is_scan(positions) else self.tables
@@ -106,12 +109,12 @@ class ReadTables(Node):
         if gatherer := self._passes.pop(os.getpid(), None):
             gatherer.close()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        positions, gatherer = work.at.positions.numpy(), self._passes.get(os.getpid())
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        positions, gatherer = context.at.positions.numpy(), self._passes.get(os.getpid())
         if self.tables.mapped and self._patrol.due:
             self._check(sampled(positions))
         decoder = gatherer.schedule if gatherer else Decoder(self.tables)
-        tables, epoch = decoder.tables, _epoch(work.at)
+        tables, epoch = decoder.tables, _epoch(context.at)
         if tables.lends and (views := tables.lend(positions, decoder, epoch)):
             return views
         if gatherer and (ready := gatherer.take(positions)):

@@ -8,8 +8,8 @@ import io
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, BinaryIO
 
 from shardpipe.core.chunk import Chunk
@@ -19,17 +19,17 @@ from shardpipe.storage.atomic import atomic_write, remove_stale_temps, synced
 from shardpipe.storage.streams import COMPRESSIONS, codec
 
 _SINKS = {
-    ".jsonl": "jsonl.JsonLines",
-    ".ndjson": "jsonl.JsonLines",
-    ".csv": "csv.Csv",
-    ".tsv": "csv.Tsv",
-    ".parquet": "tables.Parquet",
-    ".arrow": "tables.Arrow",
-    ".feather": "tables.Arrow",
-    ".npy": "arrays.Npy",
-    ".bin": "arrays.Tokens",
-    ".tar": "tar.Tar",
-    ".png": "sheet.Sheet",
+    ".jsonl": "records.jsonl_writer:JsonLines",
+    ".ndjson": "records.jsonl_writer:JsonLines",
+    ".csv": "tables.csv_writer:Csv",
+    ".tsv": "tables.csv_writer:Tsv",
+    ".parquet": "tables.writer:Parquet",
+    ".arrow": "tables.writer:Arrow",
+    ".feather": "tables.writer:Arrow",
+    ".npy": "arrays.writer:Npy",
+    ".bin": "arrays.writer:Tokens",
+    ".tar": "records.tar_writer:Tar",
+    ".png": "writing.sheet:Sheet",
 }
 _GATHERED_BYTES = 2**20
 
@@ -50,8 +50,7 @@ class OutputFile:
                 f"cannot tell a format by the name {text!r}; end it in one of {', '.join(_SINKS)}"
             )
         self.stem, self.suffix = self.path.name[: len(stem)], self.path.name[len(stem) :]
-        module, kind = _SINKS[suffix].split(".")
-        self._kind: type[Sink] = getattr(import_module(f"shardpipe.writers.{module}"), kind)
+        self._kind: type[Sink] = resolve_name(f"shardpipe.formats.{_SINKS[suffix]}")
         if self._compression and not self._kind.compressible:
             raise ValueError(f"a {suffix} file is read in place; leave out the {last}")
         known = list(inspect.signature(self._kind).parameters)[1:]

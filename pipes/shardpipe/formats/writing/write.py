@@ -14,8 +14,10 @@ import numpy as np
 
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import integer
-from shardpipe.core.fingerprint import described, digest, has_functions
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.fingerprint import content_of, digest, has_functions
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Reading, readers_of
 from shardpipe.execution.sections import Section, running
 from shardpipe.formats.memory import FromArrays, FromSequence
 from shardpipe.formats.writing.output import OutputFile
@@ -43,7 +45,7 @@ def write(
     key, target = options.pop("key", None), OutputFile(path, options)
     start = session.epoch_start()
     plan, epoch = restore_histories(Session(_lossless(session.plan)).bound(), start), start.epoch
-    if plan.size == ENDLESS:
+    if plan.info.size == ENDLESS:
         raise ValueError("this pipe is endless; write a header(n) of it")
     share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
     if rows is None and share.total == 1:
@@ -51,9 +53,9 @@ def write(
         with running(plan, epoch) as chunks:
             return [target.write(chunks(None), overwrite)]
 
-    whole = _unsharded(plan) if rows and plan.indexed else None
+    whole = _unsharded(plan) if rows and plan.info.indexed else None
     # By position in the whole, the parts are the same for any number of ranks.
-    facts = described(whole) if whole else (described(session.plan), share.total)
+    facts = content_of(whole) if whole else (content_of(session.plan), share.total)
     code = digest(key) if key is not None else None if has_functions(plan) else digest([])
     parts = Parts(target, share, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
     check_not_input(plan, parts.existing())
@@ -83,16 +85,16 @@ def _unsharded(node: Node) -> Node | None:
     """The plan for all ranks together, unless its outputs depend on the split."""
     if isinstance(node, Shard):
         return node.input
-    if node.one_to_one:
+    if node.traits.one_to_one:
         source = _unsharded(node.input)
         return source and node.on(source)
-    return node if node.ranks == 1 else None
+    return node if node.info.ranks == 1 else None
 
 
 def _by_position(
     parts: Parts, plan: Node, epoch: int, rows: int, share: ShardSpec
 ) -> Sequence[int]:
-    numbers = range(share.id, -(-(plan.size or 0) // rows), share.total)
+    numbers = range(share.id, -(-(plan.info.size or 0) // rows), share.total)
     section = Section((plan,))
     with running(section, epoch) as chunks:
         for number in numbers:
@@ -120,7 +122,7 @@ def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
     """Refuse to replace a file that the plan reads, under any of its names."""
     if not (targets := {_inode(path): path for path in paths if path.exists()}):
         return
-    for source in (node for node in plan.walk() if not node.inputs):
+    for source in readers_of(plan):
         for name in _files(source):
             if os.path.exists(name) and (path := targets.get(_inode(name))):
                 raise FileExistsError(f"{path} is an input of this pipe; choose another name")
@@ -131,7 +133,7 @@ def _inode(path: str | Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _files(source: Node) -> Iterator[str]:
+def _files(source: Reading) -> Iterator[str]:
     yield from (file.path for file in source.files)
     for array in source.arrays.values() if isinstance(source, FromArrays) else ():
         if isinstance(array, np.memmap) and array.filename:

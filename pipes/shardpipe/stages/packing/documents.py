@@ -17,7 +17,16 @@ from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.core.columns import column
 from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, Request, stage
+from shardpipe.core.node import Node, Traits, stage
+from shardpipe.core.protocols import (
+    Applying,
+    Context,
+    Indexed,
+    Positions,
+    Reading,
+    Request,
+    RowStage,
+)
 from shardpipe.core.views import Views, ZeroCopySource
 from shardpipe.formats.arrays.fixed import ReadTokens
 from shardpipe.stages.combine import Concat
@@ -29,18 +38,16 @@ _LISTS = list, tuple, range, np.ndarray, Tensor
 
 
 @stage
-class Documents(Node):
+class Documents(RowStage):
     """Each row as `Views`, one for each of `columns`, all of one length."""
 
     columns: tuple[str, ...]
     longest: int | None  # a longer one is an error
 
-    one_to_one = keeps_order = True
-
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return f"documents({', '.join(map(repr, self.columns))})"
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return self.read(blocks[0])
 
     def read(self, block: Block) -> Block:
@@ -105,17 +112,20 @@ def _views(block: Block | None) -> Views | None:
 
 
 @stage
-class _WidenedLater(Widen):
-    """It stays in the plan, which names the folders of `cache`."""
+class _WidenedLater(Node):
+    """In the place of a `Widen`, whose work the pack does as it copies."""
 
-    apply = Node.apply
+    column: str
+
+    def describe(self) -> str:
+        return f"widen({self.column!r})"
 
 
 @stage
 class _Tokenise(Map):
     """Stores each list of ids at once: a slice of int objects would evict the tokenizer's cache."""
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return self.selection.mapped(lambda *values: _compact(self.fn(*values)), blocks[0])
 
 
@@ -126,18 +136,22 @@ def compacting(node: Node) -> Node:
     return _Tokenise(**{field.name: getattr(node, field.name) for field in fields(node)})
 
 
-def lent(node: Node, columns: Sequence[str], other: Callable[[Node], Node] | None = None) -> Node:
+def lent(
+    node: Node, columns: Sequence[str], other: Callable[[Reading], Node] | None = None
+) -> Node:
     """The plan with sources that lend these columns, where only the pack will see their rows.
 
     A source that cannot lend is replaced by `other` of it.
     """
     if isinstance(node, ZeroCopySource):
         return node.lending(columns)
-    if other and not node.inputs and not isinstance(node, ReadTokens):  # whose rows are short
+    if (
+        other and isinstance(node, Reading) and not isinstance(node, ReadTokens)
+    ):  # whose rows are short
         return other(node)
     if isinstance(node, Widen):
         node = _WidenedLater(node.inputs, node.column, site=node.site)
-    picks = node.indexed and (isinstance(node, Concat) or type(node).apply is Node.apply)
+    picks = node.info.indexed and (isinstance(node, Concat) or not isinstance(node, Applying))
     inputs = tuple(lent(source, columns, other) for source in node.inputs) if picks else node.inputs
     return node if inputs == node.inputs else node.on(*inputs)
 
@@ -168,7 +182,7 @@ def _tokens(name: str, value: Any) -> Tokens:
 
 
 @stage
-class Excerpts(Documents):
+class Excerpts(Documents, Indexed):
     """Pieces of documents, at most `most` tokens long. A position spells a row and a piece of it.
 
     A piece either starts its row, or goes on as far as it can, so that one number describes it.
@@ -176,12 +190,12 @@ class Excerpts(Documents):
 
     most: int
 
-    one_to_one = keeps_order = False
+    traits = Traits("expand")
     reads_positions = True
 
     @cached_property
     def _bits(self) -> int:
-        return 63 - (self.input.size or 0).bit_length()
+        return 63 - (self.input.info.size or 0).bit_length()
 
     def address(self, rows: Ints, starts: Ints, counts: Ints) -> Ints:
         positions: Ints = (rows << self._bits) + np.where(starts, starts + self.most, counts)
@@ -190,8 +204,8 @@ class Excerpts(Documents):
     def locate(self, at: Positions) -> Sequence[Request]:
         return [Request(at.moved(torch.from_numpy(at.positions.numpy() >> self._bits)))]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        codes = work.at.positions.numpy() & ((1 << self._bits) - 1)
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        codes = context.at.positions.numpy() & ((1 << self._bits) - 1)
         counts = np.minimum(codes, self.most)
         try:
             return excerpts(self.read(blocks[0]), codes - counts, counts)

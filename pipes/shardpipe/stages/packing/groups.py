@@ -18,18 +18,22 @@ import torch
 
 from shardpipe.core.block import Ints, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.fingerprint import order_of
+from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
-    Node,
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    Applying,
+    Indexed,
     Positions,
     Request,
     RowGroups,
+    Stored,
     StreamContext,
-    format_call,
-    stage,
+    readers_of,
 )
-from shardpipe.stages.lanes import Lanes, blocks_of
+from shardpipe.plan.row_groups import trace_row_groups
+from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.packing.fitting import Plan
 from shardpipe.stages.packing.lengths import Lengths, keeps, kept, place_of, stored
 from shardpipe.stages.shuffle import BlockShuffle, Shuffle
@@ -41,13 +45,17 @@ _MERGED = 2**26  # bytes in the blocks of one group, which are open together
 
 def _groups(node: Node, rows: int, least: int) -> RowGroups:
     """Runs of whole blocks with about `least` rows or more; without blocks, of at most `rows`."""
-    if blocks := blocks_of(node):
+    if blocks := trace_row_groups(node):
         count = len(blocks.offsets) - 1
-        step = min(-(-least * count // max(node.size or 0, 1)), _MERGED // max(blocks.nbytes, 1))
+        step = min(
+            -(-least * count // max(node.info.size or 0, 1)), _MERGED // max(blocks.nbytes, 1)
+        )
         step = max(step, 1)
-        return RowGroups(np.append(blocks.offsets[:-1:step], node.size or 0), blocks.nbytes * step)
-    count = max(-(-(node.size or 0) // rows), 1)
-    whole, rest = divmod(node.size or 0, count)
+        return RowGroups(
+            np.append(blocks.offsets[:-1:step], node.info.size or 0), blocks.nbytes * step
+        )
+    count = max(-(-(node.info.size or 0) // rows), 1)
+    whole, rest = divmod(node.info.size or 0, count)
     return RowGroups(offsets_of(whole + (np.arange(count) < rest)), 0)
 
 
@@ -58,8 +66,7 @@ class GroupShuffle(BlockShuffle):
     rows: int = 1
     least: int = 1
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return format_call("shuffle", "groups", seed=self.seed)
 
     @cached_property
@@ -68,7 +75,7 @@ class GroupShuffle(BlockShuffle):
 
     @cached_property
     def _strided(self) -> bool:
-        return not blocks_of(self.input)
+        return not trace_row_groups(self.input)
 
     def _rows(self, positions: Ints, epoch: int) -> Ints:
         rows, offsets = super()._rows(positions, epoch), self.stored.offsets
@@ -85,7 +92,7 @@ def arranged(
 
     A shuffle of up to `whole` rows stays a full one.
     """
-    if not node.indexed or not node.settled or node.size in (None, ENDLESS):
+    if not node.info.indexed or not node.info.settled or node.info.size in (None, ENDLESS):
         return None
     if keeps(node, name):
         found = arranged(node.input, name, rows, least, whole)
@@ -94,7 +101,9 @@ def arranged(
     node = lanes.input if lanes else node
     if not stored(node.input if isinstance(node, Shuffle) else node, name):
         return None
-    if isinstance(node, Shuffle) and (isinstance(node, BlockShuffle) or (node.size or 0) > whole):
+    if isinstance(node, Shuffle) and (
+        isinstance(node, BlockShuffle) or (node.info.size or 0) > whole
+    ):
         node = GroupShuffle(node.inputs, node.seed, 1, node.pinned, rows, least, site=node.site)
     return node, lanes
 
@@ -122,14 +131,16 @@ class GroupCache:
 
 
 @stage
-class Grouped(Node):
+class Grouped(Indexed, Applying, Stored):
     """Its input is `arranged`. A subclass writes `tally`, `plan` and `pieces`."""
 
-    tables: GroupCache
+    tables: GroupCache = field(metadata=INCIDENTAL)
     rows: int  # in a group, as `arranged` was told
     least: int
 
     TALLIES: ClassVar[int]
+
+    traits = Traits("group")
 
     def tally(self, lengths: Ints) -> Sequence[int]:
         """A group's units, then anything else to count. The order of its rows must not matter."""
@@ -160,7 +171,7 @@ class Grouped(Node):
     @cached_property
     def _below(self) -> Node:
         node = self.measured
-        while node.one_to_one:
+        while node.traits.one_to_one:
             node = node.input
         return node
 
@@ -169,7 +180,7 @@ class Grouped(Node):
         if isinstance(self._below, BlockShuffle):
             return self._below.stored
         if isinstance(self._below, Shuffle):
-            return RowGroups(np.array([0, self._below.size]), 0)
+            return RowGroups(np.array([0, self._below.info.size]), 0)
         return _groups(self.measured, self.rows, self.least)
 
     def _arrangement(self, epoch: int) -> tuple[Ints, Ints]:
@@ -209,11 +220,18 @@ class Grouped(Node):
 
         if self.stated is not None:
             return self.stated
-        if (size := self.measured.size) not in self.tables.totals:
-            versions = [node.version for node in self.walk() if not node.inputs]
+        if (size := self.measured.info.size) not in self.tables.totals:
+            versions = [source.version for source in readers_of(self)]
             shuffle = isinstance(self._below, Shuffle)
-            order = (self._below.input if shuffle else self._below).order()
-            key = versions, order, type(self._below).__name__, self.rows, self.least, self.identity
+            order = order_of(self._below.input if shuffle else self._below)
+            key = (
+                versions,
+                order,
+                type(self._below).__name__,
+                self.rows,
+                self.least,
+                self.fingerprint(),
+            )
             found = next(count()) if None in versions else kept(key, "<i8", count)
             self.tables.totals[size] = found.reshape(-1, self.TALLIES)
         return self.tables.totals[size]
@@ -279,23 +297,27 @@ class Grouped(Node):
         return [Request(Positions(torch.from_numpy(pulled[by_owner]), epoch), offsets)]
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
+    def row_groups(self) -> RowGroups | None:
         """Outputs are cheap a group at a time, which a later shuffle should know."""
-        slow = self.unit == 1 and (self.measured.size or 0) > _HELD  # each group takes a sort
+        slow = self.unit == 1 and (self.measured.info.size or 0) > _HELD  # each group takes a sort
         if isinstance(self._below, Shuffle) or not (self.groups.nbytes or slow):
             return None
         return RowGroups(-(-self._order(0).units // self.unit), self.groups.nbytes)
 
 
 def windows(
-    flow: StreamContext, node: Node, cursor: Cursor, rows: int, plan: Callable[[Chunk, int], Plan]
+    context: StreamContext,
+    node: Node,
+    cursor: Cursor,
+    rows: int,
+    plan: Callable[[Chunk, int], Plan],
 ) -> Iterator[tuple[Chunk, Plan, Callable[[int], Cursor]]]:
     """A stream `rows` at a time: each window, the outputs still due of it, and their cursors.
 
     A cursor is the outputs of earlier windows, those used of this one, and the cursor at its start.
     """
     before, used, inner = cursor or (0, 0, None)
-    for chunk in regroup(flow.open(node, inner), rows):
+    for chunk in regroup(context.open(node, inner), rows):
         for start in range(0, len(chunk), rows):
             window = chunk.cut(start, min(start + rows, len(chunk)))
             made = plan(window, before)

@@ -11,8 +11,11 @@ import numpy as np
 from shardpipe.core.block import Block, Dense, Ints, Ragged, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.errors import Interrupted, add_context, each, integer
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Size, StreamContext, format_call, stage
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import Context, Evening, StreamContext
+from shardpipe.plan.resume import Resumable
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.packing.fitting import Plan, by_length
@@ -73,7 +76,7 @@ def _too_long(length: int, budget: int) -> str:
 
 
 @stage
-class LengthBatch(Grouped):
+class LengthBatch(Grouped, Resumable, Evening):
     """One order of batches for any number of ranks, which take them in turn.
 
     To make their number a multiple of the ranks, the last rows of the epoch become `extra` more
@@ -84,11 +87,11 @@ class LengthBatch(Grouped):
     sharers: int = 1
     start: int = 0  # the position that it resumed from
 
+    traits = Traits("batch", keeps_order=True, regroups=True)  # so a first row keys its batch
     TALLIES = 5
-    keeps_order = allows_gaps = True  # so that, as with `batch`, a first row keys its batch
+    allows_gaps = True
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return _shown(self.budget, self.tables.lengths.name)
 
     def tally(self, lengths: Ints) -> Sequence[int]:
@@ -115,14 +118,14 @@ class LengthBatch(Grouped):
 
     @property
     def _rows(self) -> int:
-        return self.input.size or 0
+        return self.input.info.size or 0
 
     @cached_property
-    def behind(self) -> int:
+    def _behind(self) -> int:
         return self.start % (self._rows + 1)
 
     def _evened(self, steps: int) -> int:
-        more = steps + (self.behind - steps) % self.sharers
+        more = steps + (self._behind - steps) % self.sharers
         return more if more <= self._rows else steps
 
     @cached_property
@@ -131,36 +134,31 @@ class LengthBatch(Grouped):
         return self._evened(self.sums[0] + self.start // (self._rows + 1))
 
     def length(self, *sizes: Size) -> Size:
-        return self._steps - self.behind
+        return self._steps - self._behind
 
-    @cached_property
-    def rows_per_output(self) -> int:
-        return self.input.rows_per_output * max(self._rows // max(self.sums[0], 1), 1)
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(
+            rows_per_output=info.rows_per_output * max(self._rows // max(self.sums[0], 1), 1),
+            extent=(self._rows + 1) ** 2,
+            behind=self._behind,
+        )
 
     def shared_by(self, ranks: int) -> Node:
         return replace(self, sharers=ranks)
 
-    @cached_property
-    def regrouped(self) -> bool:
-        return True
-
-    @cached_property
-    def extent(self) -> int:
-        return (self._rows + 1) ** 2
-
-    def position(self, count: int) -> int | None:
+    def save(self, count: int) -> int | None:
         if not count:
             return self.start
-        done = min(self.behind + count, self._steps) if count > 0 else self._steps + count
+        done = min(self._behind + count, self._steps) if count > 0 else self._steps + count
         batches, singles = self.sums[:2]
         extra = self._steps - batches
         # Each batch to come that is no single can spare a row. With enough, none was cut yet.
         return done if batches - done - singles >= extra else done + extra * (self._rows + 1)
 
-    def resumed(self, position: int) -> Node:
+    def restore(self, position: int) -> Node:
         # A cycle names the end of its last round by the extent.
-        end = self.position(self.size or 0) or 0
-        return replace(self, start=end if position == self.extent else position)
+        end = self.save(self.info.size or 0) or 0
+        return replace(self, start=end if position == self.info.extent else position)
 
     def _cuts(self, steps: Ints, order: Order, total: int) -> Ints:
         """The rows before these batches, if one is left for each of `total` still to come."""
@@ -173,12 +171,12 @@ class LengthBatch(Grouped):
         return cuts.clip(max=self._rows - (total - steps))
 
     def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
-        steps = outputs + self.behind
+        steps = outputs + self._behind
         starts, stops = np.split(self._cuts(np.append(steps, steps + 1), order, self._steps), 2)
         if self.start:
             saved = self.sums[0] + self.start // (self._rows + 1)
-            (first,) = self._cuts(np.array([self.behind]), order, saved)
-            if self._rows - first < (self.size or 0):
+            (first,) = self._cuts(np.array([self._behind]), order, saved)
+            if self._rows - first < (self.info.size or 0):
                 raise ValueError(
                     f"{self!r} at {self.site} has {self._rows - first} rows left in this epoch, "
                     f"too few for equal steps on {self.sharers} ranks. Start the next one with "
@@ -190,9 +188,9 @@ class LengthBatch(Grouped):
         for slot, entries, plan in self.planned(order, slots):
             yield owners[entries], plan.rows[rows[entries] - order.rows[slot]]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        assert work.offsets[0] is not None
-        return _checked(Ragged(blocks[0], work.offsets[0]), self.tables.lengths.name)
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        assert context.offsets[0] is not None
+        return _checked(Ragged(blocks[0], context.offsets[0]), self.tables.lengths.name)
 
 
 @stage
@@ -200,11 +198,12 @@ class StreamedLengthBatch(Expanding):
     budget: int
     name: Hashable
 
-    def __repr__(self) -> str:
+    traits = Traits("batch", streams=True, divisible=True, replays=True)
+
+    def describe(self) -> str:
         return _shown(self.budget, self.name)
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"{self!r}, streamed"
 
     def _plan(self, window: Chunk, before: int) -> Plan:
@@ -220,8 +219,8 @@ class StreamedLengthBatch(Expanding):
             raise stop.cause from None
         return by_length(lengths, self.budget, before)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        for window, plan, cursors in windows(flow, self.input, cursor, _WINDOW, self._plan):
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        for window, plan, cursors in windows(context, self.input, cursor, _WINDOW, self._plan):
             block = Ragged(window.block.take(plan.rows), plan.offsets)
             batches = window.derive(block, plan.rows[plan.offsets[:-1]], cursors)
             try:

@@ -19,7 +19,18 @@ from numpy.typing import NDArray
 from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged
 from shardpipe.core.columns import column
 from shardpipe.core.errors import Interrupted, add_context, each
-from shardpipe.core.node import Choice, Context, Node, Positions, RowGroups, positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import (
+    Applying,
+    Choice,
+    Context,
+    Positions,
+    Reading,
+    RowGroups,
+    positions,
+    requests_of,
+    row_groups_of,
+)
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.core.views import Views, ZeroCopySource
 from shardpipe.stages.combine import Concat, Cycle
@@ -101,13 +112,13 @@ def keeps(node: Node, name: Hashable) -> bool:
         return bool(selection.inputs) and isinstance(name, str) and name not in written
     if isinstance(node, WithOrigin):
         return name is not None
-    return node.one_to_one and (isinstance(node, Widen) or type(node).apply is Node.apply)
+    return node.traits.one_to_one and (isinstance(node, Widen) or not isinstance(node, Applying))
 
 
 def stored(node: Node, name: Hashable) -> bool:
     """Whether it only picks stored rows, the same ones in the same order in every epoch."""
     if not node.inputs:
-        return not node.calls_user
+        return not node.traits.calls_user
     if isinstance(node, Shuffle) and not node.pinned:
         return False
     picks = isinstance(node, Concat | Cycle | Lanes | Reindex | Shuffle | Slice | Split)
@@ -152,22 +163,22 @@ class Lengths:
         return Lengths, (self.name, self.presence)
 
     def of(self, node: Node, at: Positions, path: tuple[int, ...] = ()) -> Ints:
-        if not node.inputs:
+        if isinstance(node, Reading):
             node = node.source if isinstance(node, Parsed) else node
-            if (key := (path, node.size)) not in self._sources:
+            if (key := (path, node.info.size)) not in self._sources:
                 self._sources[key] = self._all(node)
             lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
             if self.presence:
                 self.presence.check(node, at.positions.numpy()[lengths == 0])
             return lengths
         if not isinstance(node, Choice):
-            return self.of(node.input, node.locate(at)[0].at, path)
+            return self.of(node.input, requests_of(node, at)[0].at, path)
         lengths = np.empty(len(at.positions), np.int64)
         for number, (rows, own) in node.routes(at)[1].items():
             lengths[rows] = self.of(node.inputs[number], own, (*path, number))
         return lengths
 
-    def _all(self, source: Node) -> NDArray[Any]:
+    def _all(self, source: Reading) -> NDArray[Any]:
         def build() -> Iterator[Ints]:
             source.prepare()
             known = source.lengths(self.name) if isinstance(self.name, str) else None
@@ -179,9 +190,9 @@ class Lengths:
 
     def of_blocks(self, node: Node, at: Positions) -> Ints:
         """`of`, for rows of a `Counted` source, a block's together. No other block is measured."""
-        while node.inputs:
-            node, at = node.input, node.locate(at)[0].at
-        rows, offsets = at.positions.numpy(), cast(RowGroups, node.blocks).offsets
+        while not isinstance(node, Reading):
+            node, at = node.input, requests_of(node, at)[0].at
+        rows, offsets = at.positions.numpy(), cast(RowGroups, row_groups_of(node)).offsets
         owners = offsets.searchsorted(rows, "right") - 1
         cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
         numbers, lengths = owners[cuts[:-1]].tolist(), np.empty_like(rows)
@@ -205,11 +216,11 @@ class Lengths:
                 lengths[low:high] = known[rows[low:high] - start]
         return lengths
 
-    def _scan(self, source: Node) -> Iterator[Ints]:
+    def _scan(self, source: Reading) -> Iterator[Ints]:
         if isinstance(source, ZeroCopySource) and isinstance(self.name, str):
             source = source.lending([self.name])
         source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
-        start, announced, stop = 0, 0, source.size or 0
+        start, announced, stop = 0, 0, source.info.size or 0
         try:
             while start < stop:
                 if announced < min(start + _ROWS, stop):
@@ -222,7 +233,7 @@ class Lengths:
                 except Interrupted as failed:
                     block, failure = failed.done, failed.cause
                 lengths = measure(block, self.name)
-                if isinstance(failure, ValueError) and not source.blocks:
+                if isinstance(failure, ValueError) and not row_groups_of(source):
                     # A row that does not parse keeps a place, to fail or be skipped in its turn.
                     lengths = np.append(lengths, 1)
                 elif failure:
@@ -236,7 +247,7 @@ class Lengths:
             source.finish()
 
 
-def _placed(error: Exception, source: Node, row: int) -> Exception:
+def _placed(error: Exception, source: Reading, row: int) -> Exception:
     add_context(error, f"in measuring {source!r} at {source.site}, on {source.where(row)}")
     return error
 
@@ -244,10 +255,10 @@ def _placed(error: Exception, source: Node, row: int) -> Exception:
 def place_of(node: Node, position: int) -> str:
     """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
     at = Positions(torch.tensor([position], device="cpu"), 0)
-    while node.inputs:
+    while not isinstance(node, Reading):
         if isinstance(node, Choice):
             which, at = node.choose(at)
             node = node.inputs[which[0]]
         else:
-            node, at = node.input, node.locate(at)[0].at
+            node, at = node.input, requests_of(node, at)[0].at
     return node.where(int(at.positions))

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardpipe.core.block import Ints
 from shardpipe.core.errors import Interrupted
-from shardpipe.core.node import Context, Node, positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Context, positions
 from shardpipe.formats.records.spans import ReadSpans
 
 

@@ -16,8 +16,17 @@ from torch import Tensor
 from shardpipe.core.block import Block, Ints, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor, joined
 from shardpipe.core.errors import add_context, integer
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Size, StreamContext, format_call, stage
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    Context,
+    Reading,
+    StreamContext,
+    file_offsets_of,
+    readers_of,
+    row_groups_of,
+)
 from shardpipe.index.hashing import extend
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filter import Predicate
@@ -86,8 +95,7 @@ class Pack(Grouped):
     TALLIES = 4
     allows_gaps = True
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return str(self.rule)
 
     @property
@@ -109,8 +117,12 @@ class Pack(Grouped):
     @cached_property
     def stated(self) -> Ints | None:
         source, *others = self.measured.walk()
-        moving = [type(node) for node in others if not node.one_to_one]
-        if self.rule.method != "concat" or moving not in ([], [GroupShuffle]) or not source.blocks:
+        moving = [type(node) for node in others if not node.traits.one_to_one]
+        if (
+            self.rule.method != "concat"
+            or moving not in ([], [GroupShuffle])
+            or not row_groups_of(source)
+        ):
             return None
         tokens = source.block_totals(self.rule.column) if isinstance(source, Counted) else None
         if tokens is None or len(tokens) != len(self.groups.offsets) - 1:
@@ -127,10 +139,10 @@ class Pack(Grouped):
     def length(self, *sizes: Size) -> Size:
         return -(-self.sums[0] // self.unit)
 
-    @cached_property
-    def rows_per_output(self) -> int:
+    def derive(self, info: PlanInfo) -> PlanInfo:
         # A pack is much work however few its documents, so few are located at a time.
-        return max((self.measured.size or 0) // (self.size or 1), self.rule.length // 256, 1)
+        documents = (self.measured.info.size or 0) // (info.size or 1)
+        return info._replace(rows_per_output=max(documents, self.rule.length // 256, 1))
 
     @property
     def slice_bytes(self) -> int:
@@ -143,7 +155,7 @@ class Pack(Grouped):
     def notes(self, ranks: int) -> list[str]:
         if self.sums[3]:
             return [f"cannot run: {self.sums[3]:,} documents do not fit a pack; pass overflow="]
-        return [self.rule.summary(self.size or 0, *self.sums[1:3])]
+        return [self.rule.summary(self.info.size or 0, *self.sums[1:3])]
 
     def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
         units, unit = order.units, self.unit
@@ -164,9 +176,9 @@ class Pack(Grouped):
         ]
         yield np.repeat(owners, list(map(len, pieces))), np.concatenate(pieces)
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        assert work.offsets[0] is not None
-        return self.form.fill(blocks[0], work.offsets[0])
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        assert context.offsets[0] is not None
+        return self.form.fill(blocks[0], context.offsets[0])
 
 
 @stage
@@ -176,21 +188,22 @@ class StreamedPack(Expanding):
     rule: Rule
     form: PackBuilder
 
-    def __repr__(self) -> str:
+    traits = Traits("group", streams=True, divisible=True, replays=True)
+
+    def describe(self) -> str:
         return str(self.rule)
 
-    @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         return f"{self!r}, streamed"
 
     def notes(self, ranks: int) -> list[str]:
         return ["pack: padding and dropped tokens are counted as it runs, and logged"]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         log, counts = logging.getLogger("shardpipe"), np.zeros(3, np.int64)
         source = self._concatenated if self.rule.method == "concat" else self._fitted
         try:
-            for chunk, plan, cursors, dropped in source(flow, cursor):
+            for chunk, plan, cursors, dropped in source(context, cursor):
                 if dropped and counts[1] == counts[2]:  # an endless pass has no end to tell it at
                     log.warning("%r at %s has dropped %d tokens so far", self, self.site, dropped)
                 counts[2] += dropped
@@ -217,13 +230,15 @@ class StreamedPack(Expanding):
         return packs
 
     @cached_property
-    def _doubted(self) -> tuple[Presence, dict[str | None, tuple[Node, Ints]]]:
+    def _doubted(self) -> tuple[Presence, dict[str | None, tuple[Reading, Ints]]]:
         """The files that may lack the column, each with its source and a row in it."""
         presence, files = Presence(name := self.rule.column), {}
-        changing = (n for n in self.walk() if n.calls_user and n.inputs and not keeps(n, name))
+        changing = (
+            n for n in self.walk() if n.traits.calls_user and n.inputs and not keeps(n, name)
+        )
         if all(isinstance(node, Predicate) for node in changing):  # a map may fill the column in
-            for source in filter(presence.doubts, self.walk()):
-                for row in np.unique(source.file_offsets)[:-1, None]:  # type: ignore[arg-type]
+            for source in filter(presence.doubts, readers_of(self)):
+                for row in np.unique(file_offsets_of(source))[:-1, None]:  # type: ignore[arg-type]
                     files[source.origin(int(row[0]))[0]] = source, row
         return presence, files
 
@@ -235,7 +250,7 @@ class StreamedPack(Expanding):
         return counts
 
     def _fitted(
-        self, flow: StreamContext, cursor: Cursor
+        self, context: StreamContext, cursor: Cursor
     ) -> Iterator[tuple[Chunk, Plan, Any, int]]:
         lost = [0]
 
@@ -245,11 +260,11 @@ class StreamedPack(Expanding):
             return made
 
         rows = max(self.rule.length // 2, 1024)
-        for window, made, cursors in windows(flow, self.input, cursor, rows, plan):
+        for window, made, cursors in windows(context, self.input, cursor, rows, plan):
             yield window, made, cursors, lost[0]
 
     def _concatenated(
-        self, flow: StreamContext, cursor: Cursor
+        self, context: StreamContext, cursor: Cursor
     ) -> Iterator[tuple[Chunk, Plan, Any, int]]:
         """A cursor is the number of tokens used of a document, and the cursor before that one."""
         used, inner = cursor or (0, None)
@@ -265,7 +280,7 @@ class StreamedPack(Expanding):
             plan = plan._replace(starts=plan.starts + used * (plan.rows == 0))
             return chunk, plan, partial(_token_mark, chunk, offsets, length), 0
 
-        for chunk in flow.open(self.input, inner):
+        for chunk in context.open(self.input, inner):
             offsets = tokens + offsets_of(self._counts(chunk))
             waiting.append(chunk)
             packs, tokens = divmod(int(offsets[-1]), length)

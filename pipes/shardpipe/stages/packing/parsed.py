@@ -13,8 +13,11 @@ import torch
 
 from shardpipe.core.block import Block, Columns, Ints, join
 from shardpipe.core.errors import Interrupted
+from shardpipe.core.fingerprint import content_of
+from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Positions, RowGroups, Size, stage
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowGroups, row_groups_of
 from shardpipe.core.views import Views
 from shardpipe.stages.packing.documents import Documents, token_counts, views_of
 from shardpipe.storage.files import File
@@ -43,19 +46,20 @@ class _Memory:
 
 
 @stage
-class Parsed(Node):
+class Parsed(Reading):
     """A source that can only read whole rows, as one that lends `columns` to packs of `most`."""
 
-    source: Node
+    source: Reading
     columns: tuple[str, ...]
     most: int
 
-    def __repr__(self) -> str:
+    reads_ahead = True
+
+    def describe(self) -> str:
         return repr(self.source)
 
-    @property
-    def identity(self) -> str | None:
-        return self.source.identity
+    def fingerprint(self) -> str | None:
+        return self.source.fingerprint()
 
     @property
     def version(self) -> str | None:
@@ -73,8 +77,8 @@ class Parsed(Node):
         return self.source.file_offsets
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
-        return self.source.blocks
+    def row_groups(self) -> RowGroups | None:
+        return row_groups_of(self.source)
 
     def notes(self, ranks: int) -> list[str]:
         return self.source.notes(ranks)
@@ -109,14 +113,14 @@ class Parsed(Node):
         self._memory.held = {}
         self.source.finish()
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        rows, memory = work.at.positions.numpy(), self._memory
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        rows, memory = context.at.positions.numpy(), self._memory
         with memory.lock:
             known = np.intersect1d(rows, np.fromiter(memory.held, np.int64))
             parts = [memory.held[row] for row in known.tolist()]
         firsts = _firsts(rows)
         firsts = firsts[~np.isin(rows[firsts], known)]
-        fresh, failure = self._read(work.at.select(torch.from_numpy(firsts)))
+        fresh, failure = self._read(context.at.select(torch.from_numpy(firsts)))
         if failure:
             rows, firsts = rows[: firsts[len(fresh)]], firsts[: len(fresh)]
         if len(fresh):
@@ -144,6 +148,9 @@ class Parsed(Node):
             return Documents((), self.columns, None).read(block) if len(block) else block, failure
         except Interrupted as stop:
             return stop.done, stop.cause
+
+    def content(self) -> Any:
+        return content_of(self.source)
 
 
 def _firsts(rows: Ints) -> Ints:

@@ -33,7 +33,7 @@ class AxisStage(ShapeStage):
         raise NotImplementedError
 
     def shaped(self, block: Block) -> Block:
-        for name in self.columns or arrays_of(block, self.batch_axes):
+        for name in self.columns or arrays_of(block, self.info.batch_axes):
             change = partial(self.changed, name=name)
             block = written(block, name, self.computed(change, block, [name], self.rank))
         return block
@@ -45,7 +45,7 @@ class Rearrange(AxisStage):
     sizes: Mapping[str, int]
     named: int | None  # the axes on the pattern's left, unless it has an ellipsis
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call("rearrange", *map(repr, (self.pattern, *self.columns)), **self.sizes)
 
     @property
@@ -104,7 +104,7 @@ class ReindexAxis(AxisStage):
     layout: Layout
     dim: int
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call("reindex_axis", *map(repr, (self.layout, *self.columns)), dim=self.dim)
 
     def changed(self, samples: Tensor, name: Hashable) -> Tensor:
@@ -133,7 +133,7 @@ class ContextParallel(AxisStage):
     share: ShardSpec
     dim: int
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         part = f"{self.share.id} of {self.share.total}"
         return format_call("context_parallel", part, *map(repr, self.columns), dim=self.dim)
 
@@ -142,7 +142,7 @@ class ContextParallel(AxisStage):
         return [f"layout: {self!r} keeps pieces {own} and {pieces - 1 - own} of {pieces}"]
 
     def shaped(self, block: Block) -> Block:
-        names = () if self.columns else arrays_of(block, self.batch_axes)
+        names = () if self.columns else arrays_of(block, self.info.batch_axes)
         if len(names) > 1:  # a column that is no sequence would be cut without a word
             self.computed(partial(self._same_length, names), block, names)
         return super().shaped(block)

@@ -14,7 +14,7 @@ from torch import Tensor
 from shardpipe.core.block import Block
 from shardpipe.core.errors import add_context, function, name_of
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
 from shardpipe.core.transfer import DeviceTarget, sent, with_tensors
 from shardpipe.index import Dim, broadcast_args, match_levels
 from shardpipe.stages.shapes.chains import Chain, chain_of, recorded
@@ -71,10 +71,10 @@ class BroadcastMap(ShapeStage):
     operands: tuple[Any, ...]
     dims: str | None
     output: Hashable
-    target: DeviceTarget | None = None
-    learned: _Learned = field(default_factory=_Learned)
+    target: DeviceTarget | None = field(default=None, metadata=INCIDENTAL)
+    learned: _Learned = field(default_factory=_Learned, metadata=INCIDENTAL)
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         names = ("..." if name is ROW else repr(name) for name in self._columns)
         return format_call("broadcast_map", name_of(self.fn), *names, dims=self.dims)
 

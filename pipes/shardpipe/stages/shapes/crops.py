@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, join, part_order
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Context, Node, Size, stage
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import Applying, Context, OnDevice, Reading, row_groups_of
 from shardpipe.formats.arrays.fixed import ReadNpy
 from shardpipe.formats.memory import FromArrays, block_of, indexed
 from shardpipe.plan.split import FlagPadding
@@ -41,15 +43,14 @@ def crops(array: Any, rows: Tensor, starts: Tensor, size: tuple[int, ...]) -> Bl
 
 
 @stage
-class Unread(Node):
+class Unread(Reading, OnDevice):
     """A source that gives row numbers in the place of the columns that `Tile` will read."""
 
     source: FromArrays | ReadNpy
     names: tuple[Hashable, ...]
 
-    @property
-    def identity(self) -> str:
-        return self.source.identity
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
 
     @property
     def files(self) -> Sequence[File]:
@@ -58,9 +59,12 @@ class Unread(Node):
     def length(self, *sizes: Size) -> Size:
         return self.source.length()
 
-    @cached_property
-    def device(self) -> torch.device | None:
-        return self.source.device
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(device=self.source.info.device)
+
+    @property
+    def output_device(self) -> torch.device | None:
+        return self.source.info.device
 
     @property
     def version(self) -> str | None:
@@ -81,12 +85,12 @@ class Unread(Node):
         stored = source.arrays if isinstance(source, FromArrays) else source.columns
         return {ROW if name is None else name: each for name, each in stored.items()}
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        numbers = Dense(work.at.positions)
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        numbers = Dense(context.at.positions)
         if ROW in self._stored:
             return numbers
         rest: Any = {name: each for name, each in self._stored.items() if name not in self.names}
-        read = type(self.source)((), rest, site=self.site).apply([], work) if rest else None
+        read = type(self.source)((), rest, site=self.site).apply([], context) if rest else None
         return Columns(
             {n: picked(read, n) if read and n in rest else numbers for n in self._stored}
         )
@@ -107,8 +111,8 @@ class Unread(Node):
 
 def only_picks(node: Node) -> bool:
     # The flag of uneven="pad" is put in after a plan is built, and touches no other column.
-    untouched = type(node).apply is Node.apply or isinstance(node, FlagPadding)
-    return len(node.inputs) == 1 and untouched and not node.streams
+    untouched = not isinstance(node, Applying) or isinstance(node, FlagPadding)
+    return len(node.inputs) == 1 and untouched and not node.traits.streams
 
 
 def source_of(node: Node) -> Node:
@@ -118,7 +122,7 @@ def source_of(node: Node) -> Node:
 def left_unread(node: Node, names: tuple[Hashable, ...]) -> Node:
     if only_picks(node):
         return node.on(left_unread(node.input, names))
-    if isinstance(node, FromArrays | ReadNpy) and node.blocks is None:
+    if isinstance(node, FromArrays | ReadNpy) and row_groups_of(node) is None:
         unread = Unread((), node, names, site=node.site)
         if all(name in unread._stored for name in names):  # not so for a structured array's fields
             return unread

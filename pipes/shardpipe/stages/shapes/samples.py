@@ -12,7 +12,8 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
 from shardpipe.core.columns import Selection, column
 from shardpipe.core.errors import Interrupted
-from shardpipe.core.node import Context, RowStage, stage
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.formats.memory import block_of
 from shardpipe.stages.batch import Batch
 
@@ -30,7 +31,7 @@ class ShapeStage(RowStage):
     def shaped(self, block: Block) -> Block:
         raise NotImplementedError
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block, count = blocks[0], len(blocks[0])
         return halving(lambda a, b: self.shaped(block.cut(a, b) if b - a < count else block), count)
 
@@ -65,9 +66,9 @@ class ShapeStage(RowStage):
         return Mixed(parts, np.array(which)) if len(parts) > 1 else parts[0]
 
     def _once(self, fn: Callable[..., Tensor], tensors: list[Tensor], rank: int | None) -> Block:
-        if not self.batch_axes:
+        if not self.info.batch_axes:
             return Dense(fn(*tensors))
-        axes = min(self.batch_axes, max(tensors[0].ndim - 1 - (rank or 0), 0))
+        axes = min(self.info.batch_axes, max(tensors[0].ndim - 1 - (rank or 0), 0))
         outer = tensors[0].shape[: axes + 1]  # (rows, *batch axes)
         if any(each.shape[: axes + 1] != outer for each in tensors):
             shapes = " and ".join(str(tuple(each.shape[1:])) for each in tensors)

@@ -17,18 +17,18 @@ from shardpipe.core.block import Block, Columns, Dense, Objects, join
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import add_context, integer
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    Applying,
     Context,
-    Node,
+    Indexed,
     Positions,
     Request,
-    Size,
     StreamContext,
-    format_call,
+    Streaming,
     positions,
-    stage,
 )
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.formats.arrays.fixed import ReadNpy, ReadTokens
@@ -74,7 +74,7 @@ class Grid(NamedTuple):
 
 
 @stage
-class Tile(Node):
+class Tile(Indexed, Applying, Streaming):
     """`grid` is known if every sample is sure to have one shape. Otherwise the stage streams."""
 
     sizes: tuple[int | None, ...]
@@ -84,12 +84,14 @@ class Tile(Node):
 
     reads_positions = True
 
-    @property
-    def streams(self) -> bool:  # type: ignore[override]
-        return self.grid is None
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits("expand", streams=self.grid is None, replays=True)
 
-    @property
-    def identity(self) -> str:
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(device=self.input.info.device)
+
+    def fingerprint(self) -> str:
         return format_call("tile", self.sizes, stride=any(self.strides) and self.strides)
 
     def notes(self, ranks: int) -> list[str]:
@@ -114,16 +116,12 @@ class Tile(Node):
             return sizes[0] if sizes[0] in (0, ENDLESS) else None
         return sizes[0] * self._count
 
-    @cached_property
-    def device(self) -> torch.device | None:
-        return self.input.device
-
     def locate(self, at: Positions) -> Sequence[Request]:
         return [Request(at.moved(at.positions // self._count))]
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert self.grid
-        tiles = work.at.positions
+        tiles = context.at.positions
         return halving(partial(self._cut, blocks[0], tiles), len(tiles))
 
     def _cut(self, block: Block, tiles: Tensor, start: int, stop: int) -> Block:
@@ -159,10 +157,10 @@ class Tile(Node):
         stride = tuple(step or n or 1 for step, n in zip(self.strides, size, strict=True))
         return names, Grid(lengths, size, stride)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
-        sizer = SliceSizer(flow.limit, None)
-        for chunk in flow.open(self.input, inner):
+        sizer = SliceSizer(context.limit, None)
+        for chunk in context.open(self.input, inner):
             for row in range(len(chunk)):
                 one = chunk.cut(row, row + 1)
                 try:
@@ -207,21 +205,21 @@ def _with_places(block: Block, names: Sequence[Hashable], starts: Tensor, sample
 
 def _example(node: Node) -> Block | None:
     """One made-up row with the shapes of all, if a plan is sure to have such."""
-    work: Any = SimpleNamespace(at=positions(0, 0, 0))
+    context: Any = SimpleNamespace(at=positions(0, 0, 0))
     if isinstance(node, FromArrays | ReadNpy | ReadTokens):
         node.prepare()
-        return _ones(node.apply([], work))
-    if isinstance(node, FromSequence) and not node.calls_user:
+        return _ones(node.apply([], context))
+    if isinstance(node, FromSequence) and not node.traits.calls_user:
         shapes = {repr(_shapes(item)) for item in node.items}
         return Objects([node.items[0]]) if len(shapes) == 1 else None
     known = only_picks(node) or isinstance(node, ShapeStage | Widen | Window)
-    if not known or not node.indexed or (row := _example(node.input)) is None:
+    if not known or not node.info.indexed or (row := _example(node.input)) is None:
         return None
     if isinstance(node, ShapeStage):
         return node.shaped(row)
     if isinstance(node, Window):
         row = row.take(np.zeros(node.rows, np.int64))
-    return node.apply([row], work)
+    return node.apply([row], context) if isinstance(node, Applying) else row
 
 
 def _ones(empty: Block) -> Block:
@@ -251,7 +249,7 @@ def build_tile(node: Node, size: Any, stride: Any, input_col: Any) -> Node:
         strides *= len(sizes)
     if not any(sizes) or len(strides) != len(sizes):
         raise ValueError(f"tile needs a size, and a stride for each; got {size=} and {stride=}")
-    if isinstance(node, Batch) or node.batch_axes:
+    if isinstance(node, Batch) or node.info.batch_axes:
         raise TypeError("tile makes a row of each tile, so put it before batch()")
     tile = Tile((node,), sizes, strides, Selection.of(input_col).inputs)
     if (example := _example(node)) is None:

@@ -12,18 +12,21 @@ import torch
 from shardpipe.core.block import Block, Ints, Ragged, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor, joined
 from shardpipe.core.errors import Interrupted, add_context, integer
+from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import (
-    ENDLESS,
+from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.protocols import (
+    Applying,
     Context,
-    Node,
+    Indexed,
     Positions,
     Request,
     RowGroups,
-    Size,
+    Stored,
     StreamContext,
-    format_call,
-    stage,
+    Streaming,
+    file_offsets_of,
+    row_groups_of,
 )
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index import Layout
@@ -34,23 +37,24 @@ from shardpipe.stages.shapes.samples import regular
 
 
 @stage
-class Window(Node):
+class Window(Indexed, Applying, Streaming, Stored):
     """`cuts` are the input's positions at which a new series starts, after the first."""
 
     rows: int
     stride: int
     cuts: Ints
 
-    @property
-    def identity(self) -> str:
+    traits = Traits("group", replays=True)
+
+    def fingerprint(self) -> str:
         return format_call("window", self.rows, stride=self.stride)
 
     def notes(self, ranks: int) -> list[str]:
-        if not self.indexed or self.size == ENDLESS:
+        if not self.info.indexed or self.info.size == ENDLESS:
             return []
         if len(self.cuts):
             return [f"layout: {self!r} starts anew in each of {len(self.cuts) + 1} files"]
-        return [f"layout: {self!r} reads the rows {self._layout(self.size or 0)!r}"]
+        return [f"layout: {self!r} reads the rows {self._layout(self.info.size or 0)!r}"]
 
     def _layout(self, count: int) -> Layout:
         return Layout((count, self.rows), (self.stride, 1))
@@ -68,27 +72,24 @@ class Window(Node):
         start, first = (int(each[-1]) for each in self._series)
         return first + max((sizes[0] - start - self.rows) // self.stride + 1, 0)
 
-    @cached_property
-    def rows_per_output(self) -> int:
-        return self.input.rows_per_output * self.rows
-
-    @cached_property
-    def device(self) -> torch.device | None:
-        return self.input.device
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info._replace(
+            rows_per_output=info.rows_per_output * self.rows, device=self.input.info.device
+        )
 
     @cached_property
     def file_offsets(self) -> Ints | None:
-        return np.append(self._series[1], self.size or 0) if len(self.cuts) else None
+        return np.append(self._series[1], self.info.size or 0) if len(self.cuts) else None
 
     @cached_property
-    def blocks(self) -> RowGroups | None:
+    def row_groups(self) -> RowGroups | None:
         """A window belongs to the block that it starts in."""
-        if not (stored := self.input.blocks):
+        if not (stored := row_groups_of(self.input)):
             return None
         starts, firsts = self._series
         series = starts.searchsorted(stored.offsets, "right") - 1
         before = firsts[series] - (starts[series] - stored.offsets) // self.stride
-        ends = np.append(firsts[1:], self.size or 0)
+        ends = np.append(firsts[1:], self.info.size or 0)
         return RowGroups(np.unique(np.minimum(before, ends[series])), 2 * stored.nbytes)
 
     def locate(self, at: Positions) -> Sequence[Request]:
@@ -104,15 +105,15 @@ class Window(Node):
         epoch = at.epoch if isinstance(at.epoch, int) else at.epoch.repeat_interleave(self.rows)
         return [Request(Positions(rows.view(-1), epoch), np.arange(len(windows) + 1) * self.rows)]
 
-    def apply(self, blocks: Sequence[Block], work: Context | None) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context | None) -> Block:
         runs = Ragged(blocks[0], np.arange(0, len(blocks[0]) + 1, self.rows))
-        return regular(Collate(self.inputs, site=self.site).apply([runs], work))  # type: ignore[arg-type]
+        return regular(Collate(self.inputs, site=self.site).apply([runs], context))  # type: ignore[arg-type]
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         skip, inner = cursor or (0, None)
         held: list[Chunk] = []
-        sizer = SliceSizer(flow.limit, None)
-        for chunk in flow.open(self.input, inner):
+        sizer = SliceSizer(context.limit, None)
+        for chunk in context.open(self.input, inner):
             chunk = joined([*held, chunk])
             while skip + self.rows <= len(chunk):
                 starts = np.arange(skip, len(chunk) - self.rows + 1, self.stride)[: sizer.size]
@@ -153,20 +154,20 @@ def _settled(chunk: Chunk, start: int) -> Chunk:
 
 def _cuts(node: Node) -> Ints:
     """The positions at which a new file, or a new pipe of a `concat`, starts."""
-    if node.file_offsets is not None:
-        return node.file_offsets[(node.file_offsets > 0) & (node.file_offsets < (node.size or 0))]
+    if (offsets := file_offsets_of(node)) is not None:
+        return offsets[(offsets > 0) & (offsets < (node.info.size or 0))]
     inner = list(map(_cuts, node.inputs))
     if not isinstance(node, Concat) and not any(map(len, inner)):
         return np.arange(0)
-    if node.indexed and node.settled:
-        if node.one_to_one or isinstance(node, Zip):
+    if node.info.indexed and node.info.settled:
+        if node.traits.one_to_one or isinstance(node, Zip):
             cuts = np.concatenate(inner)
-            return cuts[cuts < (node.size or 0)]
+            return cuts[cuts < (node.info.size or 0)]
         if isinstance(node, Concat):
-            starts = offsets_of(np.array([each.size for each in node.inputs[:-1]]))
+            starts = offsets_of(np.array([each.info.size for each in node.inputs[:-1]]))
             return np.concatenate([starts[1:], *map(np.add, starts, inner)])
         if isinstance(node, Slice) and node.step > 0:
-            kept = range(min(node.input.size or 0, 2**62))[node.start : node.stop : node.step]
+            kept = range(min(node.input.info.size or 0, 2**62))[node.start : node.stop : node.step]
             cuts = np.array([bisect_left(kept, cut) for cut in inner[0].tolist()])
             return cuts[(cuts > 0) & (cuts < len(kept))]
     raise ValueError(

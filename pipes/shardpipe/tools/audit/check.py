@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.fingerprint import order_of
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Applying
 from shardpipe.execution.run import Pass
 from shardpipe.execution.simulate import alone, first_chunks, on_rank, simulate_rank
 from shardpipe.plan.bind import Binding
@@ -46,15 +49,15 @@ class Check:
             return False
         if not share.id:
             self._begin(Binding(plan, ranks, None).plan, evened)
-        elif run.plan.order() != self._first.order() and not self._faults:
-            pairs = zip_longest(self._first.order(), run.plan.order(), fillvalue="nothing")
+        elif order_of(run.plan) != order_of(self._first) and not self._faults:
+            pairs = zip_longest(order_of(self._first), order_of(run.plan), fillvalue="nothing")
             first, own = next((a, b) for a, b in pairs if a != b)
             self._faults.append(f"rank 0 has {first} where rank {share.id} has {own}")
         if any(note.startswith("cannot run") for note in self._faults):
             return False
 
         steps = [self._count(part, share.id, id, advance) for id, part in enumerate(parts)]
-        if not run.plan.indexed:
+        if not run.plan.info.indexed:
             run.plan, steps = self._splits.tapped(run.plan), [0]
             for chunk in first_chunks(run, self._limit):
                 steps[0] += len(chunk)
@@ -65,10 +68,10 @@ class Check:
     def _begin(self, plan: Node, evened: str | None) -> None:
         self._first, self._evened = plan, evened
         self._counts = Counts({route: name for route, name, _ in sources(plan)}, self._epoch)
-        if plan.size == ENDLESS:
-            self._limit = self._limit or ENDLESS_STEPS[plan.indexed]
+        if plan.info.size == ENDLESS:
+            self._limit = self._limit or ENDLESS_STEPS[plan.info.indexed]
             self._notes.append(f"endless: the first {self._limit:,} steps were checked")
-        if not plan.indexed:
+        if not plan.info.indexed:
             self._notes.append(
                 "streamed: rows are counted where they enter a stream or are split, "
                 "and steps by running each rank with no workers"
@@ -81,32 +84,32 @@ class Check:
         for node in plan.walk():
             if isinstance(node, Move) and self._workers:
                 self._faults.append(f"{node!r} at {node.site} cannot run in a DataLoader's worker")
-            for note in node.notes(plan.ranks):
+            for note in node.notes(plan.info.ranks):
                 if note.startswith("cannot run"):
                     self._faults.append(note)
                 elif note.startswith(("pack", "batch_by_length", "cost")):
                     self._notes.append(note)
-        if self._ranks > 1 and plan.ranks == 1:
+        if self._ranks > 1 and plan.info.ranks == 1:
             self._notes.append("unsharded: every rank gets all rows, which are counted once")
 
     def _count(self, plan: Node, rank: int, worker: int, advance: Callable[[int], object]) -> int:
         """Count one worker's rows, and return its steps if the plan is indexed."""
         steps, limit = 0, self._limit
-        if limit and plan.indexed:
+        if limit and plan.info.indexed:
             limit = len(range(worker, limit, max(self._workers, 1)))
         for route, part in indexed_parts(plan):
-            steps = part.size or 0
-            if plan.indexed and limit is not None:
+            steps = part.info.size or 0
+            if plan.info.indexed and limit is not None:
                 steps = min(steps, limit)
             elif steps == ENDLESS:
                 steps = (limit or ENDLESS_STEPS[True]) * max(
-                    plan.rows_per_output // part.rows_per_output, 1
+                    plan.info.rows_per_output // part.info.rows_per_output, 1
                 )
-            cut = _CUT if steps < (part.size or 0) else None
+            cut = _CUT if steps < (part.info.size or 0) else None
             if self._counts.enter(part, route, rank, worker, cut):
                 for at in pieces(part, 0, steps, self._epoch):
                     self._counts.add(part, at, route)
-                    advance(len(at.positions) * plan.indexed)
+                    advance(len(at.positions) * plan.info.indexed)
         return steps
 
     def report(self) -> dict[str, Any]:
@@ -125,7 +128,7 @@ class Check:
                 if self._evened:
                     steps = [(min if self._evened == "drop" else max)(steps)] * self._ranks
                     notes.append(f'uneven="{self._evened}": {spread} of their own')
-                elif self._first.strict:
+                elif self._first.info.strict:
                     faults.append(f"{spread}, which hangs a job")
                 else:
                     notes.append(f'uneven="allow": {spread}')
@@ -182,5 +185,6 @@ def _row_faults(row: dict[str, Any], tally: Tally | None) -> Iterator[str]:
             fault = f"{row[kind]:,} rows of {row['source']} are {kind}"
             if tally and not row[meant]:  # or the example could be one that was meant
                 example = tally.first_missing() if kind == "missing" else tally.twice
-                fault += "" if example is None else f", such as {tally.node.where(example)}"
+                if example is not None and isinstance(tally.node, Applying):
+                    fault += f", such as {tally.node.where(example)}"
             yield fault

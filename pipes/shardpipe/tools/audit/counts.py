@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Ints
-from shardpipe.core.node import Node, Positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Positions, row_groups_of
 from shardpipe.integrations.datapipes import Mux
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.stages.batch import Batch
@@ -34,7 +35,7 @@ class Tally:
     """One source's rows over all ranks and workers: a byte for each, set when it is delivered."""
 
     def __init__(self, node: Node, name: str) -> None:
-        self.node, self.name, self.rows = node, name, node.size or 0
+        self.node, self.name, self.rows = node, name, node.info.size or 0
         self.delivered = 0
         self.twice: int | None = None  # a row that came again
         self.decoded: dict[int, Any] = {}  # by rank, the blocks that it needs
@@ -44,7 +45,7 @@ class Tally:
 
     def add(self, rows: Ints, rank: int) -> None:
         self.delivered += len(rows)
-        if stored := self.node.blocks:
+        if stored := row_groups_of(self.node):
             if rank not in self.decoded:
                 self.decoded[rank] = np.zeros(len(stored.offsets) - 1, bool)
             self.decoded[rank][stored.offsets.searchsorted(rows, "right") - 1] = True
@@ -67,9 +68,9 @@ class Tally:
 
     def read_factor(self) -> float:
         """The rows in the blocks that each rank needs, for each row that is used."""
-        if not self.node.blocks or not self.delivered:
+        if not (stored := row_groups_of(self.node)) or not self.delivered:
             return 1.0
-        sizes = np.diff(self.node.blocks.offsets)
+        sizes = np.diff(stored.offsets)
         return sum(int(sizes[own].sum()) for own in self.decoded.values()) / self.delivered
 
 
@@ -103,9 +104,9 @@ class Counts:
         self, node: Node, route: Route, by_rank: bool, by_worker: bool, reasons: dict[Any, Reason]
     ) -> None:
         if _is_counted(node):
-            if not (by_rank or by_worker or (node.size or 0) >= _COUNTER):
+            if not (by_rank or by_worker or (node.info.size or 0) >= _COUNTER):
                 name = repr(node) if node.inputs else self._names.get(route, repr(node))
-                which = route, repr(node), node.size
+                which = route, repr(node), node.info.size
                 self._open[route] = self.tallies.setdefault(which, Tally(node, name))
                 self._open[route].reasons |= reasons
             return
@@ -114,14 +115,14 @@ class Counts:
         for number, source in enumerate(node.inputs):
             inner = onward(node, route, number)
             # A stage before the split is the same on all ranks, and must count once.
-            key = inner, _name(node), source.shard_id, source.size
+            key = inner, _name(node), source.info.shard_id, source.info.size
             if key not in self._known:
                 self._known[key] = self._reason(node, source)
             own = {key: reason} if (reason := self._known[key]) else {}
             self._enter(source, inner, by_rank, by_worker, reasons | own)
 
     def _reason(self, node: Node, source: Node) -> Reason | None:
-        has, makes = source.size or 0, node.size or 0
+        has, makes = source.info.size or 0, node.info.size or 0
         drops: float = 0
         repeats: float = 0
         if isinstance(node, Slice | Split | Zip | Cycle | Mux):
@@ -145,7 +146,7 @@ class Counts:
         rows_per_output = (
             math.inf
             if any(isinstance(n, Grouped) for n in source.walk())
-            else source.rows_per_output
+            else source.info.rows_per_output
         )
         return Reason(
             _name(node), drops and drops * rows_per_output, repeats and repeats * rows_per_output
@@ -154,7 +155,7 @@ class Counts:
     def _unpacked(self, pack: Pack) -> int:
         """The documents that are empty, or too long for `overflow="drop"`."""
         longest = pack.rule.length if pack.rule.overflow == "drop" else _MOST
-        everything = pieces(pack.measured, 0, pack.measured.size or 0, self._epoch)
+        everything = pieces(pack.measured, 0, pack.measured.info.size or 0, self._epoch)
         lengths = (pack.tables.lengths.of(pack.measured, at) for at in everything)
         return sum(int(((own == 0) | (own > longest)).sum()) for own in lengths)
 
@@ -176,7 +177,7 @@ class Counts:
             first = places < min(node.real, _MOST)
             self.padding += int((~first).sum())
         elif isinstance(node, Cycle):
-            first = places < min(node.input.size or 0, _MOST)
+            first = places < min(node.input.info.size or 0, _MOST)
         elif isinstance(node, Excerpts):  # a document counts where its first piece goes
             first = places & ((1 << node._bits) - 1) <= node.most
         else:
@@ -186,7 +187,7 @@ class Counts:
 
 def _is_counted(node: Node) -> bool:
     """Windows and tiles share rows, so before any split they are counted in the rows' place."""
-    if isinstance(node, Window | Tile) and (node.size or 0) <= _MOST:
+    if isinstance(node, Window | Tile) and (node.info.size or 0) <= _MOST:
         return not any(
             isinstance(n, Shard | WorkerShard) and n.share.total > 1 for n in node.walk()
         )
@@ -199,7 +200,7 @@ def _name(node: Node) -> str:
 
 def indexed_parts(node: Node, route: Route = ()) -> Iterator[tuple[Route, Node]]:
     """The plan if it is indexed, or else the indexed plans that feed its streamed stages."""
-    if node.indexed:
+    if node.info.indexed:
         yield route, node
         return
     for number, source in enumerate(node.inputs):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardpipe.core.block import Ints
-from shardpipe.core.node import ENDLESS, Node, Positions
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Positions, Reading
 from shardpipe.execution.run import Pass
 from shardpipe.execution.simulate import first_chunks, simulate_rank
 from shardpipe.plan.sharding import WHOLE
@@ -69,16 +71,16 @@ def wanted(plan: Node, row: int, source: str | None, file: str | None) -> Wanted
     if row >= len(span):
         raise IndexError(f"row {row:,} is outside {file or node!r}, which has {len(span):,} rows")
     routes, position = {own[0] for own in spans}, span[row]
+    if not isinstance(node, Reading):
+        return Wanted(routes, position, f"row {position}", name, (None, position))
     return Wanted(routes, position, node.where(position), name, node.origin(position))
 
 
 def _spans(node: Node, file: str | None) -> Iterator[range]:
     if file is None:
-        yield range(min(ENDLESS if node.size is None else node.size, 2**63 - 1))
-    elif node.file_offsets is not None:
-        for start, stop in zip(
-            node.file_offsets.tolist(), node.file_offsets[1:].tolist(), strict=False
-        ):
+        yield range(min(ENDLESS if node.info.size is None else node.info.size, 2**63 - 1))
+    elif isinstance(node, Reading) and node.file_offsets is not None:
+        for start, stop in pairwise(node.file_offsets.tolist()):
             path = stop > start and node.origin(start)[0]
             if path and f"/{path}".endswith(f"/{file.removeprefix('./')}"):
                 yield range(start, stop)
@@ -91,10 +93,10 @@ def search(
     epoch, steps, once = span
     first, hits = plans[0], []
     several = len(row.routes) > 1 or any(isinstance(node, _REPEATING) for node in first.walk())
-    band = max(PIECE_ROWS // first.rows_per_output, 1)
+    band = max(PIECE_ROWS // first.info.rows_per_output, 1)
     for start in range(0, steps, band):
         for rank, plan in enumerate(plans):
-            for at in pieces(plan, start, min(start + band, steps, plan.size or 0), epoch):
+            for at in pieces(plan, start, min(start + band, steps, plan.info.size or 0), epoch):
                 found = np.unique(_hits(plan, at, (), row)) + int(at.positions[0])
                 hits += [Hit(step, rank) for step in found.tolist()]
                 advance(len(at.positions))

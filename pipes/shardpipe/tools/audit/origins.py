@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from shardpipe.core.block import Block, Objects, Ragged
-from shardpipe.core.holes import SkipErrors
-from shardpipe.core.node import Context, Node, Positions, RowStage, stage
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowStage
+from shardpipe.plan.directives import SkipErrors
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Zip
 from shardpipe.stages.order import Slice
-from shardpipe.stages.origin import ORIGIN, WithOrigin, origins_of
+from shardpipe.stages.origin import ORIGIN, WithOrigin
 from shardpipe.stages.packing.length_batch import LengthBatch, StreamedLengthBatch
 from shardpipe.tools.audit.trace import branches, label_of
 
@@ -27,14 +28,14 @@ class Traced(RowStage):
 
     reads_positions = True
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
-        return _attached(blocks[0], _origins(self.input, work.at, ""))
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return _attached(blocks[0], _origins(self.input, context.at, ""))
 
 
 def _origins(node: Node, at: Positions, label: str) -> list[Any]:
     """For each output a dict, or lists of them nested as its batches and packs are."""
-    if not node.inputs:
-        return origins_of(node, at.positions, label)
+    if isinstance(node, Reading):
+        return node.origins(at.positions, label)
     found: list[Any] = [[] for _ in at.positions]
     for number, own, owners, grouped in branches(node, at):
         inner = _origins(node.inputs[number], own, label_of(node, number, label))
@@ -67,14 +68,14 @@ def _part(origin: Any, name: str) -> Any:
 
 
 def with_origins(plan: Node) -> Node:
-    if plan.indexed and not any(isinstance(node, SkipErrors) for node in plan.walk()):
+    if plan.info.indexed and not any(isinstance(node, SkipErrors) for node in plan.walk()):
         return Traced((plan,))
     return _below_batches(plan)
 
 
 def _below_batches(node: Node) -> Node:
     below = node
-    while below.one_to_one or isinstance(below, Slice | ShardingFilter):
+    while below.traits.one_to_one or isinstance(below, Slice | ShardingFilter):
         below = below.input
     if isinstance(below, BATCHES):
         return node.on(_below_batches(node.input))

@@ -13,7 +13,8 @@ import numpy as np
 
 from shardpipe.core.block import Ints
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.node import Node, StreamContext, rewrite, stage
+from shardpipe.core.node import Node, Traits, rewrite, stage
+from shardpipe.core.protocols import StreamContext, Streaming
 from shardpipe.formats.records.jsonl_writer import to_json
 from shardpipe.plan.split import Shard
 
@@ -30,17 +31,17 @@ class Record:
 
 
 @stage
-class _Tap(Node):
+class _Tap(Streaming):
     record: Record
     by_value: bool = False
 
-    streams = keeps_order = True
+    traits = Traits("select", keeps_order=True, streams=True)
 
-    def stream(self, flow: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         if self.record.ended:  # a later round of a cycle
-            yield from flow.open(self.input, cursor)
+            yield from context.open(self.input, cursor)
             return
-        for chunk in flow.open(self.input, cursor):
+        for chunk in context.open(self.input, cursor):
             if not self.by_value:
                 self.record.keys.append(chunk.keys().numpy())
             elif room := _COMPARED_ITEMS - len(self.record.digests):
@@ -69,13 +70,13 @@ class Splits:
         numbers = count()
 
         def iterable(node: Node) -> Node:
-            if node.inputs or node.indexed:
+            if node.inputs or node.info.indexed:
                 return node
             self._iterables[next(numbers), f"{node!r} at {node.site}"].append(record := Record())
             return _Tap((node,), record, by_value=True)
 
         def shard(node: Node) -> Node:
-            if not isinstance(node, Shard) or node.indexed or node.ranks == 1:
+            if not isinstance(node, Shard) or node.info.indexed or node.info.ranks == 1:
                 return node
             source, number = rewrite(node.input, iterable), next(numbers)
             if number not in self._shards:
@@ -97,7 +98,7 @@ class Splits:
                 reasons, allowed = ["the steps run"], absent
             else:
                 reasons = [f"sharding_filter(uneven={shard.uneven!r})"]
-                allowed = len(offered) % shard.ranks if shard.uneven == "drop" else 0
+                allowed = len(offered) % shard.info.ranks if shard.uneven == "drop" else 0
             yield {
                 "source": f"the stream from {shard.input!r}",
                 "rows": len(offered),
@@ -107,7 +108,7 @@ class Splits:
                 "left_out": min(absent, allowed),
                 "reused": 0,
                 "because": reasons if absent and allowed else [],
-                "read_factor": float(shard.ranks),
+                "read_factor": float(shard.info.ranks),
             }
 
     def faults(self) -> Iterator[str]:

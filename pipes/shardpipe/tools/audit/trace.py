@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from shardpipe.core.block import Ints
-from shardpipe.core.node import Choice, Node, Positions, positions
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import Choice, Positions, positions, requests_of
 from shardpipe.stages.memory_cache import MemoryCache
 
 # The input taken at each node that has several. It names one source on all ranks and workers.
@@ -36,7 +37,7 @@ def branches(node: Node, at: Positions) -> Iterator[Branch]:
         for number, (rows, own) in node.routes(at)[1].items():
             yield Branch(number, own, rows.take, False)
         return
-    for number, (own, offsets) in enumerate(node.locate(at)):
+    for number, (own, offsets) in enumerate(requests_of(node, at)):
         if offsets is None:
             yield Branch(number, own, np.asarray, False)
         elif len(own.positions):
@@ -53,7 +54,7 @@ def onward(node: Node, route: Route, number: int) -> Route:
 
 def sources(node: Node, route: Route = (), label: str = "") -> Iterator[tuple[Route, str, Node]]:
     if not node.inputs:
-        yield route, label or node.called, node
+        yield route, label or repr(node).partition("(")[0], node
     for number, source in enumerate(node.inputs):
         yield from sources(source, onward(node, route, number), label_of(node, number, label))
 
@@ -65,6 +66,6 @@ def label_of(node: Node, number: int, outer: str = "") -> str:
 
 def pieces(node: Node, start: int, stop: int, epoch: int) -> Iterator[Positions]:
     """These outputs, as many at a time as make tensor operations cheap."""
-    most = max(PIECE_ROWS // node.rows_per_output, 1)
+    most = max(PIECE_ROWS // node.info.rows_per_output, 1)
     for first in range(start, stop, most):
         yield positions(first, min(first + most, stop), epoch)

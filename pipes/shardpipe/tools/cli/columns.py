@@ -12,17 +12,18 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.columns import column
 from shardpipe.core.errors import each
-from shardpipe.core.node import Context, RowStage, format_call, stage
+from shardpipe.core.node import format_call, stage
+from shardpipe.core.protocols import Context, RowStage
 
 
 @stage
 class Kept(RowStage):
     names: tuple[str, ...]
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         return format_call("columns", *map(repr, self.names))
 
-    def apply(self, blocks: Sequence[Block], work: Context) -> Block:
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block = blocks[0]
         if isinstance(block, Columns) and block.columns.keys() >= set(self.names):
             return Columns({name: block.columns[name] for name in self.names})

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from shardpipe.core.chunk import Chunk
-from shardpipe.core.node import ENDLESS
+from shardpipe.core.info import ENDLESS
 from shardpipe.execution.run import Pass
 from shardpipe.execution.sections import converted
 from shardpipe.execution.simulate import alone, first_chunks
@@ -66,7 +66,7 @@ def dump(
 
     run = _pass(pipe, step, state)
     as_table = not output and (console.terminal if as_json is None else not as_json)
-    size = run.plan.size
+    size = run.plan.info.size
     if output and size == ENDLESS and limit is None:
         raise click.UsageError("this pipe is endless; pass --limit")
     total = min((n for n in (limit, size) if n not in (None, ENDLESS)), default=None)
@@ -109,7 +109,7 @@ def _pass(pipe: Pipe[Any], step: int | None, state: str | None) -> Pass:
             raise ValueError(f"{state} is not Pipe.state_dict() as JSON: {error}") from None
         pipe.load_state_dict(saved)
     if step is not None:
-        size = pipe._session.bound().size
+        size = pipe._session.bound().info.size
         if step and size is not None and step >= size:
             raise IndexError(f"--step {step} is past the end: this rank has {size:,} steps")
         pipe.seek(step)

@@ -10,7 +10,9 @@ from typing import Any
 import click
 import torch
 
-from shardpipe.core.node import ENDLESS, Node
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import preparing
 from shardpipe.execution.simulate import alone, simulate_rank
 from shardpipe.index import Layout
 from shardpipe.plan.bind import Binding
@@ -39,9 +41,9 @@ def explain(
         return {
             "stage": repr(node),
             "site": node.site,
-            "outputs": None if node.size == ENDLESS else node.size,
-            "endless": node.size == ENDLESS,
-            "indexed": node.indexed,
+            "outputs": None if node.info.size == ENDLESS else node.info.size,
+            "endless": node.info.size == ENDLESS,
+            "indexed": node.info.indexed,
             "output": preview.describe(node)[0],
             "inputs": len(node.inputs),
         }
@@ -121,16 +123,16 @@ def locate(
     bound = [Binding(p, simulate_rank(s), None).plan for p, s in zip(plans, shares, strict=True)]
     first = bound[0]
     wanted = find.wanted(first, row, source, file)
-    if once := first.size == ENDLESS and not steps:
-        far = find.ENDLESS_ROWS // (first.rows_per_output * len(shares)) + 1
-        steps = far if first.indexed else 100 * ENDLESS_STEPS[False]
-    whole = max(sys.maxsize if plan.size is None else plan.size for plan in bound)
+    if once := first.info.size == ENDLESS and not steps:
+        far = find.ENDLESS_ROWS // (first.info.rows_per_output * len(shares)) + 1
+        steps = far if first.info.indexed else 100 * ENDLESS_STEPS[False]
+    whole = max(sys.maxsize if plan.info.size is None else plan.info.size for plan in bound)
     steps = min(steps or whole, whole)
-    total = steps * len(shares) if first.indexed and first.size != ENDLESS else None
+    total = steps * len(shares) if first.info.indexed and first.info.size != ENDLESS else None
     with progress(total, "steps") as advance:
-        search = find.search if first.indexed else find.search_streams
+        search = find.search if first.info.indexed else find.search_streams
         hits = search(
-            bound if first.indexed else plans, wanted, find.Span(epoch, steps, once), advance
+            bound if first.info.indexed else plans, wanted, find.Span(epoch, steps, once), advance
         )
     if not hits:
         span = f"the first {steps:,} steps of " * (steps < whole)
@@ -158,10 +160,8 @@ def index(console: Console, target: Target | None, show: bool, clear: bool, as_j
         cache.clear()
     if target:
         plan = target.pipe(share_from(1, 0))._session.bound()
-        for node in plan.walk():
-            _ = node.size  # packs count their documents for it
-            node.prepare()
-            node.finish()
+        with preparing(plan):
+            _ = plan.info  # packs count their documents for it
     listed, usage = sorted(indexes.listed()), cache.usage()
     facts = {
         "folder": str(cache.folder()),

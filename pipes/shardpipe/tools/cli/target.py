@@ -101,7 +101,7 @@ class Target:
 
     def ranks(self, world_size: int | None) -> list[ShardSpec]:
         """All the job's; by default as many as the pipe itself says."""
-        total = world_size or self.pipe(None)._session.bound().ranks
+        total = world_size or self.pipe(None)._session.bound().info.ranks
         return [ShardSpec(total, id) for id in range(total)]
 
     def epoch(self, given: int | None, share: ShardSpec) -> int:
@@ -156,7 +156,7 @@ class Target:
             given = {k: v for k, v in {"rank": id, "world_size": total}.items() if k in taken}
             # Two calls show whether it builds the same pipe each time. A stream may be used up.
             key = id if "rank" in given else min(id, 1), total
-            if key not in self._built or not self._built[key]._node.indexed:
+            if key not in self._built or not self._built[key]._node.info.indexed:
                 with _explained():
                     self._built = {key: self._checked(found(**given))}
             return self._built[key]

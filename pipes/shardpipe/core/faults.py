@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from shardpipe.storage.atomic import NO_ROOM
-
 E = TypeVar("E", bound=BaseException)
 _MARK = "shardpipe_store_fault"  # an attribute, which a pickle keeps
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _MACHINE = *NO_ROOM, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE
 
 
@@ -39,3 +38,10 @@ def blaming_the_store() -> Iterator[None]:
         if error.errno:
             store_fault(error)
         raise
+
+
+class Waited:
+    """A file, which a report of a stall names if one of its methods is running."""
+
+    __slots__ = ()
+    path: str
