@@ -12,6 +12,8 @@ import numpy as np
 from shardpipe.core.block import Block, Columns, Mixed, Objects
 from shardpipe.core.errors import Interrupted, each
 
+IGNORED = -100  # the label that torch's losses pass over
+
 
 @dataclass(frozen=True)
 class Selection:

@@ -81,9 +81,9 @@ class SkipErrorsTask(Task):
 
     def run(self) -> Outcome:
         parts: list[Block] = []
-        done, span, weight, failures = 0, self.count, 0, 0
+        done = weight = failures = 0
         while done < self.count:
-            task = self.task.cut(done, min(done + span, self.count))
+            task = self.task.cut(done, self.count)
             block, heaviest, failure = (task if parts else self.begun or task).run()
             parts.append(block)
             done, weight = done + len(block), max(weight, heaviest)
@@ -91,14 +91,11 @@ class SkipErrorsTask(Task):
                 continue
             if failure.spent:
                 return Outcome(join_holed(parts), weight, failure)
-            # A stage that works on whole blocks blames their first row, so try that alone.
-            if task.count > 1:
+            if task.count > 1:  # the fault may pass, or lie with the rows beside it
                 block, _, failure = self.task.cut(done, done + 1).run()
             if failure:
                 skip = Skip(self.budget, failure)
                 block, failures = Holed(Objects([]), np.zeros(1, bool), [(skip,)]), failures + 1
-            else:
-                span = max(span // 2, 1)
             parts.append(block)
             done += 1
             if failure and failures > self.budget.limit and done < self.count:

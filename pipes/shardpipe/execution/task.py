@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from shardpipe.core.block import Block, Ints, Objects, offsets_of
+from shardpipe.core.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.core.errors import Interrupted, Where
 from shardpipe.core.faults import is_store_fault
 from shardpipe.core.holes import Holed, join_holed
@@ -156,15 +157,27 @@ class Step(Task):
     def cut(self, start: int, stop: int) -> Step:
         if stop - start == self.count:
             return self
-        inputs: list[Task] = []
-        offsets: list[Ints | None] = []
-        for task, bounds in zip(self.inputs, self.offsets, strict=True):
+        part = self._select(slice(start, stop), stop - start)
+        spans, part.offsets = self._spans(start, stop)
+        pairs = zip(self.inputs, spans, strict=True)
+        part.inputs = [
+            task.cut(low, high) if high > low else NOTHING for task, (low, high) in pairs
+        ]
+        return part
+
+    def _select(self, rows: slice | Tensor, count: int) -> Step:
+        """With the positions and keys of these outputs alone."""
+        at, keys = self.at and self.at.select(rows), None if self.keys is None else self.keys[rows]
+        return Step(self.node, count, self.inputs, self.offsets, at, keys, self.fused)
+
+    def _spans(self, start: int, stop: int) -> tuple[list[tuple[int, int]], Sequence[Ints | None]]:
+        """The rows of each input that make these outputs, and the offsets within those."""
+        spans, offsets = [], []
+        for bounds in self.offsets:
             low, high = (start, stop) if bounds is None else (int(bounds[start]), int(bounds[stop]))
-            inputs.append(task.cut(low, high) if high > low else NOTHING)
+            spans.append((low, high))
             offsets.append(None if bounds is None else bounds[start : stop + 1] - low)
-        at = self.at and self.at.select(slice(start, stop))
-        keys = None if self.keys is None else self.keys[start:stop]
-        return Step(self.node, stop - start, inputs, offsets, at, keys, self.fused)
+        return spans, offsets
 
     def run(self) -> Outcome:
         blocks, weight, failure, count = [], 0, None, self.count
@@ -196,7 +209,24 @@ class Step(Task):
         except Interrupted as stop:
             return stop.done, self._failure(stop.cause, len(stop.done), stop.fused)
         except Exception as error:
-            return NOTHING.block, self._failure(error, 0)
+            failure = self._failure(error, 0)
+        if self.count == 1 or failure.spent:
+            return NOTHING.block, failure
+        # The node only says that some row is bad, so the halves are tried to find which.
+        middle = self.count // 2
+        first, failed = self._apply_to(blocks, 0, middle)
+        if failed:
+            return first, failed
+        second, failed = self._apply_to(blocks, middle, self.count)
+        return join([first, second]), failed
+
+    def _apply_to(
+        self, blocks: Sequence[Block], start: int, stop: int
+    ) -> tuple[Block, Failure | None]:
+        spans, offsets = self._spans(start, stop)
+        part = self._select(slice(start, stop), stop - start)
+        part.offsets, part.part_of = offsets, (self, np.arange(start, stop))
+        return part._apply([block.cut(*span) for block, span in zip(blocks, spans, strict=True)])
 
     def _apply_around(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:
         """Apply to the rows that are there. An output with nothing to be made of is a hole."""
@@ -215,13 +245,12 @@ class Step(Task):
         rows = np.flatnonzero(present)
         if not len(rows):
             return Holed(NOTHING.block, present, skipped), None
-        kept = torch.from_numpy(rows)
-        offsets = [
+        work = self._select(torch.from_numpy(rows), len(rows))
+        work.part_of = self, rows
+        work.offsets = [
             None if own is None else offsets_of(n[rows])
             for n, own in zip(there, self.offsets, strict=True)
         ]
-        at, keys = self.at and self.at.select(kept), None if self.keys is None else self.keys[kept]
-        work = Step(self.node, len(rows), self.inputs, offsets, at, keys, self.fused, (self, rows))
         made, failure = work._apply(values)
         count = int(rows[len(made)]) if failure else self.count
         return Holed(made, present[:count], skipped[:count]), failure

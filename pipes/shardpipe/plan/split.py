@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects
 from shardpipe.core.chunk import Chunk, Cursor, regroup
-from shardpipe.core.columns import Selection
+from shardpipe.core.columns import IGNORED, Selection
 from shardpipe.core.info import PlanInfo, Size, cap
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, format_call, stage
@@ -29,7 +29,6 @@ from shardpipe.core.protocols import (
 from shardpipe.plan.resume import Resumable, save_position
 from shardpipe.plan.row_groups import split_notes
 from shardpipe.plan.sharding import ShardSpec, Uneven
-from shardpipe.stages.packing.builder import IGNORED
 
 PAD = "__pad__"
 

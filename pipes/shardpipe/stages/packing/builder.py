@@ -12,10 +12,9 @@ import torch
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, spans
+from shardpipe.core.columns import IGNORED
 from shardpipe.core.views import Views
 from shardpipe.stages.packing.documents import token_counts, views_of
-
-IGNORED = -100  # the label that torch's losses pass over
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,14 @@ class PackBuilder:
 
         counts, shape = token_counts(pieces), (len(offsets) - 1, self.length)
         numbers = np.arange(1, len(counts) + 1) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
-        file_offsets, padding = offsets_of(counts), counts[:0]
-        if file_offsets[-1] < shape[0] * self.length:  # a gap is a segment too
-            gaps = self.length - np.diff(file_offsets[offsets])
+        borders, padding = offsets_of(counts), counts[:0]
+        if borders[-1] < shape[0] * self.length:  # a gap is a segment too
+            gaps = self.length - np.diff(borders[offsets])
             short = np.flatnonzero(gaps)
             places, gaps = offsets[1:][short], gaps[short]
             padding = spans((short + 1) * self.length - gaps, offsets_of(gaps))
             numbers, counts = np.insert(numbers, places, 0), np.insert(counts, places, gaps)
-            file_offsets = offsets_of(counts)
+            borders = offsets_of(counts)
 
         flat = {}
         for name, pad in self.pads.items():
@@ -54,7 +53,7 @@ class PackBuilder:
             flat[name] = (own.with_gaps(places, gaps) if len(padding) else own).laid(dtype)
             flat[name][padding] = np.array(pad).astype(dtype)
         narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
-        firsts = (file_offsets[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
+        firsts = (borders[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
         np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
         flat["position_ids"] = buffers.widened(firsts.ravel())
         flat["position_ids"][padding] = 0
@@ -63,7 +62,7 @@ class PackBuilder:
             tokens = flat["labels" if "labels" in flat else next(iter(flat))]
             labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
             labels[:-1] = tokens[1:]
-            labels[file_offsets[1:] - 1] = labels[padding] = IGNORED
+            labels[borders[1:] - 1] = labels[padding] = IGNORED
         return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor, joined
+from shardpipe.core.columns import IGNORED
 from shardpipe.core.errors import add_context, integer
 from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
@@ -30,7 +31,7 @@ from shardpipe.core.protocols import (
 from shardpipe.index.hashing import extend
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filter import Predicate
-from shardpipe.stages.packing.builder import IGNORED, LabelledPackBuilder, PackBuilder
+from shardpipe.stages.packing.builder import LabelledPackBuilder, PackBuilder
 from shardpipe.stages.packing.documents import (
     Documents,
     Excerpts,
