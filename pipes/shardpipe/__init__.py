@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 # Each name is imported on first use, so that the command line can answer before torch has loaded.
 _HOMES = {
-    "constructors": "IterableWrapper arange from_arrays from_iterable from_sequence functional mix",
+    "constructors": "IterableWrapper arange from_arrays from_iterable from_sequence from_source "
+    "functional mix",
+    "core.source": "Source",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
     "readers.containers": "read_mds read_megatron read_tfrecord",
@@ -22,8 +24,10 @@ if TYPE_CHECKING:
     from shardpipe.constructors import from_arrays as from_arrays
     from shardpipe.constructors import from_iterable as from_iterable
     from shardpipe.constructors import from_sequence as from_sequence
+    from shardpipe.constructors import from_source as from_source
     from shardpipe.constructors import functional as functional
     from shardpipe.constructors import mix as mix
+    from shardpipe.core.source import Source as Source
     from shardpipe.index import Dim as Dim
     from shardpipe.index import Layout as Layout
     from shardpipe.index import Permutation as Permutation

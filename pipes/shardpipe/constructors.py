@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from shardpipe.core.errors import integer
+from shardpipe.core.source import ReadSource, Source
+from shardpipe.formats.custom import CustomSource
 from shardpipe.formats.iterable import FromIterable
 from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
 from shardpipe.pipe import Pipe, nodes_of
@@ -75,6 +77,21 @@ def from_arrays(array: Array | None = None, /, **columns: Array) -> Pipe[Any]:
     _refuse_table("from_arrays", array)
     arrays = by_name("from_arrays", array, columns)
     return Pipe(FromArrays((), {name: by_position(own) for name, own in arrays.items()}))
+
+
+def from_source(source: Source) -> Pipe[dict[str, Any]]:
+    """The rows of an object with `__len__()` and `read(rows)`, which returns columns.
+
+    >>> class Squares:
+    ...     def __len__(self):
+    ...         return 10
+    ...
+    ...     def read(self, rows):
+    ...         return {"n": rows, "square": rows**2}
+    >>> from_source(Squares())[3]
+    {'n': 3, 'square': 9}
+    """
+    return Pipe(ReadSource((), CustomSource.of(source)))
 
 
 def mix(

@@ -1,0 +1,217 @@
+"""Sources: the public protocol, the hooks that built-in ones add, and the node that reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol, Self
+
+from torch import Tensor
+
+from shardpipe.core.block import Block, Ints
+from shardpipe.core.info import PlanInfo, Size
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import Node, Traits, stage
+from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
+
+
+class Source(Protocol):
+    """Rows that can be read by number, for `from_source`. Subclassing is optional.
+
+    It may also have any of these, which docs/extending.md describes:
+
+    - `open()`: make this process's handles
+    - `fingerprint()`: text that changes whenever the rows do
+    - `row_groups()`: the offsets of the runs of rows that can only be read together
+    - `origin(row)`: the file that a row is in, and its number there
+    - `lengths(column)`: the length of each row's list in a column
+    - `read_region(rows, region)`: `read`, with the arrays cut to a tuple of slices
+    """
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        raise NotImplementedError(f"{type(self).__name__} needs a __len__()")
+
+    def read(self, rows: Ints, /) -> Mapping[str, Any]:
+        """Columns (arrays, tensors or lists) with an entry for each of `rows`, in that order."""
+        raise NotImplementedError(f"{type(self).__name__} needs a read(rows)")
+
+
+@stage
+class BlockSource:
+    """A `Source` as the runner sees it: `read` gives a block, and every hook has a default.
+
+    It is a frozen dataclass. Each pass reads its own copy, so cached properties last for a pass.
+    """
+
+    calls_user: ClassVar[bool] = False
+    only_copies: ClassVar[bool] = False  # it copies arrays, which threads can do at once
+    reads_ahead: ClassVar[bool] = False  # it has a use for `expect`
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, rows: Ints) -> Block:
+        """These rows. The runner finds a bad one, unless `Interrupted` says which it is."""
+        raise NotImplementedError
+
+    def read_at(self, at: Positions) -> Block:
+        """`read`, for a source that needs the epoch, or the positions on their device."""
+        return self.read(at.positions.numpy())
+
+    def fingerprint(self) -> str:
+        """What a state must agree with, such as "arange(5)". It survives moving the data."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return self.fingerprint()
+
+    def version(self) -> str | None:
+        """A key for what is cached about it. It changes whenever its rows may have."""
+        return None
+
+    def content(self) -> Any:
+        """What stands for its rows in the names of caches."""
+        return self.fingerprint(), self.version()
+
+    def files(self) -> Sequence[Any]:
+        """The `File`s that it reads."""
+        return ()
+
+    def paths(self) -> Iterator[str]:
+        """All the files that it is known to depend on, which `write` must not replace."""
+        return (file.path for file in self.files())
+
+    def sample(self) -> str | None:
+        """A digest of a few rows, if neither its fingerprint nor its files tell other data."""
+        return None
+
+    def file_offsets(self) -> Ints | None:
+        """Where each file starts, and where the last ends."""
+        return None
+
+    def row_groups(self) -> RowGroups | None:
+        """None if single rows are cheap."""
+        return None
+
+    def origin(self, row: int) -> tuple[str | None, int]:
+        """The file that a row is in, and its number there."""
+        return None, row
+
+    def where(self, row: int) -> str:
+        """A row's place, for errors."""
+        file, row = self.origin(row)
+        return f"row {row}" if file is None else f"{file}, row {row}"
+
+    def lengths(self, column: str) -> Ints | None:
+        """The length of each row's list in this column, if it knows without reading them."""
+        return None
+
+    def lending(self, columns: Sequence[str]) -> BlockSource | None:
+        """The same rows, in which these columns may be `Views`; None if it only reads copies."""
+        return None
+
+    def example(self) -> Block | None:
+        """One row with the shapes of all, if they are sure to be alike."""
+        return None
+
+    def without(self, columns: Sequence[Hashable]) -> BlockSource | None:
+        """The same rows with None in these columns, if `read_region` can read parts of those."""
+        return None
+
+    def read_region(
+        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> Block:
+        """For each row, the part of its array in `column` that has this size, from its start."""
+        raise NotImplementedError
+
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return info
+
+    def slice_bytes(self) -> int:
+        """The slice size that it wants, or 0 for the usual."""
+        return 0
+
+    def weight(self, block: Block) -> int:
+        return block.weight()
+
+    def for_pass(self) -> Self:
+        return replace(self)
+
+    def prepare(self) -> None:
+        """Get ready for a pass, or raise."""
+
+    def expect(self, at: Positions) -> None:
+        """It may begin to fetch these rows, which the pass will ask for next, in order."""
+
+    def finish(self) -> None:
+        """Let go of what a pass needed. `read` must still work afterwards."""
+
+
+def _forward(name: str) -> Any:
+    return property(lambda self: getattr(self.source, name))
+
+
+@stage
+class Wrapper(BlockSource):
+    """Another source's rows, read in another way. What is known about them is that source's."""
+
+    source: BlockSource
+
+    calls_user, reads_ahead = map(_forward, ["calls_user", "reads_ahead"])
+    fingerprint, describe, version = map(_forward, ["fingerprint", "describe", "version"])
+    content, files, paths, sample = map(_forward, ["content", "files", "paths", "sample"])
+    file_offsets, row_groups, lengths = map(_forward, ["file_offsets", "row_groups", "lengths"])
+    origin, where, derive = map(_forward, ["origin", "where", "derive"])
+    prepare, expect, finish = map(_forward, ["prepare", "expect", "finish"])
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def for_pass(self) -> Self:
+        return replace(self, source=self.source.for_pass())
+
+
+@stage
+class ReadSource(Reading):
+    """The node that reads a source."""
+
+    source: BlockSource
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits("source", "python" if self.source.calls_user else "nogil")
+
+    only_copies, reads_ahead = map(_forward, ["only_copies", "reads_ahead"])
+    fingerprint, describe, content = map(_forward, ["fingerprint", "describe", "content"])
+    origin, where, lengths, derive = map(_forward, ["origin", "where", "lengths", "derive"])
+    prepare, expect, finish, weight = map(_forward, ["prepare", "expect", "finish", "weight"])
+
+    def on(self, *inputs: Node) -> Self:
+        return replace(self, source=self.source.for_pass())
+
+    def length(self, *sizes: Size) -> Size:
+        return len(self.source)
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return self.source.read_at(context.at)
+
+    @property
+    def version(self) -> str | None:
+        return self.source.version()
+
+    @property
+    def files(self) -> Sequence[Any]:
+        return self.source.files()
+
+    @cached_property
+    def file_offsets(self) -> Ints | None:
+        return self.source.file_offsets()
+
+    @cached_property
+    def row_groups(self) -> RowGroups | None:
+        return self.source.row_groups()
+
+    @cached_property
+    def slice_bytes(self) -> int:
+        return self.source.slice_bytes()
