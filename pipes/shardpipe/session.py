@@ -24,22 +24,27 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Remembering, positions
 from shardpipe.core.transfer import deliver
-from shardpipe.execution import transport as parcels
+from shardpipe.execution import transport
 from shardpipe.execution.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
 from shardpipe.execution.run import Pass, fetch, prepare
-from shardpipe.integrations.callers import read_ahead, split_by_accelerate
+from shardpipe.integrations import checkpoints, dataloader
+from shardpipe.integrations.callers import read_ahead, split_by_accelerate, trail
+from shardpipe.integrations.guard import guard
 from shardpipe.integrations.lightning import catch_up
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
-from shardpipe.plan.topology import NESTED, Ranks, find_ranks, find_worker, nested
+from shardpipe.plan.split import shares_of
+from shardpipe.plan.topology import NESTED, WORKER_POSES, Ranks, find_ranks, find_worker, nested
+from shardpipe.state import format as state
 from shardpipe.state import saving
 from shardpipe.state.agreement import Agreement, rank_filters
 from shardpipe.state.content import Content
-from shardpipe.state.epochs import EpochTracker, Launch
-from shardpipe.state.format import ResumePoint, restore_histories, save_histories
+from shardpipe.state.epochs import BEFORE_BIRTH, EpochTracker, Launch, LaunchId
+from shardpipe.state.format import Record, ResumePoint, restore_histories, save_histories
 from shardpipe.state.resharding import ReshardedStream
-from shardpipe.state.resize import warn_if_tied, with_ranges
+from shardpipe.state.resize import is_shared, warn_if_tied, with_ranges
+from shardpipe.storage.files import sample_content
 from shardpipe.tools.explain import explain
 
 _running = WeakSet[Generator[Any, None, None]]()
@@ -57,9 +62,9 @@ class Session(PlanHolder):
     def __init__(
         self, plan: Node, tracker: EpochTracker | None = None, parents_ranks: Ranks | None = None
     ) -> None:
-        self.plan, self._epochs = plan, tracker or EpochTracker(ResumePoint())
+        self.plan, self.epochs = plan, tracker or EpochTracker(ResumePoint())
         self._parents_ranks, self._pid = parents_ranks, os.getpid()
-        self._agreement, self.content = Agreement(plan), Content(plan)
+        self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
         self._saved = False
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
@@ -68,23 +73,23 @@ class Session(PlanHolder):
         if get_spawning_popen():  # a spawned worker has no process group to ask
             with suppress(ValueError):
                 ranks = find_ranks()
-        return Session, (Portable(self.plan), self._epochs, ranks)
+        return Session, (Portable(self.plan), self.epochs, ranks)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Session:
-        return Session(copy.deepcopy(self.plan, memo), EpochTracker(self._epochs.peek()))
+        return Session(copy.deepcopy(self.plan, memo), EpochTracker(self.epochs.peek()))
 
-    def _ranks(self) -> Ranks:
+    def find_ranks(self) -> Ranks:
         # A worker that was forked from a spawned rank has that rank's group, and not its parent's.
         spawned_worker = get_worker_info() and self._pid == os.getpid()
         return self._parents_ranks if self._parents_ranks and spawned_worker else find_ranks()
 
     def bound(self, *, looking: bool = False) -> Node:
         """This rank's plan for a whole epoch. One that is only `looking` need not be split."""
-        return Binding(self.plan, self._ranks, None, looking=looking).plan
+        return Binding(self.plan, self.find_ranks, None, looking=looking).plan
 
     def _current(self) -> ResumePoint:
         """The coming pass's start. An endless pipe's pass is the whole run, so it stays there."""
-        return (self.plan.info.size == ENDLESS and self._epochs.running) or self._epochs.peek()
+        return (self.plan.info.size == ENDLESS and self.epochs.running) or self.epochs.peek()
 
     def epoch_start(self) -> ResumePoint:
         """The start of the current epoch, with what a loaded state says of its past."""
@@ -122,23 +127,23 @@ class Session(PlanHolder):
 
     def iterate(self) -> Iterator[Any]:
         objection = self._catch_up()
-        self._epochs.latest = None
-        return deliver(self._outputs(self._epochs.open(), objection), self.plan)
+        self.epochs.latest = None
+        return deliver(self._outputs(self.epochs.open(), objection), self.plan)
 
     def launch(self, claim: tuple[int, int, int], launch: Launch) -> None:
         """A DataLoader's workers are to begin a pass. An error here would not be heard."""
         objection = self._catch_up()
         with suppress(ValueError):  # the workers will meet it too
-            objection = objection or self._objection(self._epochs.peek())
-        self._epochs.hand_over(claim, launch._replace(objection=objection))
+            objection = objection or self._objection(self.epochs.peek())
+        self.epochs.hand_over(claim, launch._replace(objection=objection))
 
     def _catch_up(self) -> str | None:
-        return None if get_worker_info() or NESTED.get() else catch_up(self)
+        return None if _is_inner() else catch_up(self)
 
     def left(self) -> int | None:
         """How many outputs the coming pass has, if that is known."""
         with suppress(ValueError, RuntimeError):  # the pass will meet it too
-            return Pass(self.plan, self._epochs.peek(), self._ranks, None).plan.info.size
+            return Pass(self.plan, self.epochs.peek(), self.find_ranks, None).plan.info.size
         return None
 
     def _objection(self, start: ResumePoint) -> str | None:
@@ -146,7 +151,7 @@ class Session(PlanHolder):
         filters = [node for node in rank_filters(self.plan) if node.given != WHOLE]
         if NESTED.get() or not filters:
             return None
-        if split_by_accelerate() and self._ranks().share.total > 1:
+        if split_by_accelerate() and self.find_ranks().share.total > 1:
             return (
                 f"Accelerate would split the rows of sharding_filter() at {filters[0].site} again, "
                 "and lose most of them. Give it as_dataset() or an unsharded() pipe, or keep the "
@@ -155,20 +160,20 @@ class Session(PlanHolder):
         return None if get_worker_info() else self._agreement.objection(start)
 
     def _outputs(self, number: int, objection: str | None) -> Generator[Any, None, None]:
-        tracker, worker = self._epochs, find_worker()
+        tracker, worker = self.epochs, find_worker()
         start, launch = tracker.take(number), tracker.launch if worker else Launch()
         try:
             # First, so that the other ranks hear of this pass even if it cannot run.
             if objection := objection or launch.objection or self._objection(start):
                 raise RuntimeError(objection)
-            run = Pass(self.plan, start, self._ranks, worker, launch.rows)
+            run = Pass(self.plan, start, self.find_ranks, worker, launch.rows)
         except Exception:
             if not worker:
                 tracker.put(start)  # a pass that is refused costs no epoch
             raise
         if worker:
-            parcels.send_by_parcel()
-        run.held = not get_worker_info() and not NESTED.get() and read_ahead()
+            transport.send_by_parcel()
+        run.held = not _is_inner() and read_ahead()
         tracker.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         tracker.delivered = 0
         _running.add(chunks)
@@ -176,7 +181,7 @@ class Session(PlanHolder):
         try:
             while chunk := pull():
                 rows = chunk.block.rows()
-                rows = list(map(parcels.marked, rows)) if launch.as_is else rows
+                rows = list(map(transport.marked, rows)) if launch.as_is else rows
                 tracker.delivered = (tracker.delivered or 0) + run.used
                 run.before, run.cursor, run.used = (run.cursor, run.used), chunk.cursor, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
@@ -191,12 +196,12 @@ class Session(PlanHolder):
         run.ended = not worker
 
     def set_epoch(self, epoch: int) -> None:
-        epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self._epochs.peek()
+        epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self.epochs.peek()
         # Trainers count from 0 again in a new process, and must not undo a restored place.
         if not coming.restored:
-            self._epochs.put(replace(coming, epoch=epoch))
+            self.epochs.put(replace(coming, epoch=epoch))
         elif epoch > coming.epoch:
-            self._epochs.put(ResumePoint(epoch))
+            self.epochs.put(ResumePoint(epoch))
 
     def seek(self, step: int) -> None:
         step = integer(step, "seek(step)", 0)
@@ -205,7 +210,7 @@ class Session(PlanHolder):
         place = self._current()
         if not self.plan.info.indexed and (place.cursor is not None or place.worker):
             self._check_replayable(step)
-        self._epochs.put(replace(self.epoch_start(), steps=step))
+        self.epochs.put(replace(self.epoch_start(), steps=step))
 
     def _check_replayable(self, step: int) -> None:
         """A stream is sought by running it from its start, which must give what the run gave."""
@@ -220,17 +225,71 @@ class Session(PlanHolder):
             )
 
     def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
-        state = saving.save(self, linger=linger)
-        if not self._saved and not NESTED.get() and not get_worker_info():
+        """With `linger`, a pass that has ended gives its end, and not the next epoch's start."""
+        if self.epochs.left_to_workers:
+            raise RuntimeError(
+                "a DataLoader's workers are running this pipe, so this copy has no position. Use "
+                "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
+            )
+        run = self.epochs.latest
+        saved = self.state_at(run if run and (linger or not run.ended) else None)
+        if not self._saved and not _is_inner():
             self._saved = True
             with suppress(ValueError, RuntimeError):  # a pass will meet it too
                 warn_if_tied(self.bound(looking=True))
-        return state
+        return saved
+
+    def state_at(self, run: Pass | None) -> dict[str, Any]:
+        """The state in this pass, or else at the start of the coming one."""
+        plan, saver = self.plan, None if _is_inner() else checkpoints.find_saver()
+        record = self._record(None if saver and saver.epoch_over else run)
+        if saver and saver.counts_steps and not plan.info.indexed:
+            with suppress(TypeError):
+                record["length"] = self.length()
+        if saver and saver.together and checkpoints.may_differ(plan):
+            share = next(iter(shares_of(self.bound())), None)
+            record = checkpoints.gather(record, share, self.epochs.progress, saver.group)
+        elif not (saver or _is_inner() or is_shared(plan)) and self.find_ranks().share.total > 1:
+            return state.dump(record, self.find_ranks().share)
+        with suppress(ValueError):  # where no rank can be told, no ranks save together
+            if not NESTED.get() and self.find_ranks().share.total > 1:
+                return guard(state.dump(record), is_shared(plan))
+        return state.dump(record)
+
+    def _record(self, run: Pass | None) -> Record:
+        place = run.place() if run else self.epochs.peek()
+        if not run and place.steps and place.layout is None:
+            place = Pass(self.plan, place, self.find_ranks, None).place()
+        record = state.record_of(place, self.order)
+        if content := self._content.save():
+            record["content"] = content
+        return record | saving.save_iterables(self.plan, place.epoch, run and run.iterables)
 
     def load_state_dict(self, saved: Any) -> None:
-        self._epochs.put(saving.load(self, saved))
-        self._epochs.delivered = None
+        records, listed = saving.read_records(saved, self.find_ranks)
+        places = [state.parse(record, self.order) for record in records]
+        place = saving.choose_place(self.plan, self.find_ranks, places, listed)
+        own = records[self.find_ranks().share.id % len(records) if listed else 0]
+        self._content.check(own.get("content", {}))
+        saving.restore_iterables(self.plan, place.epoch, own)
+        self.epochs.put(place)
+        self.epochs.delivered, self.saved_length = None, records[0].get("length")
 
     @cached_property
     def order(self) -> list[str]:
         return order_of(self.plan)
+
+
+def _is_inner() -> bool:
+    """Whether another pipe or a DataLoader's worker is calling, and so answers for this one."""
+    return NESTED.get() or get_worker_info() is not None
+
+
+def _launch(dataset: Any, launch: Launch, name: LaunchId, number: int) -> bool:
+    if isinstance(session := getattr(dataset, "_session", None), Session):
+        session.launch((*name, number), launch)
+    return isinstance(session, Session)
+
+
+BEFORE_BIRTH.append(partial(dataloader.report_passes, _launch))
+WORKER_POSES.append(dataloader.pose_as_only_worker)

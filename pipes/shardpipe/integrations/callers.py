@@ -9,16 +9,16 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import Sampler
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 DCP, LIGHTNING = "torch.distributed.checkpoint", "lightning.pytorch"
 _PACKAGES = {"pytorch_lightning": LIGHTNING, "lightning_fabric": "lightning.fabric"}
 
 
-def _frames() -> Iterator[tuple[str, FrameType]]:
+def frames() -> Iterator[tuple[str, FrameType]]:
     """The callers outside this package and their modules, nearest first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -30,31 +30,21 @@ def _frames() -> Iterator[tuple[str, FrameType]]:
 
 
 def locals_of(module: str, *functions: str) -> dict[str, Any] | None:
-    for name, frame in _frames():
+    for name, frame in frames():
         if name == module and frame.f_code.co_name in functions:
             return frame.f_locals
     return None
 
 
 def called_from(*packages: str) -> bool:
-    return any(module.startswith(packages) for module, _ in _frames())
+    return any(module.startswith(packages) for module, _ in frames())
 
 
 def trail() -> tuple[tuple[str, int], ...]:
     """The lines that led here. A library's are left out if possible, as they may differ by rank."""
-    frames = [frame for _, frame in _frames()]
-    own = [f for f in frames if not f.f_code.co_filename.startswith((*_LIBRARIES, "<frozen"))]
-    return tuple((frame.f_code.co_name, frame.f_lineno) for frame in own or frames)
-
-
-def launching() -> tuple[Any, DataLoader[Any]] | None:
-    """The iterator and the DataLoader that are starting workers, if any are."""
-    for module, frame in _frames():
-        if module.endswith("dataloader") and frame.f_code.co_name == "__init__":
-            loader = frame.f_locals.get("loader")
-            if isinstance(loader, DataLoader) and loader.num_workers:
-                return frame.f_locals["self"], loader
-    return None
+    stack = [frame for _, frame in frames()]
+    own = [f for f in stack if not f.f_code.co_filename.startswith((*_LIBRARIES, "<frozen"))]
+    return tuple((frame.f_code.co_name, frame.f_lineno) for frame in own or stack)
 
 
 def split_by_accelerate() -> bool:
@@ -63,7 +53,7 @@ def split_by_accelerate() -> bool:
 
 def samplers_epoch() -> int | None:
     """The epoch of the sampler that is calling as it begins a pass, if it has one."""
-    _, frame = next(_frames())
+    _, frame = next(frames())
     sampler = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
     epoch = getattr(sampler, "epoch", None) if isinstance(sampler, Sampler) else None
     return epoch if isinstance(epoch, int) else None
@@ -74,24 +64,3 @@ def read_ahead() -> bool:
     found = locals_of(f"{LIGHTNING}.loops.fetchers", "__next__")
     fetcher: Any = found and found["self"]
     return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
-
-
-class Saver(NamedTuple):
-    """A library that asks every rank for a state, and keeps only one of them."""
-
-    together: bool  # whether all ranks of `group` are here, and what they give will be saved
-    group: Any = None
-    epoch_over: bool = False  # whether it is done with the pass, though that has not said so
-    counts_steps: bool = False  # whether it resumes by its own count, against the pipe's length
-
-
-def saver() -> Saver | None:
-    if locals_of(f"{DCP}.state_dict_loader", "load") is not None:
-        return Saver(False)
-    if call := locals_of(f"{DCP}.state_dict_saver", "save", "async_save"):
-        return Saver(not call.get("no_dist"), call.get("process_group"))
-    if locals_of(f"{LIGHTNING}.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
-        fit = locals_of(f"{LIGHTNING}.loops.fit_loop", "on_save_checkpoint")
-        over = bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch)
-        return Saver(True, None, over, counts_steps=fit is not None)
-    return Saver(True) if locals_of("lightning.fabric.fabric", "save") else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils.data import Dataset
@@ -18,9 +18,11 @@ from shardpipe.execution.pickling import Portable
 from shardpipe.execution.run import fetch, prepare
 from shardpipe.execution.simulate import simulate_rank
 from shardpipe.integrations.callers import samplers_epoch
-from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
+
+if TYPE_CHECKING:
+    from shardpipe.pipe import Pipe
 
 T = TypeVar("T", covariant=True)
 
@@ -81,4 +83,4 @@ class View(Dataset[T]):
 
 
 def as_dataset(pipe: Pipe[T]) -> View[T]:
-    return View(pipe._node, torch.tensor(pipe._session._epochs.peek().epoch, device="cpu"))
+    return View(pipe._node, torch.tensor(pipe._session.epochs.peek().epoch, device="cpu"))

@@ -71,7 +71,7 @@ def _without_sources(part: dict[str, Any]) -> dict[str, Any] | None:
     return None if list(part) in (["json"], ["torch"]) else part
 
 
-def guarded(state: dict[str, Any], one_order: bool) -> dict[str, Any]:
+def guard(state: dict[str, Any], one_order: bool) -> dict[str, Any]:
     if yaml := sys.modules.get("yaml.representer"):  # or it writes what `safe_load` cannot read
         for kind in (yaml.SafeRepresenter, yaml.Representer):
             kind.add_representer(Guarded, lambda dumper, text: dumper.represent_str(str(text)))

@@ -21,7 +21,6 @@ from shardpipe.integrations.callers import LIGHTNING, called_from, locals_of
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.state.format import ResumePoint
-from shardpipe.state.saving import state_at
 
 if TYPE_CHECKING:
     from shardpipe.session import Session
@@ -33,7 +32,7 @@ def catch_up(session: Session) -> str | None:
     call = setup or run
     if not (call and locals_of(f"{LIGHTNING}.utilities.combined_loader", "__iter__")):
         return None
-    loop, tracker = call["self"], session._epochs
+    loop, tracker = call["self"], session.epochs
     if loop.trainer.validating:
         return None
     (key, loader), objection = _loader(loop, session), None
@@ -55,7 +54,7 @@ def catch_up(session: Session) -> str | None:
 
 
 def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
-    tracker, combined = session._epochs, loop._combined_loader
+    tracker, combined = session.epochs, loop._combined_loader
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
     within, over = epochs.started > epochs.processed, batches.is_last_batch
     if unloaded := tracker.untouched:
@@ -104,9 +103,9 @@ def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) 
         if state := vars(counts).pop(key, None):
             session.load_state_dict(state)
         elif not steps or (hasattr(loader, "state_dict") and not noted):
-            session._epochs.put(ResumePoint(epochs.processed))
+            session.epochs.put(ResumePoint(epochs.processed))
         elif not noted and _in_order(session, loader):  # the count is all that was saved
-            session._epochs.put(ResumePoint(epochs.processed, steps=steps * _rows(loader)))
+            session.epochs.put(ResumePoint(epochs.processed, steps=steps * _rows(loader)))
         else:
             return (
                 f"this checkpoint is from step {steps} of an epoch, and its DataLoader could not "
@@ -120,16 +119,16 @@ def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) 
 
 def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -> None:
     """Save the place of a loader that has no state beside the loop's count of its steps."""
-    start = session._epochs.peek()
+    start = session.epochs.peek()
     first = batches.current.processed if start.begun else 0
 
     def state() -> dict[str, Any] | None:
         if not _in_order(session, loader):
             return None
-        run, rows = Pass(session.plan, start, session._ranks, None), _rows(loader)
+        run, rows = Pass(session.plan, start, session.find_ranks, None), _rows(loader)
         outputs, size = (batches.current.processed - first) * rows, run.plan.info.size or 0
         run.cursor, run.used = int, min(outputs, size)
-        saved = state_at(session, run)
+        saved = session.state_at(run)
         return saved if outputs < size + rows else None  # or the loop has cycled the loader
 
     states = vars(batches).setdefault("shardpipe", Transient())
@@ -148,7 +147,7 @@ def _in_order(session: Session, loader: Any) -> bool:
         return False
     worker = ShardSpec(loader.num_workers or 1, 0)
     ordered = session.plan.info.indexed and (worker.total == 1 or loader.in_order)
-    return ordered and not Binding(session.plan, session._ranks, worker).dealt
+    return ordered and not Binding(session.plan, session.find_ranks, worker).dealt
 
 
 def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:

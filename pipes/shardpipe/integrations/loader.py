@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from inspect import signature
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,9 +14,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardpipe.core.errors import integer
 from shardpipe.execution.stalls import TimedPrefetch
-from shardpipe.pipe import Pipe
 from shardpipe.session import Session
 from shardpipe.stages.device import check_on_host
+
+if TYPE_CHECKING:
+    from shardpipe.pipe import Pipe
 
 T = TypeVar("T")
 # Order and state are exact at every step whatever these say, and processes last for one pass.
@@ -81,14 +84,14 @@ def _loader(
         )
     elif collate_fn:
         whole = whole.map(collate_fn)
+    node = whole._node
     if workers:
         method = multiprocessing_context
         if not isinstance(method, str | None):
             method = method.get_start_method()
         ahead = prefetch_factor and workers * integer(prefetch_factor, "loader(prefetch_factor)", 1)
-        check_on_host(node := TimedPrefetch((whole._node,), ahead, None, workers, method, timeout))
-        whole = Pipe(node)
-    # One ledger, so that the pipe and its loader have one epoch and one state.
-    dataset: Pipe[Any] = Pipe(whole._node)
-    dataset.__setstate__(Session(whole._node, pipe._session._epochs))
+        check_on_host(node := TimedPrefetch((node,), ahead, None, workers, method, timeout))
+    # One tracker, so that the pipe and its loader have one epoch and one state.
+    dataset = copy.copy(pipe)
+    dataset.__setstate__(Session(node, pipe._session.epochs))
     return Loader(dataset, batch_size=None, num_workers=workers, pin_memory=pin_memory)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchdata.nodes import BaseNode
 
-from shardpipe.pipe import Pipe
+if TYPE_CHECKING:
+    from shardpipe.pipe import Pipe
 
 
 class PipeNode(BaseNode):  # type: ignore[misc]

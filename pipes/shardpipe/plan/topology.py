@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from shardpipe.plan.sharding import WHOLE, ShardSpec, share_of
 NESTED = ContextVar("nested", default=False)
 # A DataLoader may be started from such code, and its workers must still split their own pipe.
 os.register_at_fork(after_in_child=lambda: NESTED.set(False))
+# What makes a worker look like the only one. The session adds the integration that can do so.
+WORKER_POSES: list[Callable[[], AbstractContextManager[None]]] = []
 # The number of tasks under srun, Open MPI, MPICH or Intel MPI, and MVAPICH.
 _TASKS = "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"
 
@@ -72,16 +74,9 @@ def as_every_worker(key: int) -> Iterator[None]:
 
     Otherwise an iterable that shuffles or splits itself would be split again, and lose rows.
     """
-    info = get_worker_info()
-    assert info is not None
-    own = {"id": info.id, "num_workers": info.num_workers, "seed": info.seed}
-    common = {"id": 0, "num_workers": 1, "seed": info.seed - info.id}
-    try:
-        for name, value in common.items():
-            object.__setattr__(info, name, value)
-        with kept_generators():
-            seed_generators(key ^ common["seed"])
-            yield
-    finally:
-        for name, value in own.items():
-            object.__setattr__(info, name, value)
+    with ExitStack() as stack:
+        for pose in WORKER_POSES:
+            stack.enter_context(pose())
+        stack.enter_context(kept_generators())
+        seed_generators(key ^ get_worker_info().seed)  # type: ignore[union-attr]
+        yield

@@ -11,13 +11,13 @@ import json
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from shardpipe.core.node import Node
-from shardpipe.integrations.callers import trail
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.state.format import ResumePoint
 
@@ -31,10 +31,10 @@ def rank_filters(plan: Node) -> list[ShardingFilter]:
 
 
 class Agreement:
-    """One pipe's part in the check."""
+    """One pipe's part in the check. `trail` gives the lines of the program that led to a call."""
 
-    def __init__(self, plan: Node) -> None:
-        self._plan, self._filters = plan, rank_filters(plan)
+    def __init__(self, plan: Node, trail: Callable[[], object]) -> None:
+        self._plan, self._filters, self._trail = plan, rank_filters(plan), trail
         self._passes: dict[Any, dict[tuple[int, int], int]] = {}
         if self._filters:
             _built[lines := trail()] += 1
@@ -45,7 +45,7 @@ class Agreement:
         if not (self._filters and dist.is_available() and dist.is_initialized()):
             return None
         # A rank that repeats a pass must not fall out of count with the others.
-        known = self._passes.setdefault(lines := trail(), {})
+        known = self._passes.setdefault(lines := self._trail(), {})
         number = known.setdefault((start.epoch, start.position), len(known))
         for index, node in enumerate(self._filters):
             if node.by_hand.groups or (node.given and not node.peers):

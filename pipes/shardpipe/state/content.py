@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Choice, Reading
-from shardpipe.storage.files import sample_content
 
 
 class Content:
     """A sample of each source's files, by the inputs that lead to it. It is read once."""
 
-    def __init__(self, plan: Node) -> None:
-        self._plan = plan
+    def __init__(self, plan: Node, read_sample: Callable[[Any], str]) -> None:
+        self._plan, self._read_sample = plan, read_sample
         self._samples: dict[str, str] = {}
 
     @cached_property
@@ -24,7 +24,7 @@ class Content:
 
     def _sample(self, route: str, source: Reading) -> str:
         if route not in self._samples:
-            self._samples[route] = sample_content(source.files)
+            self._samples[route] = self._read_sample(source.files)
         return self._samples[route]
 
     def save(self) -> dict[str, str]:

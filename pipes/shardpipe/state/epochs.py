@@ -17,15 +17,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakMethod, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from torch.utils.data import default_convert
-
-from shardpipe.integrations.callers import launching
 from shardpipe.plan.topology import find_worker
 from shardpipe.state.format import ResumePoint
 
@@ -33,6 +29,9 @@ if TYPE_CHECKING:
     from shardpipe.execution.run import Pass
 
 _CLAIMS_KEPT = 64
+LaunchId = tuple[int, int]  # the thread that started some workers, and the first one's birth
+# Called before this process starts a child, which may be a DataLoader's worker.
+BEFORE_BIRTH: list[Callable[[LaunchId], None]] = []
 
 
 class Launch(NamedTuple):
@@ -72,21 +71,12 @@ class _Process:
         self.parent, self.lock, self.births = parent, threading.RLock(), dict[int, int]()
         self.file: int | None = None
         self.spawning = WeakKeyDictionary[Any, tuple[Any, int, int]]()
-        self.launched = WeakSet[Any]()
 
-    def count_birth(self) -> tuple[int, int]:
+    def count_birth(self) -> LaunchId:
         thread = threading.get_ident()
         self.births[thread] = self.births.get(thread, 0) + 1
-        if (found := launching()) and found[0] not in self.launched:
-            iterator, loader = found
-            self.launched.add(iterator)
-            session: Any = getattr(loader.dataset, "_session", None)
-            if isinstance(getattr(session, "_ledger", None), EpochTracker):
-                name = thread, self.births[thread]
-                launch = Launch(loader.batch_size or 1, loader.collate_fn is default_convert)
-                session.launch((*name, 1), launch)
-                if loader.persistent_workers:
-                    _before_later_passes(iterator, lambda n: session.launch((*name, n), launch))
+        for listener in BEFORE_BIRTH:
+            listener((thread, self.births[thread]))
         return thread, self.births[thread]
 
     def shared_file(self) -> int:
@@ -95,18 +85,6 @@ class _Process:
                 with tempfile.TemporaryFile() as file:
                     self.file = os.dup(file.fileno())
             return self.file
-
-
-def _before_later_passes(iterator: Any, launch: Callable[[int], None]) -> None:
-    """Persistent workers are sent into a pass by `_reset`, which calls nothing of the dataset's."""
-    reset, numbers = WeakMethod(iterator._reset), count(2)  # a cycle would keep the workers alive
-
-    def relaunch(loader: Any, first_iter: bool = False, **options: Any) -> None:
-        if not first_iter:
-            launch(next(numbers))
-        reset()(loader, first_iter, **options)  # type: ignore[misc]
-
-    iterator._reset = relaunch
 
 
 _process = _Process()
@@ -159,7 +137,7 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 class EpochTracker:
     def __init__(self, coming: ResumePoint, key: int | None = None) -> None:
         self.entry = _Entry(coming)
-        self.copied = key is not None  # whether another process has this ledger too
+        self.copied = key is not None  # whether another process has this tracker too
         self._key = uuid.uuid4().int if key is None else key
         # In a worker: the passes opened and begun, and what it was told for itself alone.
         self._opened = self._begun = 0
@@ -248,6 +226,12 @@ class EpochTracker:
         """Where the latest pass started, if nothing has ended it or set another place."""
         with self._edit() as entry:
             return None if self.latest and self.latest.ended else entry.begun
+
+    @property
+    def progress(self) -> int | None:
+        """The outputs of the latest pass; None if none has begun since it was built or loaded."""
+        done, run = self.delivered, self.latest
+        return done if done is None else done + run.used if run else 0
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back the passes begun from here on."""

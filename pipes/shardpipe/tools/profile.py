@@ -138,11 +138,11 @@ class _Timers(threading.local):
 
 def profile(session: Session, steps: int | None) -> Profile:
     steps = None if steps is None else integer(steps, "profile(steps)", 1)
-    plan, _ = alone(session.plan, session._ranks)
-    epoch = session._epochs.peek().epoch
+    plan, _ = alone(session.plan, session.find_ranks)
+    epoch = session.epochs.peek().epoch
 
     def begin(plan: Node, steps: int | None) -> Pass:
-        run = Pass(plan, ResumePoint(epoch), session._ranks, None)
+        run = Pass(plan, ResumePoint(epoch), session.find_ranks, None)
         if run.plan.info.indexed:  # or positions would be worked out far beyond the outputs timed
             run.plan = Slice((run.plan,), None, steps)
         return run

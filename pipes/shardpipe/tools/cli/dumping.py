@@ -98,7 +98,7 @@ def _shaped(pipe: Pipe[Any], origin: bool, tokenizer: str | None) -> Pipe[Any]:
 
 
 def _pass(pipe: Pipe[Any], step: int | None, state: str | None) -> Pass:
-    plan, evened = alone(pipe._node, pipe._session._ranks)
+    plan, evened = alone(pipe._node, pipe._session.find_ranks)
     if evened:
         say(f'uneven="{evened}" needs the other ranks, so this stream ends where its own rows do.')
     pipe = replanned(pipe, plan)
@@ -113,7 +113,7 @@ def _pass(pipe: Pipe[Any], step: int | None, state: str | None) -> Pass:
         if step and size is not None and step >= size:
             raise IndexError(f"--step {step} is past the end: this rank has {size:,} steps")
         pipe.seek(step)
-    return Pass(plan, pipe._session._epochs.peek(), pipe._session._ranks, None)
+    return Pass(plan, pipe._session.epochs.peek(), pipe._session.find_ranks, None)
 
 
 def _limited(

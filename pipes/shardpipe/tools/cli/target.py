@@ -52,7 +52,7 @@ def named_values(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
 def replanned(pipe: Pipe[Any], plan: Node) -> Pipe[Any]:
     """A Pipe of `plan` that starts where `pipe` would."""
     new: Pipe[Any] = Pipe(plan)
-    new._session._epochs.put(pipe._session._epochs.peek())
+    new._session.epochs.put(pipe._session.epochs.peek())
     return new
 
 
@@ -106,7 +106,7 @@ class Target:
 
     def epoch(self, given: int | None, share: ShardSpec) -> int:
         """By default the one that the script has set."""
-        return self.unplaced(share)._session._epochs.peek().epoch if given is None else given
+        return self.unplaced(share)._session.epochs.peek().epoch if given is None else given
 
     @cached_property
     def _is_code(self) -> bool:

@@ -8,10 +8,32 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from shardpipe.core.node import Node
+from shardpipe.integrations.callers import DCP, LIGHTNING, locals_of
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.state.agreement import rank_filters
 from shardpipe.state.format import Record
 from shardpipe.state.resize import is_shared
+
+
+class Saver(NamedTuple):
+    """A library that asks every rank for a state, and keeps only one of them."""
+
+    together: bool  # whether all ranks of `group` are here, and what they give will be saved
+    group: Any = None
+    epoch_over: bool = False  # whether it is done with the pass, though that has not said so
+    counts_steps: bool = False  # whether it resumes by its own count, against the pipe's length
+
+
+def find_saver() -> Saver | None:
+    if locals_of(f"{DCP}.state_dict_loader", "load") is not None:
+        return Saver(False)
+    if call := locals_of(f"{DCP}.state_dict_saver", "save", "async_save"):
+        return Saver(not call.get("no_dist"), call.get("process_group"))
+    if locals_of(f"{LIGHTNING}.trainer.connectors.checkpoint_connector", "dump_checkpoint"):
+        fit = locals_of(f"{LIGHTNING}.loops.fit_loop", "on_save_checkpoint")
+        over = bool(fit and fit["self"].epoch_loop.batch_progress.is_last_batch)
+        return Saver(True, None, over, counts_steps=fit is not None)
+    return Saver(True) if locals_of("lightning.fabric.fabric", "save") else None
 
 
 def may_differ(plan: Node) -> bool:
@@ -20,7 +42,7 @@ def may_differ(plan: Node) -> bool:
     return not (filters and is_shared(plan)) or any(node.uneven == "allow" for node in filters)
 
 
-def gathered(record: Record, share: ShardSpec | None, progress: int | None, group: Any) -> Record:
+def gather(record: Record, share: ShardSpec | None, progress: int | None, group: Any) -> Record:
     """One record for all the ranks, which must call this together.
 
     `progress` counts this rank's outputs, and is None if it has not read.
@@ -39,7 +61,7 @@ def gathered(record: Record, share: ShardSpec | None, progress: int | None, grou
         replicas = defaultdict[ShardSpec, list[_Rank]](list)
         for rank in ranks:
             replicas[rank.share].append(rank)
-        shards = [_agreed(replicas[ShardSpec(share.total, id)]) for id in range(share.total)]
+        shards = [_find_agreed(replicas[ShardSpec(share.total, id)]) for id in range(share.total)]
         if all(shards) and len(replicas) == share.total:
             return {"shards": shards}
     return {"ranks": records}
@@ -51,19 +73,9 @@ class _Rank(NamedTuple):
     progress: int | None
 
 
-def _agreed(replicas: list[_Rank]) -> Record | None:
+def _find_agreed(replicas: list[_Rank]) -> Record | None:
     """The place of one shard. In a pipeline-parallel job, only some of its replicas read."""
     readers = [rank for rank in replicas if rank.progress is not None] or replicas
     # Records may differ at one step, in how far each replica has read ahead.
     steps = {(rank.record["epoch"], rank.progress) for rank in readers}
     return readers[0].record if len(steps) == 1 else None
-
-
-def own_part(record: Record, rank: ShardSpec) -> Record:
-    """This rank's record, out of those of ranks that did not split one order."""
-    if len(records := record["ranks"]) != rank.total:
-        raise ValueError(
-            f"this state holds the places of {len(records)} ranks that each read their own data, "
-            f"so it resumes only on {len(records)} ranks, not {rank.total}"
-        )
-    return records[rank.id]  # type: ignore[no-any-return]
