@@ -32,6 +32,7 @@ from shardpipe.index import Layout
 from shardpipe.integrations import datapipes
 from shardpipe.integrations import datapipes_files as opened
 from shardpipe.integrations.datapipes_files import Opened
+from shardpipe.integrations.mesh import data_parallel_ranks
 from shardpipe.plan import sharding
 from shardpipe.plan.directives import Prefetch, Progress, SkipErrors
 from shardpipe.plan.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
@@ -206,7 +207,7 @@ class Pipe(IterableDataset[T]):
         """
         group = None if sharding_group_filter is None else sharding.group_of(sharding_group_filter)
         given = sharding.given_share(mesh, rank, world_size)
-        peers = None if mesh is None else sharding.data_parallel_ranks(mesh)
+        peers = None if mesh is None else data_parallel_ranks(mesh)
         return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous), peers))
 
     def apply_sharding(

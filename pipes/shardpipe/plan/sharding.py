@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -16,10 +14,6 @@ from shardpipe.core.info import PlanInfo
 from shardpipe.core.node import INCIDENTAL, TRANSPARENT, Node, Traits, format_call, stage
 
 Uneven: TypeAlias = Literal["drop", "pad", "allow"]
-# The names that torch's guides, torchtitan, Accelerate and Lightning give such mesh dimensions.
-_DATA_PARALLEL = frozenset(
-    {"dp", "ddp", "fsdp", "data", "data_parallel", "dp_replicate", "dp_shard", "replicate", "shard"}
-)
 
 
 class SHARDING_PRIORITIES(IntEnum):
@@ -132,28 +126,6 @@ def given_share(mesh: Any, rank: int | None, world_size: int | None) -> ShardSpe
     if rank is None or world_size is None:
         raise ValueError(f"pass rank and world_size together, got {rank=} and {world_size=}")
     return share_of(world_size, rank, "world_size", "rank")
-
-
-def data_parallel_ranks(mesh: Any) -> tuple[int, ...]:
-    """The global ranks of a mesh whose members are each to get rows of their own."""
-    whole = getattr(mesh, "_root_mesh", None) or mesh
-    wanted = {name: size for name, size in _dimensions(whole) if name in _DATA_PARALLEL}
-    others = [name for name, size in _dimensions(mesh) if name not in _DATA_PARALLEL and size > 1]
-    if mesh.ndim > 1 and others:
-        problem = f"the mesh has dimensions that may not be data-parallel, {others}"
-    elif mesh.size() < math.prod(wanted.values()):
-        problem = f"the mesh is only a part of {wanted}, so its copies would repeat rows"
-    else:
-        return tuple(mesh.mesh.flatten().tolist())
-    names = ", ".join(f'"{name}"' for name in wanted or ["dp"])
-    raise ValueError(
-        f"{problem}. Pass all of its data-parallel dimensions and no other, as in mesh[{names}], "
-        "or else rank= and world_size="
-    )
-
-
-def _dimensions(mesh: Any) -> Iterator[tuple[str | int, int]]:
-    return zip(mesh.mesh_dim_names or range(mesh.ndim), mesh.shape, strict=True)
 
 
 def apply_sharding(plan: Node, total: int, id: int, group: Any) -> None:

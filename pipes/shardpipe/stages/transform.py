@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from inspect import unwrap
 from itertools import chain
 from typing import Any
 
@@ -43,9 +42,7 @@ class IterableTransform(Streaming):
         )
 
 
-class Rows(IterDataPipe[Any]):
-    """A node's outputs. It is a DataPipe because torch's DataPipes accept nothing else."""
-
+class _Outputs:
     def __init__(self, context: StreamContext, node: Node) -> None:
         self.context, self.node = context, node
 
@@ -59,5 +56,8 @@ class Rows(IterDataPipe[Any]):
         return self.node.info.size
 
 
-# torch's metaclass has wrapped it in microseconds of checks for each row.
-Rows.__iter__ = unwrap(Rows.__iter__)  # type: ignore[method-assign]
+class Rows(_Outputs, IterDataPipe[Any]):
+    """A node's outputs. It is a DataPipe because torch's DataPipes accept nothing else.
+
+    It inherits `__iter__`, as torch wraps a DataPipe's own in microseconds of checks for each row.
+    """
