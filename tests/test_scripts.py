@@ -1,4 +1,7 @@
 import importlib
+import multiprocessing
+import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -92,6 +95,43 @@ def test_the_benchmark_holds_our_workers_to_the_peers_workers(script):
         ("2.50x", False),
         ("1.20x", True),
     ]
+
+
+def test_paired_rounds_take_turns_to_go_first(script):
+    clock = iter(range(6))
+    pairs = script("bench.harness").time_pairs(clock.__next__, clock.__next__, 0, 3)
+    assert pairs == [(0, 1), (3, 2), (4, 5)]
+
+
+def test_the_wide_summary_counts_medians_and_lists_the_worst_case_first(script):
+    wide = script("bench.workloads.wide")
+    cases = {"level": [[0.1, 1, 1], [2, 2], [3, 3]], "slow": [[0.4, 0.5, 0.8], [4, 4], [1, 1]]}
+    ratios = {name: dict(zip(wide.WAYS, ways, strict=True)) for name, ways in cases.items()}
+    tables, results = wide.summarise(ratios)
+    assert [(result.ratio, result.measured, result.met) for result in results] == [
+        ("0.75x", "1 of 2 (50%)", False),
+        ("3.00x", "2 of 2 (100%)", True),
+        ("2.00x", "2 of 2 (100%)", True),
+    ]
+    assert re.findall(r"\| `(\w+)` +\| (.+?) +\|", tables) == [
+        ("slow", "**0.50** (0.45 to 0.65)"),
+        ("level", "1.00 (0.55 to 1.00)"),
+    ]
+
+
+def test_a_compared_version_has_its_own_package_and_cache_folder(script, tmp_path):
+    (tmp_path / "shardpipe.py").write_text("print('imported')")
+    with script("bench.against").start_version(tmp_path, tmp_path / "cache") as version:
+        assert version(pkgutil.resolve_name, "shardpipe:__file__") == str(tmp_path / "shardpipe.py")
+        assert version(os.getenv, "SHARDPIPE_CACHE") == str(tmp_path / "cache")
+        assert version(multiprocessing.parent_process) is None  # or shardpipe acts as in a worker
+        with pytest.raises(SystemExit, match="failed"):
+            version(int, "not a number")
+
+
+def test_an_unknown_commit_is_refused(script, tmp_path):
+    with pytest.raises(SystemExit, match="cannot archive 'no-such-commit'"):
+        script("bench.against").extract_package("no-such-commit", tmp_path)
 
 
 def test_killed_jobs_that_tokenise_pack_and_mix_lose_and_repeat_nothing():

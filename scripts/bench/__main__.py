@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import report, workloads
+from bench import against, report, workloads
 
 
 def main() -> int:
@@ -17,13 +17,22 @@ def main() -> int:
         prog="scripts/benchmark", description="Time shardpipe beside its peers."
     )
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(known)}")
-    names = parser.parse_args().names or known
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="time this checkout against a commit, with no peers"
+    )
+    arguments = parser.parse_args()
+    if arguments.against:
+        known = against.WORKLOADS
+    names = list(dict.fromkeys(arguments.names or known))
     if unknown := [name for name in names if name not in known]:
         parser.error(f"no workload {unknown[0]!r}; choose from {', '.join(known)}")
 
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # before a peer imports a cloud client
+    if arguments.against:
+        print(against.compare(arguments.against, names), report.machine(), sep="\n\n")
+        return 0
     results = {}
-    for name in dict.fromkeys(names):
+    for name in names:
         print(f"Running {name}", file=sys.stderr, flush=True)
         workload = importlib.import_module(f"{workloads.__name__}.{name}")
         with tempfile.TemporaryDirectory(prefix="shardpipe-bench-") as folder:

@@ -41,6 +41,16 @@ class Contender:
         return f"{self.name} ({self.setup})" if self.setup else self.name
 
 
+@dataclass(frozen=True)
+class Job:
+    """shardpipe's side of a workload: `start(plan())` yields batches. It must pickle."""
+
+    plan: Callable[[], Iterable[Any]]
+    start: Callable[[Any], Batches]
+    check: Callable[[Batches], None]
+    unit: str = "rows"
+
+
 class WrongOutput(Exception):
     """A contender did not do the workload's job."""
 
@@ -108,6 +118,29 @@ def _rate(batches: Batches, seconds: float) -> float:
         rows += len(next(batches))
         elapsed = time.perf_counter() - start
     return rows / elapsed
+
+
+def check_job(job: Job) -> None:
+    with _running(Contender("shardpipe", lambda: job.start(job.plan()))) as batches:
+        job.check(batches)
+
+
+def time_job(plan: Callable[[], Iterable[Any]], start: Callable[[Any], Batches]) -> float:
+    with _running(Contender("shardpipe", lambda: start(plan()))) as batches:
+        return _rate(batches, SECONDS)
+
+
+def time_pairs(
+    ours: Callable[[], float], theirs: Callable[[], float], seconds: float, least: int
+) -> list[tuple[float, float]]:
+    """Both sides' rates in each round, for `seconds` and at least `least` rounds.
+
+    The sides take turns to go first, so that a drift in the machine's speed favours neither.
+    """
+    pairs, end = [], time.perf_counter() + seconds
+    while len(pairs) < least or time.perf_counter() < end:
+        pairs.append((theirs(), ours())[::-1] if len(pairs) % 2 else (ours(), theirs()))
+    return pairs
 
 
 def race(

@@ -34,8 +34,13 @@ def table(results: dict[str, list[Result]]) -> str:
     rows = [["Workload", "Contender", "Measured", "To fastest peer", "Target", "Verdict"]]
     for workload, lines in results.items():
         rows += [[workload, r.name, r.measured, r.ratio, r.target, verdicts[r.met]] for r in lines]
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its header."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 

@@ -13,7 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.graph_settings import apply_sharding
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Contender, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 ROWS, RANKS, BATCH = 10**7, 2, 64
@@ -41,6 +41,10 @@ def check(batches: Batches) -> None:
 def plan(source: "sp.Pipe[int]") -> "sp.Pipe[list[int]]":
     pipe = source.shuffle().sharding_filter(rank=0, world_size=RANKS, uneven="allow")
     return pipe.map(scale).filter(keep).batch(BATCH)
+
+
+def from_range() -> "sp.Pipe[list[int]]":
+    return plan(sp.arange(ROWS))
 
 
 def bare(order: np.ndarray) -> Batches:
@@ -89,11 +93,15 @@ def datapipes(workers: int) -> Batches:
     return epochs(apply_sharding(pipe, RANKS, 0))
 
 
+def prepare(folder: Path) -> Job:
+    return Job(from_range, epochs, check)
+
+
 def run(folder: Path) -> list[Result]:
     order = np.random.default_rng(0).permutation(ROWS)[::RANKS].copy()
     return race(
         [
-            *our_ways(lambda: plan(sp.arange(ROWS)), epochs, collate_fn=list),
+            *our_ways(from_range, epochs, collate_fn=list),
             Contender("shardpipe", lambda: epochs(plan(sp.from_iterable(range(ROWS)))), "iterable"),
             Contender("a bare loop", partial(bare, order), "no shuffle, outside the target"),
         ],

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Contender, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 COUNT, BATCH = 200_000, 256
@@ -118,8 +118,13 @@ def turboloader(folder: Path, finish) -> Batches:
         yield Batch((finish(torch.from_numpy(images)), torch.from_numpy(labels)))
 
 
-def run(folder: Path) -> list[Result]:
+def prepare(folder: Path) -> Job:
     write(folder)
+    return Job(partial(from_files, folder), ours, partial(check, folder), "images")
+
+
+def run(folder: Path) -> list[Result]:
+    job = prepare(folder)
     peers = [
         *with_workers("DataLoader", partial(data_loader, folder)),
         Contender("TurboLoader", partial(turboloader, folder, normalised)),
@@ -128,11 +133,11 @@ def run(folder: Path) -> list[Result]:
     by_hand = partial(turboloader, folder, normalised_in_place)
     return race(
         [
-            *our_ways(partial(from_files, folder), ours),
+            *our_ways(job.plan, ours),
             Contender("TurboLoader", by_hand, "in-place arithmetic, outside the target"),
         ],
         peers,
-        check=partial(check, folder),
+        check=job.check,
         target=2.5,
-        unit="images",
+        unit=job.unit,
     )

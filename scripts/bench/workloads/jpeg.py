@@ -3,9 +3,11 @@
 import io
 import itertools
 import tarfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -15,7 +17,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Contender, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 SIDE, BATCH, FILES, ROWS, PICTURES = 256, 64, 8, 40_000, 256
@@ -59,6 +61,10 @@ def plan(shards: list[str]) -> sp.Pipe:
     return sp.read_tar(shards).shuffle().decode().batch(BATCH).collate()
 
 
+def ours(loader: Iterable[dict[str, Any]]) -> Batches:
+    return (batch["jpg"] for batch in epochs(loader))
+
+
 def bare(jpegs: list[bytes]) -> Batches:
     """Two threads that only decode, from bytes that are in memory."""
     rng, images = np.random.default_rng(0), np.zeros((PICTURES, SIDE, SIDE, 3), np.uint8)
@@ -90,23 +96,29 @@ def web_dataset(shards: list[str], workers: int) -> Batches:
         yield images
 
 
-def run(folder: Path) -> list[Result]:
+def prepare(folder: Path) -> Job:
     jpegs, size = pictures(), ROWS // FILES
     shards = [
         write(folder / f"part-{part}.tar", range(part * size, (part + 1) * size), jpegs)
         for part in range(FILES)
     ]
+    return Job(partial(plan, shards), ours, partial(check, jpegs), "images")
+
+
+def run(folder: Path) -> list[Result]:
+    job, jpegs = prepare(folder), pictures()
+    shards = sorted(map(str, folder.glob("part-*.tar")))
     joined = write(folder / "joined.tar", range(ROWS), jpegs)  # TurboLoader reads one file only
     peers = [
         *(Contender("TurboLoader", partial(turbo, joined, n), f"{n} workers") for n in (2, 4)),
         *with_workers("WebDataset", partial(web_dataset, shards)),
     ]
-    ways = our_ways(partial(plan, shards), lambda pipe: (batch["jpg"] for batch in epochs(pipe)))
+    ways = our_ways(job.plan, ours)
     return race(
         [*ways, Contender("a bare loop", partial(bare, jpegs), "no files, outside the target")],
         peers,
-        check=partial(check, jpegs),
+        check=job.check,
         target=1.3,
-        unit="images",
+        unit=job.unit,
         stretch=4,
     )

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Contender, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 BATCH, RANKS, FILES, ROWS, TEXTS = 64, 8, 8, 200_000, 5000
@@ -65,6 +66,10 @@ def plan(files: list[str]) -> sp.Pipe:
     return pipe.batch(BATCH).collate()
 
 
+def ours(loader: Iterable[dict[str, Any]]) -> Batches:
+    return counted(epochs(loader))
+
+
 def converted(rows: Any, workers: int) -> Batches:
     """A slice of the shuffled table gives a batch without making its rows."""
     from datasets.distributed import split_dataset_by_node
@@ -85,23 +90,22 @@ def streaming(files: list[str]) -> Batches:
     return counted(epochs(batches, batches.set_epoch))
 
 
+def prepare(folder: Path) -> Job:
+    files = write(folder, texts := documents())
+    return Job(partial(plan, files), ours, partial(check, texts), "documents")
+
+
 def run(folder: Path) -> list[Result]:
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     import datasets
 
     datasets.disable_progress_bars()
-    texts = documents()
-    files = write(folder, texts)
+    job = prepare(folder)
+    files = sorted(map(str, folder.glob("*.jsonl")))
     rows = datasets.Dataset.from_json(files, cache_dir=str(folder / "converted"))
     peers = [
         *with_workers("Hugging Face, converted to Arrow", partial(converted, rows)),
         # With one file to a rank, a second worker would have nothing to read.
         Contender("Hugging Face streaming", partial(streaming, files)),
     ]
-    return race(
-        our_ways(partial(plan, files), lambda loader: counted(epochs(loader))),
-        peers,
-        check=partial(check, texts),
-        target=1.5,
-        unit="documents",
-    )
+    return race(our_ways(job.plan, ours), peers, check=job.check, target=1.5, unit=job.unit)

@@ -15,7 +15,17 @@ import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import REPEATS, Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import (
+    REPEATS,
+    Batches,
+    Contender,
+    Job,
+    epochs,
+    our_ways,
+    race,
+    require,
+    with_workers,
+)
 from bench.report import Result, rate
 
 LENGTH, BATCH, FILES, ROWS, GROUP, WORDS = 2048, 16, 8, 25_000, 1000, 30_000
@@ -106,6 +116,11 @@ def best_fit(files: list[str], documents: list[np.ndarray]) -> list[Result]:
         Result("best fit", rate(speed, "documents"), target="1 M/s", met=speed >= 1e6),
         Result("its padding", f"{padding:.2%}", target="under 1%", met=padding < 0.01),
     ]
+
+
+def prepare(folder: Path) -> Job:
+    files, documents = write(folder)
+    return Job(partial(plan, files), ours, partial(check, documents), "packs")
 
 
 def run(folder: Path) -> list[Result]:

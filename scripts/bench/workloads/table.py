@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 
 BATCH, FILES, FILE_ROWS, GROUP_ROWS, COLUMNS = 4096, 8, 500_000, 65_536, 41
@@ -82,12 +82,17 @@ def hugging_face(folder: Path, workers: int) -> Batches:
         yield Taken.of([batch])
 
 
-def run(folder: Path) -> list[Result]:
+def prepare(folder: Path) -> Job:
     write(folder)
     floats = pq.read_table(folder / "part-0.parquet", columns=["f0"])["f0"].to_numpy()
+    return Job(partial(plan, folder), ours, partial(check, torch.tensor(floats)))
+
+
+def run(folder: Path) -> list[Result]:
+    job = prepare(folder)
     return race(
-        our_ways(partial(plan, folder), ours),
+        our_ways(job.plan, ours),
         with_workers("Hugging Face streaming", partial(hugging_face, folder)),
-        check=partial(check, torch.tensor(floats)),
+        check=job.check,
         target=5,
     )

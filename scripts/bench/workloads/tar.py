@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import webdataset
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, epochs, our_ways, race, require, with_workers
+from bench.harness import Batches, Job, epochs, our_ways, race, require, with_workers
 from bench.report import Result
 from bench.workloads import jpeg
 from bench.workloads.jsonl import Rows, counted
@@ -46,6 +47,10 @@ def with_classes(batches: Batches) -> Batches:
 
 def plan(shards: list[str]) -> sp.Pipe:
     return sp.read_tar(shards).shuffle().batch(BATCH).collate()
+
+
+def ours(loader: Iterable[dict[str, Any]]) -> Batches:
+    return with_classes(epochs(loader))
 
 
 def web(shards: list[str], workers: int) -> Batches:
@@ -80,17 +85,16 @@ def convert(shards: list[str], folder: Path) -> str:
     return target
 
 
+def prepare(folder: Path) -> Job:
+    shards = write(folder / "shards", jpegs := jpeg.pictures())
+    return Job(partial(plan, shards), ours, partial(check, jpegs), "samples")
+
+
 def run(folder: Path) -> list[Result]:
-    jpegs = jpeg.pictures()
-    shards = write(folder / "shards", jpegs)
+    job = prepare(folder)
+    shards = sorted(map(str, folder.glob("shards/*.tar")))
     peers = [
         *with_workers("LitData, converted", partial(lit, convert(shards, folder))),
         *with_workers("WebDataset", partial(web, shards)),
     ]
-    return race(
-        our_ways(partial(plan, shards), lambda loader: with_classes(epochs(loader))),
-        peers,
-        check=partial(check, jpegs),
-        target=2.5,
-        unit="samples",
-    )
+    return race(our_ways(job.plan, ours), peers, check=job.check, target=2.5, unit=job.unit)

@@ -13,7 +13,17 @@ from torchdata import nodes
 from turboloader import TokenDataLoader
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, loaded, our_ways, race, require, with_workers
+from bench.harness import (
+    Batches,
+    Contender,
+    Job,
+    epochs,
+    loaded,
+    our_ways,
+    race,
+    require,
+    with_workers,
+)
 from bench.report import Result
 
 LENGTH, BATCH, RANKS, FILES, WINDOWS = 2048, 32, 8, 4, 2**17
@@ -67,8 +77,8 @@ def check(joined: Path, batches: Batches) -> None:
 
 
 def plan(parts: Path | list[Path]) -> sp.Pipe:
-    pipe = sp.read_tokens(parts, LENGTH).shuffle().sharding_filter(rank=0, world_size=RANKS)
-    return pipe.batch(BATCH).collate()
+    pipe = sp.read_tokens(parts, LENGTH, dtype="uint16")  # the pairs look like uint32 tokens
+    return pipe.shuffle().sharding_filter(rank=0, world_size=RANKS).batch(BATCH).collate()
 
 
 def ours(loader: Iterable[dict[str, Tensor]]) -> Batches:
@@ -98,20 +108,25 @@ def turboloader(joined: Path) -> Batches:
     return epochs(loader, loader.set_epoch)
 
 
-def run(folder: Path) -> list[Result]:
-    # TurboLoader reads one file only, so all the peers get the parts already joined.
+def prepare(folder: Path) -> Job:
     parts, joined = folder / "parts", folder / "joined.bin"
     write(parts, joined)
+    return Job(partial(plan, parts), ours, partial(check, joined), "windows")
+
+
+def run(folder: Path) -> list[Result]:
+    # TurboLoader reads one file only, so all the peers get the parts already joined.
+    job, joined = prepare(folder), folder / "joined.bin"
     peers = [
         *with_workers("torchdata.nodes", partial(torchdata_nodes, joined)),
         *with_workers("DataLoader", partial(data_loader, joined)),
         Contender("TurboLoader", partial(turboloader, joined)),  # has no workers
     ]
-    plain = Contender("shardpipe", lambda: ours(loaded(plan(parts), 0)), "DataLoader", target=2)
+    plain = Contender("shardpipe", lambda: ours(loaded(job.plan(), 0)), "DataLoader", target=2)
     return race(
-        [*our_ways(partial(plan, parts), ours), plain],
+        [*our_ways(job.plan, ours), plain],
         peers,
-        check=partial(check, joined),
+        check=job.check,
         target=3,
-        unit="windows",
+        unit=job.unit,
     )

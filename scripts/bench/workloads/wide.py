@@ -1,18 +1,16 @@
-"""Every stage and reader through each way in, beside a plain loop that goes in the same way.
+"""Every stage and reader through three ways in, beside a plain loop that goes in the same way.
 
-The environment's CASES and WAYS, which are regular expressions, choose a part of the table.
+It prints the tables of docs/speed-by-stage.md. The environment's CASES, a regular expression,
+chooses some of the cases.
 """
 
-import base64
 import gc
-import json
 import os
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,17 +19,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
 from bench.cases import CASES, Case, datapipes, readers, sizes, stages  # noqa: F401  (fill CASES)
-from bench.harness import require
-from bench.report import Result
-from shardpipe.tools.cli.main import main
+from bench.harness import require, time_pairs
+from bench.report import Result, markdown
 
-SECONDS, REPEATS = 0.05, 3
-DUMPED: sp.Pipe  # the target of `dump`
+SECONDS, LEAST_ROUNDS = 1.2, 4  # for one case in one way
+SIDE_SECONDS, PASS_SECONDS = 0.06, 0.35  # the least for a side of a round; the most for a pass
+WORST = 15
+
+Ratios = dict[str, dict[str, list[float]]]  # by case and by way, one for each round
 
 
 class Loop(IterableDataset):
@@ -44,85 +43,34 @@ class Loop(IterableDataset):
         return iter(self.case.loop(rows[info.id :: info.num_workers] if info else rows))
 
 
-def _both(way: Callable[[Any], Iterable[Any]]) -> tuple[Any, Any]:
-    return way, way
-
-
 _workers = partial(DataLoader, batch_size=None, num_workers=2)
 WAYS = {  # for the pipe, and for the loop
-    "direct": _both(lambda source: source),
-    "threads": (
-        lambda pipe: pipe.prefetch(threads=2),
-        lambda loop: nodes.Loader(nodes.Prefetcher(nodes.IterableWrapper(loop), 8)),
-    ),
-    "processes": (lambda pipe: pipe.prefetch(processes=2), _workers),
-    "0 workers": _both(partial(DataLoader, batch_size=None)),
-    "2 workers": _both(_workers),
-    "loader": (sp.Pipe.loader, partial(StatefulDataLoader, batch_size=None)),
-    "node": (
-        lambda pipe: nodes.Loader(pipe.to_node()),
-        lambda loop: nodes.Loader(nodes.IterableWrapper(loop)),
-    ),
+    "Direct": (lambda pipe: pipe, lambda loop: loop),
+    "`loader()`": (sp.Pipe.loader, partial(StatefulDataLoader, batch_size=None)),
+    "2 workers": (_workers, _workers),
 }
 
 
-def rate(case: Case, start: Callable[[], Iterable[Any]]) -> float:
+def time_passes(case: Case, start: Callable[[], Iterable[Any]]) -> float:
     """Outputs a second over whole passes, starts included. A long pass is cut short."""
     count, elapsed = 0, 0.0
-    while elapsed < SECONDS:
+    while elapsed < SIDE_SECONDS:
         case.before()
         outputs, begun = start(), time.perf_counter()
         for _ in (outputs := iter(outputs)):
             count += 1
-            if time.perf_counter() - begun > 6 * SECONDS:
+            if time.perf_counter() - begun > PASS_SECONDS:
                 break
         elapsed += time.perf_counter() - begun
         del outputs
     return count / elapsed
 
 
-def ratio(case: Case, way: str) -> float:
-    ours, theirs = WAYS[way]
-    return statistics.median(
-        rate(case, lambda: ours(case.pipe)) / rate(case, lambda: theirs(Loop(case)))
-        for _ in range(REPEATS)
-    )
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, Tensor) else base64.b64encode(value).decode()
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    sys.stdout.flush()
-    with open(os.dup(1)) as kept, open(os.devnull, "w") as null:
-        os.dup2(null.fileno(), 1)
-        try:
-            yield
-        finally:
-            sys.stdout.flush()
-            os.dup2(kept.fileno(), 1)
-
-
-def dump_ratio(case: Case) -> float:
-    """As many outputs as the loop prints in its time, without the start of an interpreter."""
-    global DUMPED
-    ratios = []
-    for _ in range(REPEATS):
-        with silenced():
-            case.before()
-            count, start = 0, time.perf_counter()
-            for output in Loop(case):
-                print(json.dumps(output, default=_plain))
-                count += 1
-                if (theirs := time.perf_counter() - start) > 3 * SECONDS:
-                    break
-            case.before()
-            DUMPED, start = case.pipe, time.perf_counter()
-            main(["dump", f"{__name__}:DUMPED", "--limit", str(count)], standalone_mode=False)
-            ratios.append(theirs / (time.perf_counter() - start))
-    return statistics.median(ratios)
+def time_way(case: Case, way: str) -> list[float]:
+    for_pipe, for_loop = WAYS[way]
+    pipe = partial(time_passes, case, lambda: for_pipe(case.pipe))
+    loop = partial(time_passes, case, lambda: for_loop(Loop(case)))
+    return [ours / theirs for ours, theirs in time_pairs(pipe, loop, SECONDS, LEAST_ROUNDS)]
 
 
 def form(output: Any) -> Any:
@@ -142,14 +90,41 @@ def check(name: str, case: Case) -> None:
     gc.collect()
 
 
+def format_cell(rounds: list[float]) -> str:
+    low, median, high = statistics.quantiles(rounds, method="inclusive")
+    shown = f"**{median:.2f}**" if median < 1 else f"{median:.2f}"
+    return f"{shown} ({low:.2f} to {high:.2f})"
+
+
+def summarise(ratios: Ratios) -> tuple[str, list[Result]]:
+    """The page's tables, and a verdict for each way."""
+    summary, results = [["Way", "Median ratio", "Cases at or above the loop"]], []
+    for way in WAYS:
+        medians = [statistics.median(ways[way]) for ways in ratios.values()]
+        median, level = f"{statistics.median(medians):.2f}x", sum(each >= 1 for each in medians)
+        share = f"{level} of {len(medians)} ({level / len(medians):.0%})"
+        summary.append([way, median, share])
+        results.append(Result(way, share, median, "1x in each case", level == len(medians)))
+    names = sorted(ratios, key=lambda name: min(map(statistics.median, ratios[name].values())))
+    worst = [[f"`{name}`", *map(format_cell, ratios[name].values())] for name in names[:WORST]]
+    tables = markdown(summary), markdown([["Case", *WAYS], *worst])
+    return "## Summary\n\n{}\n\n## The worst cases\n\n{}\n".format(*tables), results
+
+
 def run(folder: Path) -> list[Result]:
-    ways = [way for way in (*WAYS, "dump") if re.search(os.environ.get("WAYS", ""), way)]
-    results = [Result("ratios through", ", ".join(ways))]
-    for name in filter(re.compile(os.environ.get("CASES", "")).search, CASES):
+    names = list(filter(re.compile(os.environ.get("CASES", "")).search, CASES))
+    if not names:
+        sys.exit(f"CASES matches none of {', '.join(CASES)}")
+    ratios: Ratios = {}
+    gc.freeze()  # a full collection over torch's modules takes as long as a side of a round
+    for name in names:
         (folder / name).mkdir()
         check(name, case := CASES[name](folder / name))
-        ratios = [dump_ratio(case) if way == "dump" else ratio(case, way) for way in ways]
-        cells = " ".join(f"{each:5.2f}" for each in ratios)
-        print(f"  {name:18} {cells}", file=sys.stderr, flush=True)
-        results.append(Result(name, cells, f"{min(ratios):.2f}x", "1x", min(ratios) >= 1))
+        os.sync()  # or writing the data back to disk would slow the first rounds
+        ratios[name] = {way: time_way(case, way) for way in WAYS}
+        cells = map(format_cell, ratios[name].values())
+        print(f"  {name:18}", *cells, sep="  ", file=sys.stderr, flush=True)
+    gc.unfreeze()
+    tables, results = summarise(ratios)
+    print(tables)
     return results
