@@ -159,7 +159,6 @@ def test_a_failed_scan_stops_the_others(data, monkeypatch):
                 stream.read()
         raise KeyError("stop")
 
-    monkeypatch.setattr(indexes, "default_threads", lambda: 2)
     with pytest.raises(KeyError, match="stop"):
         indexes.indexed(find_files(data / "[01]*", ()), "test 1", scan)
 

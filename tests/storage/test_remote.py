@@ -338,7 +338,7 @@ def test_arrays_that_cannot_be_read_in_ranges(server, tmp_path, array, cut, mess
 def test_a_file_replaced_during_a_pass_gives_no_new_row(
     server, tmp_path, small_blocks, monkeypatch
 ):
-    monkeypatch.setattr(shelf, "_AHEAD_BYTES", 1)
+    monkeypatch.setattr(shelf, "_AHEAD_BLOCKS", 1)
     rows, got = iter(sp.read_jsonl(f"{server.url}/a.jsonl")), []
     got.append(next(rows))
     (tmp_path / "new").write_bytes(TEXT.replace(b"id", b"no"))

@@ -1,4 +1,4 @@
-"""How many of the machine's cores a process may use, and threads that use them."""
+"""How many of the machine's cores a process may use, and the two pools that it shares."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
 
+from shardpipe.execution.threads import Pool, Threads
+
+T = TypeVar("T")
+U = TypeVar("U")
+REQUESTS = 16  # at a time
 _MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
-_THREAD_NAME = "shardpipe-crew"
 _PID, _FORKED_FLAG = os.getpid(), 0x40  # PF_FORKNOEXEC
 _started = False
 
@@ -56,12 +60,27 @@ def default_threads() -> int:
     return max(min((cores or 1) // ranks // (info.num_workers if info else 1), _MOST_THREADS), 1)
 
 
+# One more than the cores, since a gather may be waiting for a block that another thread decodes.
+COMPUTE = Pool("shardpipe-compute", lambda: default_threads() + 1)
+IO = Pool("shardpipe-io", lambda: REQUESTS)
+for _pool in COMPUTE, IO:
+    os.register_at_fork(before=_pool.end_idle_threads, after_in_child=_pool.reset)
+
+
+def for_each(request: Callable[[T], U], items: Sequence[T], remote: bool = True) -> list[U]:
+    """Side by side if `remote`, since each call then waits for a server."""
+    if not (remote and items):
+        return list(map(request, items))
+    with Threads(IO) as threads:
+        return list(threads.map(request, items))
+
+
 class ThreadPool:
-    """Threads that help the caller. Each process has its own."""
+    """Threads that help the caller: those of `COMPUTE`, unless the user chose a number."""
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
-        self._executors: dict[int, ThreadPoolExecutor] = {}
+        self._helpers: dict[int, Threads] = {}  # by pid
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ThreadPool, (self._threads,)
@@ -92,23 +111,23 @@ class ThreadPool:
                     errors[i] = error
                     list(jobs)  # the earlier ones are all taken
 
-        threads, helpers = self.threads, []
-        if (count := min(threads, len(results)) - 1) > 0:
-            if (pool := self._executors.get(os.getpid())) is None:
-                pool = ThreadPoolExecutor(threads - 1, _THREAD_NAME)
-                pool = self._executors.setdefault(os.getpid(), pool)
-            helpers = [pool.submit(work) for _ in range(count)]
+        if not (pool := self._helpers.get(os.getpid())):
+            pool = Threads(COMPUTE if self._threads is None else self._threads - 1)
+            pool = self._helpers.setdefault(os.getpid(), pool)
+        helpers = []
         try:
+            with suppress(CancelledError):  # another pass over the same stage has ended
+                for _ in range(min(self.threads, len(results)) - 1):
+                    helpers.append(pool.submit(work))
             work()
         finally:
             list(jobs)  # after Ctrl-C, the helpers need not go on
-            wait(begun := [helper for helper in helpers if not helper.cancel()])
-        for helper in begun:
-            helper.result()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
         first = min(errors, default=len(results))
         return results[:first], errors.get(first)
 
     def close(self) -> None:
-        if pool := self._executors.pop(os.getpid(), None):
-            # The collector may end a pass on one of these very threads.
-            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME))
+        if pool := self._helpers.pop(os.getpid(), None):
+            pool.shutdown()

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import count, pairwise
-from queue import SimpleQueue
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,9 +18,9 @@ from shardpipe.core.chunk import Chunk
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import may_draw
-from shardpipe.execution.processes import Process
+from shardpipe.execution.executors import Executor, ProcessExecutor, ThreadExecutor
 from shardpipe.execution.stalls import TimedPrefetch, awaited
-from shardpipe.execution.task import Outcome, Pending, Task
+from shardpipe.execution.task import Pending, Task
 from shardpipe.execution.threads import Threads
 from shardpipe.index.hashing import combine
 from shardpipe.plan.directives import Prefetch
@@ -40,38 +39,22 @@ def wait_for_readers(plan: Node) -> None:
 
 
 class Pool:
-    """Runs what lies upstream of one `prefetch`. Each process is driven by two threads."""
+    """Runs what lies upstream of one `prefetch`, which is `nodes`."""
 
-    def __init__(self, node: Prefetch, seed: int, name: str) -> None:
-        self.node, self.workers = node, node.workers
-        self.threads = Threads(self.workers * (2 if node.processes else 1), name)
+    def __init__(self, node: Prefetch, nodes: list[Node], seed: int) -> None:
+        self.workers, self.processes = node.workers, node.processes
         self.timeout = node.timeout if isinstance(node, TimedPrefetch) else None
-        self.processes: list[Process] = []
-        self._idle: SimpleQueue[Process] = SimpleQueue()
-        self._seeds = map(partial(combine, seed), count())
-
-    def start(self, nodes: list[Node]) -> None:
-        for _ in range(self.node.processes or 0):
-            self.processes.append(Process(self.node, nodes))
-        for process in self.processes * 2:
-            self._idle.put(process)
+        self.executor: Executor = (
+            ProcessExecutor(node, nodes, map(partial(combine, seed), count()))
+            if node.processes
+            else ThreadExecutor(node.workers)
+        )
 
     def submit(self, task: Task, pieces: int) -> Pending:
         pieces = min(pieces, task.count)
         cuts = pairwise(task.count * number // pieces for number in range(pieces + 1))
-        parts = [task.cut(start, stop) for start, stop in cuts]
-        futures = [self.threads.submit(self._run, part, next(self._seeds)) for part in parts]
+        futures = [self.executor.submit(task.cut(start, stop)) for start, stop in cuts]
         return Pending(task, futures, task.count, partial(awaited, self.timeout))
-
-    def _run(self, task: Task, seed: int) -> Outcome:
-        NESTED.set(True)
-        if not self.processes:
-            return may_draw(task.run)
-        process = self._idle.get()
-        try:
-            return process.run(task, seed)
-        finally:
-            self._idle.put(process)
 
 
 class Pools:
@@ -79,27 +62,23 @@ class Pools:
 
     def __init__(self, plan: Node, epoch: int) -> None:
         self._plan, self._pid = plan, os.getpid()
-        self._name = f"shardpipe-{id(self):x}"  # of its threads
         self._seed = combine(torch.initial_seed(), plan.info.shard_id, epoch)
         self._pools: dict[Node, Pool] = {}
         self._readers: set[Threads] = set()
 
     def __enter__(self) -> Pools:
-        served: dict[Pool, list[Node]] = {}
+        alike: dict[tuple[str, str], list[Prefetch]] = {}
         for node in self._plan.walk():
             if isinstance(node, Prefetch) and node.workers:
                 if reason := why_inline(node, self._plan):
                     _log.info("%r at %s runs in the caller: %s", node, node.site, reason)
-                    continue
-                alike = (
-                    p for p in served if (p.node.site, repr(p.node)) == (node.site, repr(node))
-                )
-                pool = next(alike, None) or Pool(node, combine(self._seed, len(served)), self._name)
-                self._pools[node] = pool
-                served.setdefault(pool, []).extend(node.walk())
+                else:
+                    alike.setdefault((node.site, repr(node)), []).append(node)
         try:
-            for pool, nodes in served.items():
-                pool.start(nodes)
+            for number, copies in enumerate(alike.values()):
+                served = [node for copy in copies for node in copy.walk()]
+                pool = Pool(copies[0], served, combine(self._seed, number))
+                self._pools.update(dict.fromkeys(copies, pool))
         except BaseException:
             self.__exit__()
             raise
@@ -108,25 +87,19 @@ class Pools:
     def __exit__(self, *error: object) -> None:
         if not self._pools or os.getpid() != self._pid:  # a fork's copy of an unfinished pass
             return
-        pools = set(self._pools.values())
-        processes = [process for pool in pools for process in pool.processes]
-        executors = [*(pool.threads for pool in pools), *self._readers]
-        for executor in executors:
-            executor.shutdown(wait=False)
-        for process in processes:
-            process.kill()
-        for executor in executors:
-            executor.shutdown()
+        closers = [pool.executor.close for pool in set(self._pools.values())]
+        closers += [reader.shutdown for reader in self._readers]
+        for wait in False, True:  # one's thread may be waiting for another's
+            for close in closers:
+                close(wait)
         _last_readers.update(dict.fromkeys(iterables_of(self._plan), self._readers))
-        for process in processes:
-            process.close()
 
     def get(self, node: Node) -> Pool | None:
         return self._pools.get(node)
 
     def read_ahead(self, chunks: Iterator[Chunk], node: Prefetch) -> Iterator[Chunk]:
         """Pull `chunks` on a thread of their own, at least two and about a buffer ahead."""
-        self._readers.add(reader := Threads(1, self._name))
+        self._readers.add(reader := Threads(1, pinned=True))
         reader.submit(NESTED.set, True)
         rows, timeout = node.buffer_size or 0, self._pools[node].timeout
         pull = partial(may_draw, next, chunks, None)

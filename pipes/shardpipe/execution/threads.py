@@ -1,6 +1,6 @@
-"""Threads that may be stuck in a request, and so must hold up neither Ctrl-C nor the exit.
+"""Pools of threads that may be stuck in a request, and so hold up neither Ctrl-C nor the exit.
 
-A `ThreadPoolExecutor` joins its threads at exit, however long they take.
+A `ThreadPoolExecutor` joins its threads at exit, and deadlocks when its calls wait for each other.
 """
 
 from __future__ import annotations
@@ -9,89 +9,196 @@ import atexit
 import ctypes
 import threading
 import time
-import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, TypeAlias
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _GRACE_SECONDS = 3  # from a call's start, so that the waits for many pools do not add up
-_Calls: TypeAlias = "SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]"
+_IDLE_SECONDS = 2  # after which a thread ends, unless it is pinned
+
+
+class Call(Future[T]):
+    """It runs once, on whichever thread comes to it first."""
+
+    def __init__(self, owner: Threads, fn: Callable[[], T]) -> None:
+        super().__init__()
+        self.owner, self._unclaimed = owner, [fn]
+
+    def run(self) -> None:
+        try:
+            fn = self._unclaimed.pop()
+        except IndexError:
+            return
+        if self.owner.closed.is_set():
+            self.cancel()
+        if self.set_running_or_notify_cancel():
+            try:
+                self.set_result(fn())
+            except BaseException as error:
+                self.set_exception(error)
+                del self, fn  # the traceback holds this frame
+                if not isinstance(error, Exception) and not _current_worker():
+                    raise  # Ctrl-C
+
+    def result(self, timeout: float | None = None) -> T:
+        if not self.owner.pool.pinned and _current_worker():
+            self.run()  # all of the pool's threads may be waiting, as this one is about to
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # the traceback holds this frame
+
+
+def help_with(calls: Sequence[Call[T]]) -> Iterator[Call[T]]:
+    """Each call once it has begun. While one is running, the caller runs later ones itself."""
+    others = iter(calls)
+    for call in calls:
+        while not call.done() and (other := next(others, None)):
+            other.run()
+        yield call
+
+
+class Pool:
+    """A queue of calls, and up to `size()` threads that start as they are needed.
+
+    If `pinned`, its calls run on its own threads alone, and those stay until it is shut down:
+    a user's code may keep state in them, such as a database's connection.
+    """
+
+    def __init__(self, name: str, size: Callable[[], int], pinned: bool = False) -> None:
+        self.name, self._size, self.pinned = name, size, pinned
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all calls and threads, as the child of a fork must."""
+        self._lock = threading.RLock()  # the collector may end a pass while it is held
+        self._calls: deque[Call[Any]] = deque()
+        self._workers: set[_Worker] = set()
+        self._idle: dict[_Worker, None] = {}
+
+    def end_idle_threads(self) -> None:
+        Threads(self).shutdown()
+
+    def put(self, call: Call[Any]) -> None:
+        with self._lock:
+            if call.owner.closed.is_set():
+                raise CancelledError
+            self._calls.append(call)
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._lock:
+            with suppress(KeyError):
+                return self._idle.popitem()[0].alarm.put(None)
+            if len(self._workers) >= self._size():
+                return
+            self._workers.add(worker := _Worker(self))
+        worker.start()  # without the lock, which the collector may want on the new thread
+
+    def serve(self, worker: _Worker) -> None:
+        while worker in self._workers:
+            if call := self._take(worker):
+                call.run()
+                worker.began = call = None  # an idle thread must keep no result alive
+            elif worker in self._workers:
+                try:
+                    worker.alarm.get(timeout=None if self.pinned else _IDLE_SECONDS)
+                except Empty:
+                    with self._lock:
+                        if worker in self._idle:
+                            self._retire(worker)
+
+    def _take(self, worker: _Worker) -> Call[Any] | None:
+        with self._lock:
+            if worker not in self._workers:
+                return None
+            try:
+                call = self._calls.popleft()
+            except IndexError:
+                worker.owner = self._idle[worker] = None
+                return None
+            self._idle.pop(worker, None)
+            worker.owner, worker.began = call.owner, time.monotonic()
+            return call
+
+    def _retire(self, worker: _Worker) -> None:
+        self._workers.discard(worker)
+        self._idle.pop(worker, None)
+        worker.alarm.put(None)
+
+    def dismiss(self, owner: Threads) -> list[_Worker]:
+        """Cancel a closed owner's calls. Its threads and the idle ones end, and are returned."""
+        with self._lock:
+            calls = list(self._calls)
+            self._calls = deque(call for call in calls if call.owner is not owner)
+            leaving = [worker for worker in list(self._workers) if worker.owner in (None, owner)]
+            for worker in leaving:
+                self._retire(worker)
+        for call in calls:
+            if call.owner is owner:
+                call.run()  # which cancels it, and tells those who wait
+        for _ in range(min(len(leaving), len(self._calls))):
+            self._wake()
+        return leaving
 
 
 class _Worker(threading.Thread):
-    began: float | None = None  # when its current call did
+    owner: Threads | None = None  # of its current call
+    began: float | None = None  # when that call did
 
-    def __init__(
-        self, name: str, calls: _Calls, idle: threading.Semaphore, closed: threading.Event
-    ) -> None:
-        super().__init__(name=name, daemon=True)
-        self._calls, self._idle, self.closed = calls, idle, closed
-
-    def run(self) -> None:
-        while call := self._calls.get():
-            self._call(*call)
-            del call  # an idle thread must keep no result alive
-            self._idle.release()
-        self._calls.put(None)
-
-    def _call(self, future: Future[Any], fn: Callable[[], Any]) -> None:
-        self.began = time.monotonic()
-        if self.closed.is_set():
-            future.cancel()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(fn())
-            except BaseException as error:
-                future.set_exception(error)
-                del future, fn  # the traceback holds this frame
-        self.began = None
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(target=pool.serve, args=(self,), name=pool.name, daemon=True)
+        self.alarm: SimpleQueue[None] = SimpleQueue()
 
 
 class Threads(Executor):
-    """`shutdown` always cancels the calls that wait, and leaves behind any that runs long."""
+    """One user's calls on a shared pool, or on so many threads of its own.
 
-    def __init__(self, most: int, name: str = "shardpipe") -> None:
-        self._most, self._name = most, name
-        self._calls: _Calls = SimpleQueue()
-        self._idle, self._closed = threading.Semaphore(0), threading.Event()
-        self._lock = threading.RLock()  # the collector may shut down in the middle of `submit`
-        self._workers: list[_Worker] = []
-        weakref.finalize(self, self._calls.put, None)
+    `shutdown` always cancels the calls that wait, and leaves behind any that runs long.
+    """
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        with self._lock:
-            if self._closed.is_set():
-                raise CancelledError
-            future: Future[Any] = Future()
-            self._calls.put((future, partial(fn, *args, **kwargs)))
-            if not self._idle.acquire(blocking=False) and len(self._workers) < self._most:
-                (worker := _Worker(self._name, self._calls, self._idle, self._closed)).start()
-                self._workers.append(worker)
-        return future
+    def __init__(self, pool: Pool | int, pinned: bool = False) -> None:
+        self.pool = pool if isinstance(pool, Pool) else Pool("shardpipe", lambda: pool, pinned)
+        self.closed = threading.Event()
+        self._leaving: list[_Worker] = []
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
+        self.pool.put(call := Call(self, partial(fn, *args, **kwargs)))
+        return call
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
-        with self._lock:
-            self._closed.set()
-            self._calls.put(None)
-        # The collector may end a pass on one of these very threads.
-        if wait and threading.current_thread().name != self._name:
-            for worker in self._workers:
-                now = time.monotonic()
-                worker.join((worker.began or now) + _GRACE_SECONDS - now)
+        self.closed.set()
+        self._leaving += self.pool.dismiss(self)
+        # The collector may end a pass on one of that pass's own threads.
+        if wait and not ((owner := _current_owner()) and owner.closed.is_set()):
+            self.join(_GRACE_SECONDS)
 
-    def join(self) -> None:
+    def join(self, grace: float | None = None) -> None:
         """Wait for the calls that `shutdown` left behind."""
-        for worker in self._workers:
-            worker.join()
+        start = time.monotonic()
+        for worker in self._leaving:
+            if worker.is_alive() and worker is not threading.current_thread():
+                worker.join(grace and (worker.began or start) + grace - time.monotonic())
+
+
+def _current_worker() -> _Worker | None:
+    return thread if isinstance(thread := threading.current_thread(), _Worker) else None
+
+
+def _current_owner() -> Threads | None:
+    return worker.owner if (worker := _current_worker()) else None
 
 
 def pause(seconds: float = 0) -> None:
     """Sleep, but raise as soon as nobody wants the result of this thread's call."""
-    if not isinstance(thread := threading.current_thread(), _Worker):
+    if not (owner := _current_owner()):
         time.sleep(seconds)
-    elif thread.closed.wait(seconds):
+    elif owner.closed.wait(seconds):
         raise CancelledError
 
 
@@ -105,12 +212,11 @@ def busy() -> list[_Worker]:
 def _stop_stragglers() -> None:
     """A thread that came back from torch or Arrow during the exit would abort the process."""
     stop = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    for worker in (workers := [t for t in threading.enumerate() if isinstance(t, _Worker)]):
-        worker.closed.set()
-        if worker.began:
+    deadline, stopped = time.monotonic() + 2, set[_Worker]()
+    while (workers := busy()) and time.monotonic() < deadline:
+        for worker in set(workers) - stopped:
+            if owner := worker.owner:
+                owner.shutdown(wait=False)
             stop(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(SystemExit))
-    deadline = time.monotonic() + 2
-    while any(worker.began and worker.is_alive() for worker in workers):
-        if time.monotonic() > deadline:
-            return
+        stopped.update(workers)
         time.sleep(0.01)

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any, BinaryIO, cast
 
 from shardpipe.core.faults import Waited, blaming_the_store, changed
-from shardpipe.execution.threads import Threads
+from shardpipe.execution.cores import for_each
 from shardpipe.storage.remote import Store
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
 
@@ -200,6 +200,5 @@ def sample_content(files: Sequence[File]) -> str:
 
     last, parts = len(files) - 1, _SAMPLED_FILES - 1
     chosen = [files[number] for number in sorted({last * n // parts for n in range(parts + 1)})]
-    with Threads(_SAMPLED_FILES) as pool:
-        samples = (pool.map if any(file.remote for file in chosen) else map)(read_middle, chosen)
-        return hashlib.sha256(b"".join(samples)).hexdigest()[:12]
+    samples = for_each(read_middle, chosen, any(file.remote for file in chosen))
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:12]

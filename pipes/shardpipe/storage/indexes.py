@@ -10,7 +10,6 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,13 +21,12 @@ from numpy.typing import NDArray
 
 from shardpipe.core.block import Ints
 from shardpipe.core.lazy import cached_property
-from shardpipe.execution.cores import default_threads
-from shardpipe.execution.threads import Threads
+from shardpipe.execution.cores import COMPUTE, IO
+from shardpipe.execution.threads import Threads, pause
 from shardpipe.storage import cache
 from shardpipe.storage.atomic import atomic_write, synced
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
-from shardpipe.storage.remote import REQUESTS
 
 _FORMAT = 3
 _SEALED_BYTES = 2**16
@@ -129,8 +127,7 @@ class Indexes:
 
             def watch(offset: int) -> None:
                 nonlocal reached
-                if stopped:
-                    raise CancelledError
+                pause()  # so that an error or Ctrl-C waits for no long scan
                 if offset - reached >= min(_SHOWN_BYTES, file.size - reached):
                     with counting:
                         bar.update(offset - reached)
@@ -148,18 +145,15 @@ class Indexes:
 
         remote = any(file.remote for file in missing.values())
         total = sum(file.size for file in missing.values())
-        todo, stopped, counting = list(missing), False, threading.Lock()
+        todo, counting = list(missing), threading.Lock()
         with (
             Bar(None, "Indexing", total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as bar,
-            Threads(REQUESTS if remote else default_threads()) as pool,
+            Threads(IO if remote else COMPUTE) as pool,
         ):
-            try:
-                # Passing over the files that others are at shares the work between ranks.
-                for wait in False, True:
-                    built = pool.map(partial(build, wait), todo)
-                    todo = [path for path, done in zip(todo, built, strict=True) if not done]
-            finally:
-                stopped = True  # so that an error or Ctrl-C waits for no long scan
+            # Passing over the files that others are at shares the work between ranks.
+            for wait in False, True:
+                built = pool.map(partial(build, wait), todo)
+                todo = [path for path, done in zip(todo, built, strict=True) if not done]
 
 
 def _padded(size: Any) -> Any:

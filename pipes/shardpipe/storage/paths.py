@@ -6,20 +6,18 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from shardpipe.execution.threads import Threads
+from shardpipe.execution.cores import for_each as for_each
 from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
 from shardpipe.storage.names import HIDDEN
 from shardpipe.storage.progress import check_finished
-from shardpipe.storage.remote import REQUESTS, Store, redacted
+from shardpipe.storage.remote import Store, redacted
 from shardpipe.storage.shards import check_fetched
 
-T = TypeVar("T")
-U = TypeVar("U")
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
@@ -52,12 +50,6 @@ def suffixed(entry: str, suffix: str) -> str:
     """A path or URL with more at the end of its name."""
     name, *query = entry.split("?", entry.startswith(("http://", "https://")))
     return "?".join([name + suffix, *query])
-
-
-def for_each(request: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """On threads, since each call may wait for a server."""
-    with Threads(REQUESTS) as pool:
-        return list(pool.map(request, items))
 
 
 def find_files(

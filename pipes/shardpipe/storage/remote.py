@@ -22,7 +22,6 @@ from shardpipe.execution.threads import pause
 
 T = TypeVar("T")
 
-REQUESTS = 16  # at a time
 WAITS = (0.1, 0.2, 0.5, 1, 2, 4, 8, 16)  # seconds before each retry, at most
 SILENT_SECONDS = 30  # without a byte, after which a request has failed
 RETRY_SECONDS = 120  # from a request's first failure to its last try

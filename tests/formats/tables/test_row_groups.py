@@ -112,7 +112,7 @@ def test_few_blocks_are_held(path, decoded, monkeypatch, lanes, budget):
     held, used = [], decoding.Schedule.used
 
     def measured(schedule, counts):
-        ready = [future.result().batch for future in [*schedule._held.values()]]
+        ready = [call.result().batch for call in [*schedule._pieces._held.values()] if call.done()]
         held.append(sum(batch.column(0).buffers()[-1].is_mutable for batch in ready))
         used(schedule, counts)
 

@@ -20,7 +20,7 @@ from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
-from shardpipe.execution.threads import Threads
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.memory import block_of, common_length, named
 from shardpipe.formats.records.megatron import stated_dtype
 from shardpipe.media import npy
@@ -28,7 +28,6 @@ from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
-from shardpipe.storage.remote import REQUESTS
 
 _SAMPLED_BYTES = 2**12
 _LLMC_HEADER = 1024
@@ -247,8 +246,7 @@ def npy_records(paths: Paths, options: Options = None) -> Records:
 def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Region]:
     if packed := [file.path for file in files if file.compression]:
         raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
-    with Threads(REQUESTS) as pool:
-        return list((pool.map if files[0].remote else map)(region, files))
+    return for_each(region, files, files[0].remote)
 
 
 def _npy_region(file: File) -> Region:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
 
 import numpy as np
 import pyarrow as pa
 
 from shardpipe.core.block import Ints, offsets_of, spans
-from shardpipe.execution.threads import Threads
+from shardpipe.execution.read_ahead import ReadAhead
 from shardpipe.formats.tables.decoding import Decoder, Schedule
 
 _RUN_BYTES = 2**23
@@ -78,15 +76,14 @@ def picked(groups: Groups, decoder: Decoder, epoch: int) -> Iterator[pa.RecordBa
 
 
 class Gatherer:
-    """Gathers the announced rows on a thread, for as long as they are asked for in that order."""
+    """Gathers the announced rows on threads, for as long as they are asked for in that order."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self._tables = schedule, schedule.tables
-        self._pool = Threads(1, schedule.name)
         self._lock, self._in_step = threading.Lock(), not self._tables.lends
-        self._waiting: deque[tuple[Ints, Groups, int]] = deque()
-        self._begun: deque[tuple[Ints, Groups, Future[pa.RecordBatch]]] = deque()
-        self._used = 0  # rows of the first run
+        self._runs: dict[int, tuple[Ints, Groups, int]] = {}  # with their epochs, by number
+        self._batches = ReadAhead(self._gather, self._weigh, schedule.pool, _RUNS_AHEAD)
+        self._first = self._used = 0  # the current run's number, and its rows taken
 
     def expect(self, positions: Ints, epoch: int) -> None:
         step = max(_RUN_BYTES // self._tables.row_bytes, 1) if self._in_step else len(positions)
@@ -95,46 +92,46 @@ class Gatherer:
             self.schedule.expect(groups.counts(), epoch)
             with self._lock:
                 if self._in_step:
-                    self._waiting.append((run, groups, epoch))
-                    self._top_up()
-        self.schedule.prune()
+                    self._runs[number := self._first + len(self._runs)] = run, groups, epoch
+                    self._batches.expect({number: 1})
 
     def take(self, positions: Ints) -> pa.RecordBatch | None:
         """None if the caller must read them itself, which also finds the place of an error."""
         parts = []
         with self._lock:
-            while len(positions) and self._begun:
-                run, groups, future = self._begun[0]
+            while len(positions) and self._runs:
+                run, groups, _ = self._runs[self._first]
                 count = min(len(run) - self._used, len(positions))
-                if (run[self._used :][:count] != positions[:count]).any() or future.exception():
+                if (run[self._used :][:count] != positions[:count]).any():
                     break
-                parts.append(future.result().slice(self._used, count))
+                try:
+                    parts.append(next(self._batches.get([self._first])).slice(self._used, count))
+                except Exception:
+                    break
                 positions, self._used = positions[count:], (self._used + count) % len(run)
                 if not self._used:
                     self.schedule.used(groups.counts())
-                    self._begun.popleft()
-                    self._top_up()
-            if len(positions):
+                    self._batches.used({self._first: 1})
+                    del self._runs[self._first]
+                    self._first += 1
+            if not len(positions):
+                return pa.concat_batches(parts) if len(parts) > 1 else parts[0]
+            if self._in_step:
+                # A gather that ran later would decode again what the callers have used by then.
+                self._batches.close()
                 if self._used:
                     self.schedule.used(Groups(self._tables.starts, run[: self._used]).counts())
-                self._in_step, self._used = False, 0
-                self._waiting.clear()
-                # A gather that ran later would decode again what the callers have used by then.
-                wait([future for *_, future in self._begun if not future.cancel()])
-                self._begun.clear()
-                return None
-        return pa.concat_batches(parts) if len(parts) > 1 else parts[0]
+                self._in_step, self._runs = False, {}
+        return None
 
     def close(self) -> None:
-        self._waiting.clear()
-        self._pool.shutdown(wait=False)
+        self._batches.close(wait=False)
         self.schedule.close()
-        self._pool.shutdown()
+        self._batches.close()
 
-    def _top_up(self) -> None:
-        while self._waiting and len(self._begun) < _RUNS_AHEAD:
-            run, groups, epoch = self._waiting.popleft()
-            self._begun.append((run, groups, self._pool.submit(self._gather, groups, epoch)))
+    def _weigh(self, number: int) -> int:
+        return len(self._runs[number][0]) * self._tables.row_bytes
 
-    def _gather(self, groups: Groups, epoch: int) -> pa.RecordBatch:
+    def _gather(self, number: int) -> pa.RecordBatch:
+        _, groups, epoch = self._runs[number]
         return groups.restored(list(picked(groups, self.schedule, epoch)))

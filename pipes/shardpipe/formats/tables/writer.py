@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 
 from shardpipe.core.block import Block
 from shardpipe.core.errors import integer
+from shardpipe.execution.cores import COMPUTE
+from shardpipe.execution.threads import Threads
 from shardpipe.formats.tables.arrow_columns import common_schema, is_number
 from shardpipe.formats.tables.to_arrow import conformed, merged, to_arrow
 from shardpipe.formats.writing.sink import VALUE, Sink
@@ -50,7 +52,7 @@ class _Table(Sink):
         self._first: pa.ChunkedArray | None = None  # the file's first rows
         self._writer: Any = None
         self._written: pa.DataType = None  # the type that the writer was opened with
-        self._thread = ThreadPoolExecutor(1, "shardpipe-write")  # Arrow lets go of the GIL
+        self._thread = Threads(COMPUTE)  # Arrow lets go of the GIL
         self._busy: Future[None] | None = None
         try:  # so that it fails before any work
             self._open(pa.MockOutputStream(), pa.schema([])).close()
@@ -137,6 +139,7 @@ class _Table(Sink):
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._thread.join()
         if self._writer is not None:
             with suppress(pa.ArrowException, OSError):  # `finish` has raised what matters
                 self._writer.close()
