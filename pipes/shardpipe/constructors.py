@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from shardpipe.core.errors import integer
-from shardpipe.core.source import ReadSource, Source
+from shardpipe.core.protocols import Reading
+from shardpipe.core.source import Source
 from shardpipe.formats.custom import CustomSource
 from shardpipe.formats.iterable import FromIterable
 from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
@@ -40,7 +41,7 @@ def _refuse_table(caller: str, value: Any) -> None:
 
 def arange(n: int) -> Pipe[int]:
     """The numbers from 0 to `n - 1`."""
-    return Pipe(Arange((), integer(n, "arange(n)", 0)))
+    return Pipe(Reading((), Arange(integer(n, "arange(n)", 0))))
 
 
 def from_sequence(sequence: Indexable[T]) -> Pipe[T]:
@@ -54,9 +55,8 @@ def from_sequence(sequence: Indexable[T]) -> Pipe[T]:
         )
     _refuse_table("from_sequence", sequence)
     series: Any = sequence
-    return Pipe(
-        FromSequence((), series.reset_index(drop=True) if hasattr(series, "iloc") else sequence)
-    )
+    items = series.reset_index(drop=True) if hasattr(series, "iloc") else sequence
+    return Pipe(Reading((), FromSequence(items)))
 
 
 def from_iterable(iterable: Iterable[T]) -> Pipe[T]:
@@ -76,7 +76,7 @@ def from_arrays(array: Array | None = None, /, **columns: Array) -> Pipe[Any]:
     """
     _refuse_table("from_arrays", array)
     arrays = by_name("from_arrays", array, columns)
-    return Pipe(FromArrays((), {name: by_position(own) for name, own in arrays.items()}))
+    return Pipe(Reading((), FromArrays({name: by_position(own) for name, own in arrays.items()})))
 
 
 def from_source(source: Source) -> Pipe[dict[str, Any]]:
@@ -91,7 +91,7 @@ def from_source(source: Source) -> Pipe[dict[str, Any]]:
     >>> from_source(Squares())[3]
     {'n': 3, 'square': 9}
     """
-    return Pipe(ReadSource((), CustomSource.of(source)))
+    return Pipe(Reading((), CustomSource.of(source)))
 
 
 def mix(

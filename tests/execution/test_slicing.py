@@ -7,20 +7,20 @@ import pytest
 from PIL import Image
 
 import shardpipe as sp
-from shardpipe.formats.records.spans import ReadSpans
+from shardpipe.core.protocols import Reading
 
 
 @pytest.fixture
 def reads(monkeypatch, tmp_path):
     """The positions of each slice that a reader is asked for."""
     monkeypatch.chdir(tmp_path)
-    asked, apply = [], ReadSpans.apply
+    asked, apply = [], Reading.apply
 
     def noted(self, blocks, work):
         asked.append(work.at.positions.tolist())
         return apply(self, blocks, work)
 
-    monkeypatch.setattr(ReadSpans, "apply", noted)
+    monkeypatch.setattr(Reading, "apply", noted)
     return asked
 
 

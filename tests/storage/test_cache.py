@@ -17,7 +17,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.formats.records.lines import ReadText
+from shardpipe.formats.records.lines import TextSource
 from shardpipe.storage import cache, indexes
 from shardpipe.storage.paths import find_files
 
@@ -59,7 +59,7 @@ def limited(kind, most):
 
 
 def test_processes_that_start_together_scan_each_file_once(data, tmp_path, monkeypatch):
-    start, scan = FORK.Barrier(4), ReadText.scan
+    start, scan = FORK.Barrier(4), TextSource.scan
 
     def counted(file):
         with (tmp_path / "scans").open("a") as log:
@@ -70,7 +70,7 @@ def test_processes_that_start_together_scan_each_file_once(data, tmp_path, monke
         start.wait()
         assert texts(sp.read_text(data)) == LINES
 
-    monkeypatch.setattr(ReadText, "scan", counted)
+    monkeypatch.setattr(TextSource, "scan", counted)
     assert exit_codes(job, 4) == [0] * 4
     assert sorted((tmp_path / "scans").read_text().split()) == sorted(os.listdir(data))
 

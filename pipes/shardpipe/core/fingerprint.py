@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardpipe.core.node import INCIDENTAL, Node
 from shardpipe.core.protocols import Reading, Remembering
+from shardpipe.core.source import BlockSource
 from shardpipe.core.typed import bytes_of
 from shardpipe.index import Layout
 
@@ -51,8 +52,8 @@ def content_of(node: Node) -> Any:
     """The fingerprint of a plan's outputs, but for the code of its functions, to `digest`."""
     if node.traits.transparent:
         return content_of(node.input)
-    if isinstance(node, Reading) and (own := node.content()) is not None:
-        return own
+    if isinstance(node, Reading):
+        return node.content()
     options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
     history = node.save_history() if isinstance(node, Remembering) else None
     return list(map(content_of, node.inputs)), repr(node), node.fingerprint(), history, options
@@ -123,7 +124,9 @@ def _contents(value: Any) -> Any:
         return value.items()
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
-    if isinstance(value, Node | PlanHolder):  # a source that wraps another, or a pipe
+    if isinstance(value, BlockSource):
+        return [value.content()]
+    if isinstance(value, Node | PlanHolder):
         return [content_of(value if isinstance(value, Node) else value.plan)]
     if isinstance(value, type | FunctionType | ModuleType):
         return [_STORED_NAMES.get(value.__name__, value.__name__)]

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, NamedTuple, Protocol
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,10 +18,13 @@ from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, beside
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.info import Sizing
+from shardpipe.core.info import PlanInfo, Size, Sizing
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, skip_maps, stage
 from shardpipe.index.hashing import Key
+
+if TYPE_CHECKING:
+    from shardpipe.core.source import BlockSource
 
 
 class Positions(NamedTuple):
@@ -194,45 +198,74 @@ def row_groups_of(node: Node) -> RowGroups | None:
     return own.row_groups if isinstance(own := skip_maps(node), Stored) else None
 
 
-class Reading(Applying, Stored, Sizing):
-    """An indexed source. Its `apply` reads the rows at `context.at`."""
+class OnDevice(Node):
+    """It puts its outputs on a device."""
+
+    @property
+    def output_device(self) -> torch.device | None:
+        raise NotImplementedError
+
+
+def forward(name: str) -> Any:
+    """A member that is that of `self.source`."""
+    return property(lambda self: getattr(self.source, name))
+
+
+@stage
+class Reading(Applying, Stored, Sizing, OnDevice):
+    """The node that reads a source. Its `apply` gives the rows at `context.at`."""
+
+    source: BlockSource
+
+    only_copies, reads_ahead = map(forward, ["only_copies", "reads_ahead"])
+    fingerprint, describe, content = map(forward, ["fingerprint", "describe", "content"])
+    prepare, expect, finish = map(forward, ["prepare", "expect", "finish"])
+    origin, where, weight = map(forward, ["origin", "where", "weight"])
 
     @cached_property
     def traits(self) -> Traits:
-        return Traits("source")
+        return Traits("source", "python" if self.source.calls_user else "nogil")
 
-    only_copies: ClassVar[bool] = False  # it copies arrays, which threads can do at once
-    reads_ahead: ClassVar[bool] = False  # it has a use for `expect`
+    def derive(self, info: PlanInfo) -> PlanInfo:
+        return self.source.derive(info)
+
+    def on(self, *inputs: Node) -> Self:
+        return replace(self, source=self.source.for_pass())
+
+    def length(self, *sizes: Size) -> Size:
+        return len(self.source)
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return self.source.read_at(context.at)
 
     @property
     def name(self) -> str:
         """The function that made it, such as "read_tar"."""
-        return self.describe().partition("(")[0]
+        return self.source.describe().partition("(")[0]
 
     @property
     def version(self) -> str | None:
-        """A key for what is cached about it. It changes whenever its rows may have."""
-        return None
-
-    def content(self) -> Any:
-        """What stands for its rows in the names of caches; None for its fields."""
-        return None if (version := self.version) is None else (self.fingerprint(), version)
+        return self.source.version()
 
     @property
     def files(self) -> Sequence[Any]:
-        """The `File`s that it reads."""
-        return ()
+        return self.source.files()
 
-    def lengths(self, column: str) -> Ints | None:
-        """The length of each row's list in this column, if it knows without reading them."""
-        return None
+    @cached_property
+    def file_offsets(self) -> Ints | None:
+        return self.source.file_offsets()
 
-    def expect(self, at: Positions) -> None:
-        """It may begin to fetch these rows, which the pass will ask for next, in order."""
+    @cached_property
+    def row_groups(self) -> RowGroups | None:
+        return self.source.row_groups()
 
-    def origin(self, position: int) -> tuple[str | None, int]:
-        """The file that a row is in, and its number there."""
-        return None, position
+    @cached_property
+    def slice_bytes(self) -> int:
+        return self.source.slice_bytes()
+
+    @property
+    def output_device(self) -> torch.device | None:
+        return self.info.device
 
     def origins(self, positions: Tensor, label: str = "") -> list[dict[str, Any]]:
         """What `with_origin` gives. `origin` is asked once for each file that has any of them."""
@@ -245,10 +278,6 @@ class Reading(Applying, Stored, Sizing):
             rows = rows + (np.array(firsts) - starts)[which]
             places = zip(map(files.__getitem__, which.tolist()), rows.tolist(), strict=True)
         return [{"source": name, "file": file or "", "row": row} for file, row in places]
-
-    def where(self, position: int) -> str:
-        file, row = self.origin(position)
-        return f"row {row}" if file is None else f"{file}, row {row}"
 
 
 def readers_of(plan: Node) -> list[Reading]:
@@ -312,14 +341,6 @@ class Resizable(Streaming):
         return [cursor[1]]
 
     def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
-        raise NotImplementedError
-
-
-class OnDevice(Node):
-    """It puts its outputs on a device."""
-
-    @property
-    def output_device(self) -> torch.device | None:
         raise NotImplementedError
 
 

@@ -1,18 +1,17 @@
-"""Sources: the public protocol, the hooks that built-in ones add, and the node that reads them."""
+"""Sources: the public protocol, and the further hooks that built-in ones have."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, ClassVar, Protocol, Self
 
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ints
-from shardpipe.core.info import PlanInfo, Size
-from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
+from shardpipe.core.info import PlanInfo
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Positions, RowGroups, forward
 
 
 class Source(Protocol):
@@ -44,9 +43,19 @@ class BlockSource:
     It is a frozen dataclass. Each pass reads its own copy, so cached properties last for a pass.
     """
 
-    calls_user: ClassVar[bool] = False
-    only_copies: ClassVar[bool] = False  # it copies arrays, which threads can do at once
+    # The columns that are left for `read_region`. `...` stands for a row that is one array.
+    deferred: tuple[Hashable, ...] = field(default=(), kw_only=True)
+
     reads_ahead: ClassVar[bool] = False  # it has a use for `expect`
+
+    @property
+    def calls_user(self) -> bool:
+        return False
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether it only copies arrays, which threads can do at once."""
+        return False
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -82,9 +91,14 @@ class BlockSource:
         """All the files that it is known to depend on, which `write` must not replace."""
         return (file.path for file in self.files())
 
-    def sample(self) -> str | None:
-        """A digest of a few rows, if neither its fingerprint nor its files tell other data."""
-        return None
+    @property
+    def sampled(self) -> bool:
+        """Whether a state needs `sample`, having no fingerprint or files to tell other data by."""
+        return False
+
+    def sample(self) -> str:
+        """A digest of a few rows."""
+        raise NotImplementedError
 
     def file_offsets(self) -> Ints | None:
         """Where each file starts, and where the last ends."""
@@ -112,11 +126,11 @@ class BlockSource:
         return None
 
     def example(self) -> Block | None:
-        """One row with the shapes of all, if they are sure to be alike."""
+        """One row or none, with the shapes of all rows, if those are sure to be alike."""
         return None
 
-    def without(self, columns: Sequence[Hashable]) -> BlockSource | None:
-        """The same rows with None in these columns, if `read_region` can read parts of those."""
+    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
+        """The same rows with their numbers in these columns, if `read_region` can read those."""
         return None
 
     def read_region(
@@ -148,70 +162,22 @@ class BlockSource:
         """Let go of what a pass needed. `read` must still work afterwards."""
 
 
-def _forward(name: str) -> Any:
-    return property(lambda self: getattr(self.source, name))
-
-
 @stage
 class Wrapper(BlockSource):
     """Another source's rows, read in another way. What is known about them is that source's."""
 
     source: BlockSource
 
-    calls_user, reads_ahead = map(_forward, ["calls_user", "reads_ahead"])
-    fingerprint, describe, version = map(_forward, ["fingerprint", "describe", "version"])
-    content, files, paths, sample = map(_forward, ["content", "files", "paths", "sample"])
-    file_offsets, row_groups, lengths = map(_forward, ["file_offsets", "row_groups", "lengths"])
-    origin, where, derive = map(_forward, ["origin", "where", "derive"])
-    prepare, expect, finish = map(_forward, ["prepare", "expect", "finish"])
+    calls_user, reads_ahead = map(forward, ["calls_user", "reads_ahead"])
+    fingerprint, describe, version = map(forward, ["fingerprint", "describe", "version"])
+    content, files, paths = map(forward, ["content", "files", "paths"])
+    sampled, sample = map(forward, ["sampled", "sample"])
+    file_offsets, row_groups, lengths = map(forward, ["file_offsets", "row_groups", "lengths"])
+    origin, where, derive = map(forward, ["origin", "where", "derive"])
+    prepare, expect, finish = map(forward, ["prepare", "expect", "finish"])
 
     def __len__(self) -> int:
         return len(self.source)
 
     def for_pass(self) -> Self:
         return replace(self, source=self.source.for_pass())
-
-
-@stage
-class ReadSource(Reading):
-    """The node that reads a source."""
-
-    source: BlockSource
-
-    @cached_property
-    def traits(self) -> Traits:
-        return Traits("source", "python" if self.source.calls_user else "nogil")
-
-    only_copies, reads_ahead = map(_forward, ["only_copies", "reads_ahead"])
-    fingerprint, describe, content = map(_forward, ["fingerprint", "describe", "content"])
-    origin, where, lengths, derive = map(_forward, ["origin", "where", "lengths", "derive"])
-    prepare, expect, finish, weight = map(_forward, ["prepare", "expect", "finish", "weight"])
-
-    def on(self, *inputs: Node) -> Self:
-        return replace(self, source=self.source.for_pass())
-
-    def length(self, *sizes: Size) -> Size:
-        return len(self.source)
-
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self.source.read_at(context.at)
-
-    @property
-    def version(self) -> str | None:
-        return self.source.version()
-
-    @property
-    def files(self) -> Sequence[Any]:
-        return self.source.files()
-
-    @cached_property
-    def file_offsets(self) -> Ints | None:
-        return self.source.file_offsets()
-
-    @cached_property
-    def row_groups(self) -> RowGroups | None:
-        return self.source.row_groups()
-
-    @cached_property
-    def slice_bytes(self) -> int:
-        return self.source.slice_bytes()

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
-from typing import Any, NamedTuple, Protocol, Self, final, runtime_checkable
+from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Ints, offsets_of, part_order
-from shardpipe.core.protocols import Reading
 
 # Runs at a time. They stay in the cache, and too few views are alive to start the collector.
 _JOINED = 256
@@ -120,11 +119,3 @@ class Views(Block):
             values = np.frombuffer(joined, dtype)
             result[start : start + len(values)] = values
         return result
-
-
-@runtime_checkable
-class ZeroCopySource(Protocol):
-    """A source that can spare its reader a copy."""
-
-    def lending(self, columns: Sequence[str]) -> Reading:
-        """The same rows, in which these columns may be `Views` and others only lists."""

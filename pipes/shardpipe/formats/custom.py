@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import field, replace
+from itertools import takewhile
 from pathlib import Path
 from threading import Lock
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Ints, Objects
+from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, join, part_order
 from shardpipe.core.faults import is_store_fault, store_fault
 from shardpipe.core.fingerprint import digest
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import RowGroups
 from shardpipe.core.source import BlockSource
-from shardpipe.formats.memory import block_of
+from shardpipe.formats.memory import block_of, mapped_paths
 
 _GROUP_BYTES = 2**26  # assumed of a row group; it decides the lanes, and so a shuffle's order
 
@@ -60,9 +62,12 @@ class CustomSource(BlockSource):
     given: Any
     size: int
     key: str | None  # its own fingerprint
-    processes: _Processes
+    processes: _Processes = field(default_factory=_Processes)
+    stated: dict[str, Ints] = field(default_factory=dict)  # the lengths that it has given
 
-    calls_user = True
+    @property
+    def calls_user(self) -> bool:
+        return True
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -73,7 +78,7 @@ class CustomSource(BlockSource):
                 f"from_source needs __len__() and read(rows), which a {type(given).__name__} "
                 "lacks; from_sequence takes anything with len() and []"
             )
-        source = cls(given, len(given), None, _Processes())
+        source = cls(given, len(given), None)
         key = given.fingerprint() if hasattr(given, "fingerprint") else None
         if key is not None and not (isinstance(key, str) and key):
             raise source._refuse("fingerprint", "some text", repr(key))
@@ -98,7 +103,45 @@ class CustomSource(BlockSource):
         return self.size
 
     def read(self, rows: Ints) -> Block:
-        return self._columns("read", rows) if len(rows) else Objects([])
+        if not len(rows):
+            return Objects([])
+        if self.deferred:  # the other columns come with the smallest region
+            block = self._columns("read_region", rows, (slice(0, 1),))
+            numbers = Dense(torch.from_numpy(rows))
+            return Columns(block.columns | dict.fromkeys(self.deferred, numbers))
+        block = self._columns("read", rows)
+        for name in self.stated.keys() & block.columns.keys():  # or a pack would cut wrong pieces
+            found = [0 if each is None else len(each) for each in block.columns[name].rows()]
+            if (wrong := np.flatnonzero(self.stated[name][rows] != found)).size:
+                row, length = rows[wrong[0]], found[wrong[0]]
+                wanted = f"{length} for row {row} of {name!r}, as read gives"
+                raise self._refuse("lengths", wanted, str(self.stated[name][row]))
+        return block
+
+    def example(self) -> Block | None:
+        regions = self.size and hasattr(self.given, "read_region")
+        return self.read(np.zeros(1, np.int64)) if regions else None
+
+    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
+        if not isinstance(example := self.example(), Columns):
+            return None
+        # `read_region` cuts every array, so one that is to stay whole would need `read`.
+        arrays = {k for k, own in example.columns.items() if getattr(own.rows()[0], "shape", ())}
+        return replace(self, deferred=columns) if arrays == {*columns} else None
+
+    def read_region(
+        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> Block:
+        corners, which = np.unique(starts.numpy(), axis=0, return_inverse=True)
+        which, parts = which.ravel(), []
+        for number, corner in enumerate(corners.tolist()):
+            region = tuple(slice(at, at + n) for at, n in zip(corner, size, strict=True))
+            part = self._columns("read_region", rows.numpy()[which == number], region)
+            parts.append(part.columns[column])
+            if odd := {np.shape(each)[: len(size)] for each in parts[-1].rows()} - {size}:
+                wanted = f"arrays of the size {size} in column {column!r} for {region}"
+                raise self._refuse("read_region", wanted, str(tuple(odd.pop())))
+        return join(parts).take(part_order(which))
 
     def _columns(self, method: str, rows: Ints, *args: Any) -> Columns:
         columns = self._call(method, rows.copy(), *args)
@@ -126,17 +169,18 @@ class CustomSource(BlockSource):
         return self._name, self.fingerprint(), state, list(map(Path, self.paths()))
 
     def paths(self) -> Iterator[str]:
+        """The files that its attributes name, alone or in lists."""
         for value in getattr(self.given, "__dict__", {}).values():
-            for each in value if isinstance(value, list | tuple) else [value]:
-                path = each.filename if isinstance(each, np.memmap) else each
-                if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
-                    break
-                yield os.fspath(path)
+            values = value if isinstance(value, list | tuple) else [value]
+            yield from mapped_paths(takewhile(lambda each: isinstance(each, np.memmap), values))
+            yield from map(os.fspath, takewhile(_is_file, values))
 
-    def sample(self) -> str | None:
-        if self.key or not self.size:
-            return None
-        rows = np.unique([0, self.size // 2, self.size - 1])
+    @property
+    def sampled(self) -> bool:
+        return self.key is None
+
+    def sample(self) -> str:
+        rows = np.unique([0, self.size // 2, self.size - 1])[: self.size]
         return digest(*map(self._digest_row, rows[:, None]))[:12]
 
     def _digest_row(self, row: Ints) -> str | None:
@@ -166,17 +210,23 @@ class CustomSource(BlockSource):
     def origin(self, row: int) -> tuple[str | None, int]:
         match self._call("origin", row) if hasattr(self.given, "origin") else (None, row):
             case (str() | os.PathLike() | None as file, int() | np.integer() as number):
-                return file and os.fspath(file), int(number)
+                return None if file is None else os.fspath(file), int(number)
             case other:
                 raise self._refuse("origin", "(file, row number in it)", repr(other))
 
     def lengths(self, column: str) -> Ints | None:
+        if column in self.stated:
+            return self.stated[column]
         if not hasattr(self.given, "lengths") or (given := self._call("lengths", column)) is None:
             return None
         wanted = f"None, or a length for each of its {self.size} rows"
         if len(lengths := self._integers("lengths", given, wanted)) != self.size:
             raise self._refuse("lengths", wanted, str(len(lengths)))
-        return lengths
+        return self.stated.setdefault(column, lengths)
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isfile(value)
 
 
 def _block_of(values: Any) -> Block | None:

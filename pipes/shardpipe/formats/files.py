@@ -12,10 +12,10 @@ import numpy as np
 from shardpipe.core.block import Block, Columns, Ints, Objects
 from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.faults import store_fault
-from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Context, Positions, Reading
+from shardpipe.core.protocols import Positions
+from shardpipe.core.source import BlockSource
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.ranges import RangeCache, fetching
@@ -60,7 +60,7 @@ def _contents(file: File) -> bytes:
 
 
 @stage
-class ReadFiles(Reading):
+class FileSource(BlockSource):
     listing: Listing
     columns: tuple[str, ...]
 
@@ -72,16 +72,14 @@ class ReadFiles(Reading):
     def fingerprint(self) -> str:
         return f"read_files({self.listing.fingerprint})"
 
-    @property
     def version(self) -> str:
         files = [file if file.remote else file.current() for file in self.listing.files]
         return f"read_files {self.columns} {version_of(files)}"
 
-    @property
     def files(self) -> Sequence[File]:
         return self.listing.files
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return len(self.listing.files)
 
     def expect(self, at: Positions) -> None:
@@ -92,8 +90,8 @@ class ReadFiles(Reading):
         if self.listing.ranges:
             self.listing.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return fetching(self._read, context.at.positions.numpy())
+    def read(self, rows: Ints) -> Block:
+        return fetching(self._read, rows)
 
     def _read(self, numbers: Ints) -> Block:
         try:
@@ -106,8 +104,8 @@ class ReadFiles(Reading):
         columns = {"path": [self.listing.files[i].path for i in numbers.tolist()], "data": data}
         return Columns({name: Objects(columns[name]) for name in self.columns})
 
-    def origin(self, position: int) -> tuple[str, int]:
-        return self.listing.files[position].path, 0
+    def origin(self, row: int) -> tuple[str, int]:
+        return self.listing.files[row].path, 0
 
-    def where(self, position: int) -> str:
-        return self.listing.files[position].path
+    def where(self, row: int) -> str:
+        return self.listing.files[row].path

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Objects, beside
+from shardpipe.core.block import Block, Columns, Dense, Objects, beside, join
 from shardpipe.core.errors import each
-from shardpipe.core.info import PlanInfo, Size
+from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Traits, stage
-from shardpipe.core.protocols import Context, OnDevice, Reading
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Positions, positions
+from shardpipe.core.source import BlockSource
 
 DEVICE_SLICE_BYTES = 2**26  # a slice's Python takes as long as the device does for many MB
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @stage
-class Arange(Reading):
+class _InMemory(BlockSource):
+    def _content(self, **values: Any) -> Any:
+        """The names of stored caches depend on this form."""
+        return [], self.describe(), self.fingerprint(), None, values
+
+
+def mapped_paths(arrays: Iterable[Any]) -> Iterator[str]:
+    return (each.filename for each in arrays if isinstance(each, np.memmap) and each.filename)
+
+
+@stage
+class Arange(_InMemory):
     n: int
 
     def __post_init__(self) -> None:
@@ -33,16 +46,19 @@ class Arange(Reading):
     def fingerprint(self) -> str:
         return f"arange({self.n})"
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return self.n
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+    def content(self) -> Any:
+        return self._content(n=self.n)
+
+    def read_at(self, at: Positions) -> Block:
         # A copy, because users may write to a batch while other stages still need the positions.
-        return Dense(context.at.positions.clone())
+        return Dense(at.positions.clone())
 
 
 @stage
-class FromSequence(Reading):
+class FromSequence(_InMemory):
     items: Any
 
     def __post_init__(self) -> None:
@@ -53,22 +69,33 @@ class FromSequence(Reading):
             )
 
     def fingerprint(self) -> str:
-        return f"from_sequence({self.info.size} items)"
+        return f"from_sequence({len(self)} items)"
 
-    @cached_property
-    def traits(self) -> Traits:
-        return Traits("source", "nogil" if type(self.items) in (list, tuple, range) else "python")
+    def content(self) -> Any:
+        return self._content(items=self.items)
 
-    def length(self, *sizes: Size) -> Size:
+    def paths(self) -> Iterator[str]:
+        return mapped_paths([self.items])
+
+    @property
+    def calls_user(self) -> bool:
+        return type(self.items) not in (list, tuple, range)
+
+    def example(self) -> Block | None:
+        if self.calls_user or len({repr(_shapes(item)) for item in self.items}) != 1:
+            return None
+        return Objects([self.items[0]])
+
+    def __len__(self) -> int:
         return len(self.items)
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+    def read_at(self, at: Positions) -> Block:
         if (
             type(span := self.items) is range
             and max(map(abs, (span.start, span.stop, span.step))) < 2**62
         ):
-            return Dense(context.at.positions * span.step + span.start)
-        rows = context.at.positions.tolist()
+            return Dense(at.positions * span.step + span.start)
+        rows = at.positions.tolist()
         if fetch := getattr(self.items, "__getitems__", None):
             # torch's way to fetch many at once. If it fails, one at a time finds the row.
             with suppress(Exception):
@@ -77,17 +104,23 @@ class FromSequence(Reading):
         return Objects(each(self.items.__getitem__, rows))
 
 
+def _shapes(item: Any) -> Any:
+    if isinstance(item, dict | tuple):
+        columns = item.items() if isinstance(item, dict) else enumerate(item)
+        return [(name, _shapes(value)) for name, value in columns]
+    # A list stands for itself: it may be ragged, so it is never taken to be like another.
+    return id(item) if isinstance(item, list) else tuple(getattr(item, "shape", ()))
+
+
 @stage
-class FromArrays(Reading, OnDevice):
-    """`arrays` has the one key None if rows are bare."""
+class FromArrays(_InMemory):
+    """`arrays` has the one key `...` if rows are bare."""
 
-    arrays: Mapping[str | None, Any]
-
-    only_copies = True
+    arrays: Mapping[Hashable, Any]
 
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
-            what = "the array" if name is None else f"column {name!r}"
+            what = "the array" if name is ... else f"column {name!r}"
             # A DataFrame would give columns, and SciPy would give sparse matrices.
             unfit = hasattr(array, "iloc") or hasattr(array, "toarray")
             if unfit or not all(hasattr(array, each) for each in ("shape", "dtype", "__getitem__")):
@@ -102,31 +135,58 @@ class FromArrays(Reading, OnDevice):
         common_length("from_arrays", {name: array.shape[0] for name, array in self.arrays.items()})
 
     def fingerprint(self) -> str:
-        return f"from_arrays({self.info.size} rows)"
+        return f"from_arrays({len(self)} rows)"
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return int(next(iter(self.arrays.values())).shape[0])
 
+    def content(self) -> Any:
+        if self.deferred:
+            return self._content(source=replace(self, deferred=()), names=self.deferred)
+        arrays = {None if name is ... else name: each for name, each in self.arrays.items()}
+        return self._content(arrays=arrays)
+
+    def paths(self) -> Iterator[str]:
+        return mapped_paths(self.arrays.values())
+
+    @property
+    def only_copies(self) -> bool:
+        return not self.deferred
+
     @cached_property
-    def output_device(self) -> torch.device | None:
+    def _device(self) -> torch.device | None:
         # A column on the host would have to wait for its positions to come back.
         held = {a.device if isinstance(a, Tensor) else None for a in self.arrays.values()}
         return held.pop() if len(held) == 1 and torch.device("cpu") not in held else None
 
-    @cached_property
     def slice_bytes(self) -> int:
-        if not self.output_device or self.output_device.type != "cuda":
-            return DEVICE_SLICE_BYTES if self.output_device else 0
+        if not self._device or self.deferred:
+            return 0
+        if self._device.type != "cuda":
+            return DEVICE_SLICE_BYTES
         # The Python of a slice is all that the host does, so a large card gets large slices.
-        memory = torch.cuda.get_device_properties(self.output_device).total_memory
+        memory = torch.cuda.get_device_properties(self._device).total_memory
         return max(DEVICE_SLICE_BYTES, int(memory) // 512)
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        rows = context.at.positions
-        return named({name: _gather(array, rows) for name, array in self.arrays.items()})
+    def read_at(self, at: Positions) -> Block:
+        rows, left = at.positions, self.deferred
+        columns = self.arrays.items()
+        return named({k: Dense(rows) if k in left else _gather(each, rows) for k, each in columns})
+
+    def example(self) -> Block:
+        return self.read_at(positions(0, 0, 0))
+
+    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
+        # The fields of a structured array are columns too, but are not stored apart.
+        return replace(self, deferred=columns) if self.arrays.keys() >= {*columns} else None
+
+    def read_region(
+        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> Block:
+        return crop_rows(self.arrays[column], rows, starts, size)
 
     def derive(self, info: PlanInfo) -> PlanInfo:
-        return info._replace(device=self.output_device)
+        return info._replace(device=self._device)
 
 
 def indexed(tensor: Tensor, *index: Tensor) -> Tensor:
@@ -151,6 +211,27 @@ def _gather(array: Any, rows: Tensor) -> Block:
     return block_of(array.take(rows.numpy(), 0) if packed else array[rows.numpy()])
 
 
+def crop(array: Any, row: tuple[int, ...], start: list[int], size: tuple[int, ...]) -> Block:
+    part = array[(*row, *(slice(at, at + n) for at, n in zip(start, size, strict=True)))]
+    return Dense(part[None].clone()) if isinstance(part, Tensor) else block_of(part[None].copy())
+
+
+def crop_rows(array: Any, rows: Tensor, starts: Tensor, size: tuple[int, ...]) -> Block:
+    """One tile from each of these rows of the array, touching no other byte."""
+    if not isinstance(array, Tensor) and type(array) not in (np.ndarray, np.memmap):
+        pairs = zip(rows.tolist(), starts.tolist(), strict=True)
+        return join([crop(array, (row,), start, size) for row, start in pairs])
+    strides, axes = array.stride() if isinstance(array, Tensor) else array.strides, len(size)
+    places = [n - own + 1 for n, own in zip(array.shape[1:], size, strict=False)]
+    shape = len(array), *places, *size, *array.shape[axes + 1 :]  # (row, *start, *a tile's axes)
+    stride = *strides[: axes + 1], *strides[1:]
+    if isinstance(array, Tensor):
+        view = array.as_strided(shape, stride)
+        return Dense(indexed(view, rows, *starts.unbind(1)).contiguous())
+    tiles = np.lib.stride_tricks.as_strided(array, shape, stride, writeable=False)
+    return block_of(tiles[rows.numpy(), *starts.numpy().T])
+
+
 def block_of(array: NDArray[Any]) -> Block:
     """The rows of an array that nobody else holds: tensors where torch has the dtype."""
     if array.dtype.names:
@@ -164,15 +245,15 @@ def block_of(array: NDArray[Any]) -> Block:
     return Objects(array.tolist() if array.dtype.kind in "OSTU" else list(array))
 
 
-def named(blocks: dict[str | None, Block]) -> Block:
-    return blocks[None] if None in blocks else Columns(blocks)
+def named(blocks: dict[Hashable, Block]) -> Block:
+    return blocks[...] if ... in blocks else Columns(blocks)
 
 
-def by_name(caller: str, bare: Any, columns: dict[str, Any]) -> dict[str | None, Any]:
+def by_name(caller: str, bare: Any, columns: dict[str, Any]) -> dict[Hashable, Any]:
     """The arguments of a source that takes one value, or several by keyword."""
     if (bare is None) == (not columns):
         raise TypeError(f"{caller} takes either one value or named columns, as in x=..., y=...")
-    return {None: bare} if bare is not None else dict(columns.items())
+    return {...: bare} if bare is not None else dict(columns.items())
 
 
 def by_position(array: Any) -> Any:
@@ -184,6 +265,6 @@ def by_position(array: Any) -> Any:
     return array.astype(object).to_numpy(na_value=None)  # NaN would round the integers beside it
 
 
-def common_length(caller: str, lengths: Mapping[str | None, int]) -> None:
+def common_length(caller: str, lengths: Mapping[Hashable, int]) -> None:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"{caller} needs columns of one length, got {dict(lengths)}")

@@ -16,7 +16,7 @@ from shardpipe.core.block import Block, Dense, Ints
 from shardpipe.core.info import ENDLESS, Size, Sizing
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, rewrite, stage
-from shardpipe.core.protocols import Choice, Context, Indexed, Positions, Request
+from shardpipe.core.protocols import Choice, Context, Indexed, Positions, Reading, Request
 from shardpipe.formats.memory import Arange
 from shardpipe.plan.sharding import ShardingFilter, Unsharded
 from shardpipe.stages.batch import Batch
@@ -53,7 +53,7 @@ class Enumerate(Zip, Indexed):
 
 
 def build_enumerate(node: Node, start: int) -> Node:
-    numbers: Node = Unsharded((Cycle((Arange((), 2**62),), None),))
+    numbers: Node = Unsharded((Cycle((Reading((), Arange(2**62)),), None),))
     if start:
         numbers = (
             Slice((numbers,), start, None)

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from shardpipe.core.protocols import Reading
 from shardpipe.formats.records.mds import mds_source
-from shardpipe.formats.records.megatron import ReadMegatron, megatron_files
+from shardpipe.formats.records.megatron import MegatronSource, megatron_files
 from shardpipe.formats.records.spans import chosen, require_columns
 from shardpipe.pipe import Pipe
 from shardpipe.stages.widen import Widen
@@ -20,14 +21,15 @@ def read_megatron(
 ) -> Pipe[dict[str, Tensor]]:
     """Documents `{"input_ids": int64[n]}` of `prefix.bin` and `prefix.idx`, or of many pairs."""
     require_columns(chosen("read_megatron", columns), ["input_ids"], "Megatron's format")
-    return Pipe(Widen((ReadMegatron.over(megatron_files(prefix, storage_options)),), "input_ids"))
+    source = MegatronSource.over(megatron_files(prefix, storage_options))
+    return Pipe(Widen((Reading((), source),), "input_ids"))
 
 
 def read_mds(
     path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
 ) -> Pipe[dict[str, Any]]:
     """The samples of Mosaic's MDS folders. Images stay bytes until `decode`; no pickles."""
-    return Pipe(mds_source(path, columns, storage_options))
+    return Pipe(Reading((), mds_source(path, columns, storage_options)))
 
 
 def read_tfrecord(
@@ -40,4 +42,4 @@ def read_tfrecord(
     """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
     from shardpipe.formats.records.tfrecord import tfrecord_source
 
-    return Pipe(tfrecord_source(path, columns, raw, storage_options))
+    return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options)))

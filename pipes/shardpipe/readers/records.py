@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from shardpipe.core.errors import integer
-from shardpipe.formats.arrays.fixed import ReadNpy, ReadTokens, npy_records, token_windows
-from shardpipe.formats.files import Listing, ReadFiles
+from shardpipe.core.protocols import Reading
+from shardpipe.formats.arrays.fixed import NpySource, TokenSource, npy_records, token_windows
+from shardpipe.formats.files import FileSource, Listing
 from shardpipe.formats.memory import by_name
 from shardpipe.formats.records.spans import chosen
-from shardpipe.formats.records.tar import ReadTar
+from shardpipe.formats.records.tar import TarSource
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
 from shardpipe.stages.widen import Widen
@@ -26,7 +27,7 @@ def read_npy(
     """Slices of the first axis of .npy files, read in place; or dicts of them, by column."""
     paths = by_name("read_npy", path, columns)
     records = {name: npy_records(each, storage_options) for name, each in paths.items()}
-    return Pipe(ReadNpy((), records))
+    return Pipe(Reading((), NpySource(records)))
 
 
 def read_tokens(
@@ -45,7 +46,7 @@ def read_tokens(
     length = integer(length, "read_tokens(length)", 1)
     stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
     windows = token_windows(path, length, dtype, stride, storage_options)
-    return Pipe(Widen((ReadTokens((), windows),), "input_ids"))
+    return Pipe(Widen((Reading((), TokenSource(windows)),), "input_ids"))
 
 
 def read_jsonl(
@@ -55,19 +56,20 @@ def read_jsonl(
 
     With `columns`, a row has just those keys, and None for one that its line lacks.
     """
-    from shardpipe.formats.records.lines import ReadJsonl
+    from shardpipe.formats.records.lines import JsonlSource
 
     files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
-    return Pipe(ReadJsonl.over(files, columns).checked(given))
+    return Pipe(Reading((), JsonlSource.over(files, columns).checked(given)))
 
 
 def read_text(
     path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
 ) -> Pipe[dict[str, str]]:
     """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
-    from shardpipe.formats.records.lines import ReadText
+    from shardpipe.formats.records.lines import TextSource
 
-    return Pipe(ReadText.over(find_files(path, suffixes("read_text"), storage_options), columns))
+    files = find_files(path, suffixes("read_text"), storage_options)
+    return Pipe(Reading((), TextSource.over(files, columns)))
 
 
 def read_tar(
@@ -77,7 +79,8 @@ def read_tar(
 
     With `columns`, a row has just those keys, and None for a member that it lacks.
     """
-    return Pipe(ReadTar.over(find_files(path, suffixes("read_tar"), storage_options), columns))
+    files = find_files(path, suffixes("read_tar"), storage_options)
+    return Pipe(Reading((), TarSource.over(files, columns)))
 
 
 def read_files(
@@ -85,4 +88,4 @@ def read_files(
 ) -> Pipe[dict[str, Any]]:
     """`{"path": str, "data": bytes}` for each file, as stored. A folder gives all below it."""
     names = chosen("read_files", columns) or ("path", "data")
-    return Pipe(ReadFiles((), Listing(find_files(path, ("",), storage_options)), names))
+    return Pipe(Reading((), FileSource(Listing(find_files(path, ("",), storage_options)), names)))

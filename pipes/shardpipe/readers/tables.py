@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from shardpipe.core.protocols import Reading
 from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
@@ -23,11 +24,11 @@ def read_parquet(
     `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
     """
     from shardpipe.formats.tables.parquet import Parquet
-    from shardpipe.formats.tables.source import ReadTables
+    from shardpipe.formats.tables.source import TableSource
 
     given, names = entries(path), chosen("read_parquet", columns)
     files = find_files(given, suffixes("read_parquet"), storage_options)
-    return Pipe(ReadTables((), Parquet(files, given, names, filters)))
+    return Pipe(Reading((), TableSource(Parquet(files, given, names, filters))))
 
 
 def read_arrow(
@@ -35,11 +36,11 @@ def read_arrow(
 ) -> Pipe[dict[str, Any]]:
     """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
     from shardpipe.formats.tables.arrow import Arrow, arrow_files
-    from shardpipe.formats.tables.source import ReadTables
+    from shardpipe.formats.tables.source import TableSource
 
     given, names, known = entries(path), chosen("read_arrow", columns), suffixes("read_arrow")
     files = [file for entry in given for file in arrow_files(entry, known, storage_options)]
-    return Pipe(ReadTables((), Arrow(files, given, names)))
+    return Pipe(Reading((), TableSource(Arrow(files, given, names))))
 
 
 def read_csv(
@@ -64,9 +65,9 @@ def read_csv(
     """
     from shardpipe.formats.tables.csv import Csv
     from shardpipe.formats.tables.csv_records import Dialect
-    from shardpipe.formats.tables.source import ReadTables
+    from shardpipe.formats.tables.source import TableSource
 
     wanted = chosen("read_csv", columns)
     dialect = Dialect.checked(names, delimiter, quote, skip, encoding, header, unescape)
     files = find_files(given := entries(path), suffixes("read_csv"), storage_options)
-    return Pipe(ReadTables((), Csv(files, given, wanted, types, dialect)))
+    return Pipe(Reading((), TableSource(Csv(files, given, wanted, types, dialect))))

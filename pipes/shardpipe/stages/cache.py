@@ -19,11 +19,11 @@ from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.fingerprint import content_of, digest, order_of
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import readers_of
+from shardpipe.core.protocols import Reading, readers_of
 from shardpipe.execution.sections import Section, converted, running
 from shardpipe.execution.simulate import simulate_rank
 from shardpipe.formats.cache.pieces import encoded, write_piece
-from shardpipe.formats.cache.source import FORMAT, MANIFEST, Folder, ReadCache, part_path
+from shardpipe.formats.cache.source import FORMAT, MANIFEST, CacheSource, Folder, part_path
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import find_ranks
@@ -63,9 +63,8 @@ def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
                 manifest = {"format": FORMAT, "key": key, "sizes": sizes}
                 save(folder / MANIFEST, json.dumps(manifest).encode())
     files = [file for source in readers_of(node) for file in source.files]
-    return ReadCache(
-        (), Folder(folder), key, digest(order_of(node))[:12], node.info.batch_axes, files
-    )
+    upstream = digest(order_of(node))[:12]
+    return Reading((), CacheSource(Folder(folder), key, upstream, node.info.batch_axes, files))
 
 
 def _lock(folder: Path, name: object) -> FileLock:

@@ -24,7 +24,8 @@ class Content:
 
     def _sample(self, route: str, source: Reading) -> str:
         if route not in self._samples:
-            self._samples[route] = self._read_sample(source.files)
+            files = source.files
+            self._samples[route] = self._read_sample(files) if files else source.source.sample()
         return self._samples[route]
 
     def save(self) -> dict[str, str]:
@@ -37,15 +38,16 @@ class Content:
     def check(self, saved: Mapping[str, str]) -> None:
         for route, source in self._sources:
             if route in saved and saved[route] != self._sample(route, source):
+                what, same = ("files", "names and sizes") if source.files else ("rows", "number")
                 raise ValueError(
-                    f"the state is from other data: the files of {source!r} at {source.site} have "
-                    "the same names and sizes, but other contents. Read the files that it was "
+                    f"the state is from other data: the {what} of {source!r} at {source.site} have "
+                    f"the same {same}, but other contents. Read the {what} that it was "
                     "saved on, or start afresh with set_epoch()"
                 )
 
 
 def _find_sources(node: Node, route: str) -> Iterator[tuple[str, Reading]]:
-    if isinstance(node, Reading) and node.files:
+    if isinstance(node, Reading) and (node.files or node.source.sampled):
         yield route, node
     for number, source in enumerate(node.inputs):
         label = (node.labels[number] if isinstance(node, Choice) else "") or number

@@ -24,8 +24,8 @@ from shardpipe.stages.decode import Decode
 from shardpipe.stages.device import Move, Staging
 from shardpipe.stages.filter import Filter, Sifted
 from shardpipe.stages.rows import Map
-from shardpipe.stages.shapes.crops import Unread, source_of
 from shardpipe.stages.shapes.samples import ShapeStage
+from shardpipe.stages.shapes.tiles import source_of
 from shardpipe.stages.shapes.windows import Window
 from shardpipe.stages.widen import Widen
 
@@ -43,7 +43,7 @@ class Preview:
 
     def describe(self, node: Node) -> tuple[str, str]:
         """An output's form and its devices; empty where finding out would take more."""
-        if isinstance(source_of(node), Unread):
+        if (source := source_of(node)) is not None and source.deferred:
             return "left for tile to read", ""
         with kept_generators():
             block = self._sample(node)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Ints, offsets_of
-from shardpipe.core.info import Size
+from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, part_order
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
+from shardpipe.core.protocols import Positions, RowGroups
+from shardpipe.core.source import BlockSource
 from shardpipe.execution.cores import for_each
-from shardpipe.formats.memory import block_of, common_length, named
+from shardpipe.formats.memory import block_of, common_length, crop_rows, named
 from shardpipe.formats.records.megatron import stated_dtype
 from shardpipe.media import npy
 from shardpipe.storage.files import File, fingerprint, version_of
@@ -70,9 +71,9 @@ class Records:
         self.blocks: RowGroups | None = None
         self.ranges: RangeCache | None = None
         if self._width and any(file.remote for file in files):
-            self._shelve()
+            self._cut_ranges()
 
-    def _shelve(self) -> None:
+    def _cut_ranges(self) -> None:
         if self._fortran:
             path = next(f.path for f, r in zip(self.files, self.regions, strict=True) if r.fortran)
             raise ValueError(f"{path} is in Fortran order, with no row in one piece; download it")
@@ -91,10 +92,6 @@ class Records:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.files)
-
-    @property
-    def version(self) -> str:
-        return version_of([file if file.remote else file.current() for file in self.files])
 
     def blocks_of(self, rows: Ints) -> Ints:
         assert self.blocks
@@ -136,36 +133,35 @@ class Records:
 
 
 @stage
-class _ReadRecords(Reading):
+class _ArraySource(BlockSource):
     """A source whose row i is made of row i of each of its `parts`."""
 
-    only_copies = True
-
     reads_ahead = True
+
+    @property
+    def only_copies(self) -> bool:
+        return not self.deferred
 
     @property
     def parts(self) -> list[Records]:
         raise NotImplementedError
 
-    def read(self, rows: Ints) -> Block:
+    def _read(self, rows: Ints) -> Block:
         raise NotImplementedError
 
-    @property
     def version(self) -> str:
-        return " ".join([repr(self), *(records.version for records in self.parts)])
+        current = ([f if f.remote else f.current() for f in part.files] for part in self.parts)
+        return " ".join([self.describe(), *map(version_of, current)])
 
-    @property
     def files(self) -> Sequence[File]:
         return [file for records in self.parts for file in records.files]
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return len(self.parts[0])
 
-    @cached_property
     def file_offsets(self) -> Ints:
         return np.unique(np.concatenate([records.firsts for records in self.parts]))
 
-    @cached_property
     def row_groups(self) -> RowGroups | None:
         """Those of the part that has the most, since it costs the most to read."""
         own = [records.blocks for records in self.parts if records.blocks]
@@ -189,40 +185,61 @@ class _ReadRecords(Reading):
             if records.ranges:
                 records.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return fetching(self.read, context.at.positions.numpy())
+    def read(self, rows: Ints) -> Block:
+        return fetching(self._read, rows)
 
-    def origin(self, position: int) -> tuple[str, int]:
-        return self.parts[0].origin(position)
+    def example(self) -> Block:
+        self.prepare()
+        return self.read(np.zeros(0, np.int64))
 
-    def where(self, position: int) -> str:
-        places = (records.origin(position) for records in self.parts)
+    def origin(self, row: int) -> tuple[str, int]:
+        return self.parts[0].origin(row)
+
+    def where(self, row: int) -> str:
+        places = (records.origin(row) for records in self.parts)
         return " and ".join(f"{file}, row {row}" for file, row in places)
 
 
 @stage
-class ReadNpy(_ReadRecords):
-    """`columns` has the one key None if rows are bare."""
+class NpySource(_ArraySource):
+    """`columns` has the one key `...` if rows are bare."""
 
-    columns: Mapping[str | None, Records]
+    columns: Mapping[Hashable, Records]
 
     def __post_init__(self) -> None:
         common_length("read_npy", {name: len(records) for name, records in self.columns.items()})
 
     def fingerprint(self) -> str:
-        parts = sorted((name or "", records.fingerprint) for name, records in self.columns.items())
+        parts = sorted(("" if k is ... else k, own.fingerprint) for k, own in self.columns.items())
         return f"read_npy({'; '.join(f'{name}={files}'.lstrip('=') for name, files in parts)})"
 
     @property
     def parts(self) -> list[Records]:
         return list(self.columns.values())
 
-    def read(self, rows: Ints) -> Block:
-        return named({name: block_of(records.read(rows)) for name, records in self.columns.items()})
+    def _read(self, rows: Ints) -> Block:
+        numbers, left = Dense(torch.from_numpy(rows)), self.deferred
+        columns = self.columns.items()
+        return named({k: numbers if k in left else block_of(own.read(rows)) for k, own in columns})
+
+    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
+        local = self.row_groups() is None and self.columns.keys() >= {*columns}
+        return replace(self, deferred=columns) if local else None
+
+    def read_region(
+        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> Block:
+        stored, parts = self.columns[column], []
+        files = stored.firsts.searchsorted(rows.numpy(), "right") - 1
+        for file in np.unique(files).tolist():
+            own = torch.from_numpy(files == file)
+            within = rows[own] - int(stored.firsts[file])
+            parts.append(crop_rows(stored.array(file), within, starts[own], size))
+        return join(parts).take(part_order(files)) if len(parts) > 1 else parts[0]
 
 
 @stage
-class ReadTokens(_ReadRecords):
+class TokenSource(_ArraySource):
     windows: Records
 
     def fingerprint(self) -> str:
@@ -234,7 +251,7 @@ class ReadTokens(_ReadRecords):
     def parts(self) -> list[Records]:
         return [self.windows]
 
-    def read(self, rows: Ints) -> Block:
+    def _read(self, rows: Ints) -> Block:
         return Columns({"input_ids": block_of(self.windows.read(rows))})
 
 

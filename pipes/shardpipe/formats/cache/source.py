@@ -13,10 +13,10 @@ import torch
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, offsets_of
 from shardpipe.core.faults import store_fault
-from shardpipe.core.info import PlanInfo, Size
+from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Context, Reading
+from shardpipe.core.source import BlockSource
 from shardpipe.core.typed import interleaved
 from shardpipe.formats.cache.pieces import KINDS, Piece, decoded, read_pieces
 from shardpipe.formats.tables.arrow_columns import list_lengths
@@ -153,34 +153,36 @@ class Folder:
 
 
 @stage
-class ReadCache(Reading):
+class CacheSource(BlockSource):
     folder: Folder
     key_name: str  # the user's key
     upstream: str  # a digest of the order that it stored
     batch_axes: int = 0
-    files: Sequence[File] = ()  # that it was made from
+    made_from: Sequence[File] = ()
 
     def describe(self) -> str:
         return f"cache({str(self.folder.path.parent)!r}, {self.key_name!r})"
 
     def fingerprint(self) -> str:
-        return f"cache({self.key_name!r}; {self.info.size} rows, digest {self.upstream})"
+        return f"cache({self.key_name!r}; {len(self)} rows, digest {self.upstream})"
 
-    @property
     def version(self) -> str:
         return self.folder.version
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return int(self.folder.starts[-1])
 
     def lengths(self, column: str) -> Ints | None:
         return self.folder.lengths(column)
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self.folder.read(context.at.positions.numpy())
+    def files(self) -> Sequence[File]:
+        return self.made_from
 
-    def origin(self, position: int) -> tuple[str, int]:
-        return str(self.folder.path), position
+    def read(self, rows: Ints) -> Block:
+        return self.folder.read(rows)
+
+    def origin(self, row: int) -> tuple[str, int]:
+        return str(self.folder.path), row
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info._replace(batch_axes=self.batch_axes)

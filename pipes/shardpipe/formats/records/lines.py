@@ -16,11 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Columns, Ints, Objects
-from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.node import stage
 from shardpipe.formats.hive import Folders, folder_values
 from shardpipe.formats.line_ends import open_lines
-from shardpipe.formats.records.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
+from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import named
@@ -44,18 +43,18 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
         buffer[:kept] = list(head[:kept])
         while True:
             size = kept + stream.readinto(buffer[kept:])  # type: ignore[attr-defined]
-            file_offsets = np.append(0, np.flatnonzero(buffer[:size] == ord("\n")) + 1)
+            borders = np.append(0, np.flatnonzero(buffer[:size] == ord("\n")) + 1)
             if size < len(buffer):
-                if at <= 3 and len(file_offsets) == 1 and ord("\r") in buffer[:size][:-1]:
+                if at <= 3 and len(borders) == 1 and ord("\r") in buffer[:size][:-1]:
                     raise ValueError(f"{file.path} ends lines with CR alone; save it with LF")
                 yield (
                     at,
                     buffer,
-                    np.append(file_offsets, size) if file_offsets[-1] < size else file_offsets,
+                    np.append(borders, size) if borders[-1] < size else borders,
                 )
                 return
-            yield at, buffer, file_offsets
-            used = int(file_offsets[-1])
+            yield at, buffer, borders
+            used = int(borders[-1])
             at, kept = at + used, size - used
             if kept >= MOST_RECORD_BYTES:
                 raise ValueError(f"{file.path} has a line of over {kept} bytes at byte {at}")
@@ -67,14 +66,14 @@ def _scan(file: File, *, skip_blanks: bool) -> Scanned:
     """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
     starts, stops, skipped, count = [], [], [], 0
     head: list[bytes] = []
-    for at, data, file_offsets in _lines(file):
-        low, high = file_offsets[:-1], file_offsets[1:]
+    for at, data, borders in _lines(file):
+        low, high = borders[:-1], borders[1:]
         for end in b"\n\r":
             high = high - ((data[high - 1] == end) & (high > low))
         if skip_blanks:
             blank = low == high
             if ((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).any():
-                blank = ~np.logical_or.reduceat(_SOLID[data[: file_offsets[-1]]], low)
+                blank = ~np.logical_or.reduceat(_SOLID[data[: borders[-1]]], low)
             skipped.append(np.flatnonzero(blank) + count)
             count += len(low)
             low, high = low[~blank], high[~blank]
@@ -109,7 +108,7 @@ def _check_json_lines(file: File, head: list[bytes]) -> None:
     )
 
 
-def _parsed(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
+def _parse_lines(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
     """Short lines that follow one another are copied together, and split."""
     first, last = records.starts[0] + records.shifts[0], records.stops[-1] + records.shifts[-1]
     if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * (len(records) - 1):
@@ -123,15 +122,15 @@ def _parsed(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
 
 
 @stage
-class _Lines(ReadSpans):
-    def where(self, position: int) -> str:
-        (number,), (row,) = self.spans.place(np.array([position]))
-        skipped = self.spans.index.array(number, "blanks").searchsorted(row, "right")
-        return f"{self.spans.files[number].path}, line {row + skipped + 1}"
+class _Lines(SpanSource):
+    def where(self, row: int) -> str:
+        (number,), (within,) = self.spans.place(np.array([row]))
+        skipped = self.spans.index.array(number, "blanks").searchsorted(within, "right")
+        return f"{self.spans.files[number].path}, line {within + skipped + 1}"
 
 
 @stage
-class ReadText(_Lines):
+class TextSource(_Lines):
     reader, kind = "read_text", "text 1"
     scan = staticmethod(partial(_scan, skip_blanks=False))
 
@@ -139,32 +138,28 @@ class ReadText(_Lines):
         require_columns(self.columns, ["text"], "read_text")
 
     def parse(self, records: Records) -> Block:
-        with suppress(UnicodeDecodeError):  # it will come again, with its place
-            lines = _parsed(records, bytes.decode)
-            return Columns({"text": Objects(lines, made_of=records.nbytes, text=True)})
         try:
-            return Columns({"text": Objects(each(bytes.decode, records.data()))})
-        except Interrupted as stop:
-            stop.cause.add_note("  the file must be UTF-8")
-            raise Interrupted(Columns({"text": stop.done}), stop.cause) from None
+            lines = _parse_lines(records, bytes.decode)
+        except UnicodeDecodeError as error:
+            error.add_note("  the file must be UTF-8")
+            raise
+        return Columns({"text": Objects(lines, made_of=records.nbytes, text=True)})
 
 
 @stage
-class ReadJsonl(_Lines):
+class JsonlSource(_Lines):
     folders: tuple[Folders, ...] = ()  # for each file, if any has some
 
     reader, kind = "read_jsonl", "jsonl 2"
     scan = staticmethod(partial(_scan, skip_blanks=True))
 
-    @property
     def version(self) -> str:
-        return f"{super().version}{self.folders or ''}"
+        return f"{super().version()}{self.folders or ''}"
 
-    @property
     def slice_bytes(self) -> int:
         return 2**20  # parsed rows are visited again, and should still be in the core's cache
 
-    def checked(self, given: Sequence[str]) -> ReadJsonl:
+    def checked(self, given: Sequence[str]) -> JsonlSource:
         """`given` has the paths as the user spelled them."""
         files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
         single = [
@@ -180,7 +175,7 @@ class ReadJsonl(_Lines):
         if self.columns:
             folders = [{k: own[k] for k in own if k in self.columns} for own in folders]
         # A row may lack a column, but a name that no early row has is taken for a slip.
-        if self.columns and self.info.size:
+        if self.columns and len(self):
             seen = dict.fromkeys(key for own in folders for key in own)
             with closing(_first_lines(self.spans.files)) as lines:
                 for line in islice(lines, _SEARCHED_LINES):
@@ -194,21 +189,18 @@ class ReadJsonl(_Lines):
     def parse(self, records: Records) -> Block:
         names = self.columns
         try:
-            rows = self._with_folders(_parsed(records, _decoder(names)), records)
+            rows = _parse_lines(records, _decoder(names))
         except (ValueError, RecursionError):
-            numbered = list(zip(records.data(), records.numbers.tolist(), strict=True))
-            try:
-                rows = each(lambda pair: self._add(_value(pair[0], names), pair[1]), numbered)
-            except Interrupted as stop:
-                raise Interrupted(self._block(stop.done.rows()), stop.cause) from None
-        return self._block(rows) if names else Objects(rows, made_of=records.nbytes)
-
-    def _with_folders(self, rows: list[Any], records: Records) -> list[Any]:
-        return list(map(self._add, rows, records.numbers.tolist())) if self.folders else rows
+            rows = records.parsed(partial(_value, names=names))
+        if self.folders:
+            rows = list(map(self._add, rows, records.numbers.tolist()))
+        if not names:
+            return Objects(rows, made_of=records.nbytes)
+        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in names})
 
     def _add(self, row: Any, number: int) -> Any:
         """The row with the values of its file's folders, where it has none of its own."""
-        if not (own := self.folders and self.folders[number]):
+        if not (own := self.folders[number]):
             return row
         if not isinstance(row, dict):
             raise ValueError(
@@ -218,11 +210,6 @@ class ReadJsonl(_Lines):
         for key, value in own.items():
             row.setdefault(key, value)
         return row
-
-    def _block(self, rows: list[Any]) -> Block:
-        if not self.columns:
-            return Objects(rows)
-        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in self.columns})
 
 
 def _first_lines(files: Sequence[File]) -> Generator[bytes, None, None]:

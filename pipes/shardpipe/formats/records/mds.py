@@ -17,11 +17,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shardpipe.core.block import Block, Columns, Ints, Objects
-from shardpipe.core.errors import Interrupted, add_context, each
+from shardpipe.core.errors import add_context
+from shardpipe.core.faults import is_store_fault
 from shardpipe.core.node import stage
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.fields import fields
-from shardpipe.formats.records.spans import ReadSpans, Records, Spans, chosen, require_columns
+from shardpipe.formats.records.spans import Records, Spans, SpanSource, chosen, require_columns
 from shardpipe.media.decoders import ImageFile, RawPixels
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
@@ -76,15 +77,12 @@ _Encoding: TypeAlias = Callable[[bytes], Any] | np.dtype[Any]
 
 
 def _column(encoding: _Encoding, records: Records, starts: Ints, stops: Ints) -> Block:
-    """The values of the first few records, from these spans."""
+    """Each record's value, from these spans."""
     if not isinstance(encoding, np.dtype):
-        return Objects(each(encoding, records.parts(slice(len(starts)), starts, stops)))
-    unfit = np.flatnonzero(stops - starts != encoding.itemsize)
-    count = int(unfit[0]) if len(unfit) else len(starts)
-    done = block_of(fields(records, slice(count), starts[:count], encoding))
-    if len(unfit):
-        raise Interrupted(done, _damaged(stops[count] - starts[count], encoding.itemsize))
-    return done
+        return Objects(list(map(encoding, records.parts(slice(None), starts, stops))))
+    if (unfit := stops - starts != encoding.itemsize).any():
+        raise _damaged((stops - starts)[unfit][0], encoding.itemsize)
+    return block_of(fields(records, slice(None), starts, encoding))
 
 
 def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
@@ -133,30 +131,27 @@ def _encoding(name: str) -> _Encoding | None:
 
 
 @stage
-class ReadMds(ReadSpans):
+class MdsSource(SpanSource):
     shards: tuple[Shard, ...] = ()
     tables: _Tables = field(kw_only=True)
 
     reader, kind = "read_mds", "mds 1"
 
     def parse(self, records: Records) -> Block:
-        bounds, count, cause = self._bounds(records), len(records), None
+        bounds, rows, columns = self._bounds(records), np.arange(len(records)), {}
         if (unfit := bounds[:, -1] != records.stops).any():
-            count = int(unfit.argmax())
-            start = records.starts[count]
-            cause = _damaged(records.stops[count] - start, bounds[count, -1] - start)
-        columns = {}
+            start = records.starts[row := unfit.argmax()]
+            raise _damaged(records.stops[row] - start, bounds[row, -1] - start)
         for name in self.columns or ():
-            rows, own = np.arange(count), self.tables.places[name][records.numbers[:count]]
+            own = self.tables.places[name][records.numbers]
             encoding = _encoding(self.shards[0].encodings[name])
             assert encoding is not None
             try:
                 columns[name] = _column(encoding, records, bounds[rows, own], bounds[rows, own + 1])
-            except Interrupted as stop:
-                columns[name], count = stop.done, len(stop.done)
-                cause = ValueError(f"column {name!r} is damaged: {stop.cause!r}")
-        if cause:
-            raise Interrupted(Columns(columns).cut(0, count), cause)
+            except Exception as error:
+                if is_store_fault(error):
+                    raise
+                raise ValueError(f"column {name!r} is damaged: {error!r}") from None
         return Columns(columns)
 
     def _bounds(self, records: Records) -> Ints:
@@ -252,7 +247,7 @@ def _indexes(entry: str, options: Options) -> list[File]:
     return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
 
 
-def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) -> ReadMds:
+def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) -> MdsSource:
     wanted = chosen("read_mds", columns)
     indexes = [index for entry in entries(paths) for index in _indexes(entry, options)]
     shards = [shard for index in indexes for shard in _shards(index)]
@@ -274,5 +269,5 @@ def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) ->
                 "leave it out with columns="
             )
     scan = partial(_scan, {shard.file.path: shard for shard in shards})
-    spans = Spans(indexed([shard.file for shard in shards], ReadMds.kind, scan))
-    return ReadMds((), spans, names, tuple(shards), tables=_Tables.of(shards, names))
+    spans = Spans(indexed([shard.file for shard in shards], MdsSource.kind, scan))
+    return MdsSource(spans, names, tuple(shards), tables=_Tables.of(shards, names))

@@ -15,10 +15,9 @@ import numpy as np
 from shardpipe.core.block import Block, Columns, Ints, Ragged, offsets_of
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Reading
 from shardpipe.core.views import Store, Views
 from shardpipe.formats.memory import block_of
-from shardpipe.formats.records.spans import ReadSpans, Records
+from shardpipe.formats.records.spans import Records, SpanSource
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
@@ -29,7 +28,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 
 
 
 @stage
-class ReadMegatron(ReadSpans):
+class MegatronSource(SpanSource):
     """Tokens stay as narrow as the files have them."""
 
     lends: bool = False
@@ -54,8 +53,8 @@ class ReadMegatron(ReadSpans):
             raise ValueError(f"{index.path} is damaged: its documents do not cover its sequences")
         if (wrong := np.flatnonzero(np.diff(documents) < 0)).size:
             raise ValueError(f"{index.path} is damaged: document {wrong[0]} ends before it starts")
-        file_offsets = bounds[documents]
-        return Scanned({"starts": file_offsets[:-1], "stops": file_offsets[1:]}, dtype)
+        borders = bounds[documents]
+        return Scanned({"starts": borders[:-1], "stops": borders[1:]}, dtype)
 
     @cached_property
     def _dtypes(self) -> list[np.dtype[Any]]:
@@ -76,7 +75,7 @@ class ReadMegatron(ReadSpans):
         widths = enumerate(self._widths)
         return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
 
-    def lending(self, columns: Sequence[str]) -> Reading:
+    def lending(self, columns: Sequence[str]) -> MegatronSource:
         return replace(self, lends=len(self._kinds) == 1)
 
     def parse(self, records: Records) -> Block:

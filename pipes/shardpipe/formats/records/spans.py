@@ -10,11 +10,10 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from shardpipe.core.block import Block, Ints, join, offsets_of
-from shardpipe.core.errors import Interrupted
-from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowGroups
+from shardpipe.core.protocols import Positions, RowGroups
+from shardpipe.core.source import BlockSource
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.files import File, check_local, fingerprint
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
@@ -130,7 +129,7 @@ class Spans:
 
 
 @stage
-class ReadSpans(Reading):
+class SpanSource(BlockSource):
     """Subclass it with `reader`, `kind`, `scan` and `parse`, and make one with `over(files)`.
 
     Plain local files are mapped, and any row is cheap. Others are read in `blocks`.
@@ -154,34 +153,30 @@ class ReadSpans(Reading):
         raise NotImplementedError
 
     def parse(self, records: Records) -> Block:
-        """A row for each record. Raise `Interrupted` at a bad one, as `errors.each` does."""
+        """A row for each record. It may simply raise, and the runner finds the bad one."""
         raise NotImplementedError
 
     @classmethod
     def over(cls, files: Sequence[File], columns: Iterable[str] | None = None, **more: Any) -> Self:
         """`more` has the subclass's own fields."""
         names = chosen(cls.reader, columns)
-        return cls((), Spans(indexed(files, cls.kind, cls.scan)), names, **more)
+        return cls(Spans(indexed(files, cls.kind, cls.scan)), names, **more)
 
     def fingerprint(self) -> str:
         return f"{self.reader}({self.spans.fingerprint})"
 
-    @property
     def version(self) -> str:
         return f"{self.reader} {self.columns} {self.spans.index.version}"
 
-    @property
     def files(self) -> Sequence[File]:
         return self.spans.files
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return int(self.spans.firsts[-1])
 
-    @cached_property
     def file_offsets(self) -> Ints:
         return self.spans.firsts
 
-    @cached_property
     def row_groups(self) -> RowGroups | None:
         return self.spans.blocks
 
@@ -196,12 +191,12 @@ class ReadSpans(Reading):
         if self.spans.ranges:
             self.spans.ranges.finish()
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+    def read(self, rows: Ints) -> Block:
         try:
-            return fetching(self._read, positions := context.at.positions.numpy())
-        except Interrupted as stop:  # a row may look bad because its file was overwritten
-            numbers, _ = self.spans.place(positions[len(stop.done) :][:1])
-            check_local([self.spans.files[number] for number in numbers])
+            return fetching(self._read, rows)
+        except Exception:
+            if len(rows) == 1:  # a row may look bad because its file was overwritten
+                check_local([self.spans.files[self.spans.place(rows)[0][0]]])
             raise
 
     def _read(self, positions: Ints) -> Block:
@@ -211,17 +206,11 @@ class ReadSpans(Reading):
             return self.parse(records)
         pieces = offsets_of(sizes)[:-1] // _PARSED_BYTES
         cuts = np.flatnonzero(np.diff(pieces, prepend=-1, append=-1))
-        done: list[Block] = []
-        try:
-            for start, stop in pairwise(cuts.tolist()):
-                done.append(self.parse(records.cut(start, stop)))
-        except Interrupted as error:
-            raise Interrupted(join([*done, error.done]), error.cause) from None
-        return join(done)
+        return join([self.parse(records.cut(*span)) for span in pairwise(cuts.tolist())])
 
-    def origin(self, position: int) -> tuple[str, int]:
-        (number,), (row,) = self.spans.place(np.array([position]))
-        return self.spans.files[number].path, int(row)
+    def origin(self, row: int) -> tuple[str, int]:
+        (number,), (within,) = self.spans.place(np.array([row]))
+        return self.spans.files[number].path, int(within)
 
 
 def chosen(reader: str, columns: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -13,7 +13,7 @@ from shardpipe.core.block import Block, Columns, Ints, Objects, offsets_of, span
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.formats.records import tar_headers
-from shardpipe.formats.records.spans import ReadSpans, Records, require_columns
+from shardpipe.formats.records.spans import Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 
@@ -30,7 +30,7 @@ def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
 
 
 @stage
-class ReadTar(ReadSpans):
+class TarSource(SpanSource):
     reader, kind = "read_tar", "tar 3"
 
     @staticmethod
@@ -70,7 +70,6 @@ class ReadTar(ReadSpans):
         }
         return Scanned({**arrays, "keys": b"\0".join([*keys, b""])}, info)
 
-    @property
     def slice_bytes(self) -> int:
         return 2**22  # finding the members costs the same for few samples as for many
 

@@ -16,10 +16,9 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardpipe.core.block import Block, Columns, Objects
-from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.node import stage
 from shardpipe.formats.records.fields import fields
-from shardpipe.formats.records.spans import MOST_RECORD_BYTES, ReadSpans, Records, require_columns
+from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each
@@ -76,7 +75,7 @@ def _length(head: bytes) -> int | None:
 
 
 @stage
-class ReadTfrecord(ReadSpans):
+class TfrecordSource(SpanSource):
     """A span is a record's payload and the checksum after it."""
 
     raw: bool = False
@@ -102,26 +101,21 @@ class ReadTfrecord(ReadSpans):
                 if len(stream.read(4)) < 4 or length is None:
                     raise refused("the file is cut short")
                 bounds.append(bounds[-1] + _HEAD.size + length + 4)
-        file_offsets = np.array(bounds)
-        return Scanned({"starts": file_offsets[:-1] + _HEAD.size, "stops": file_offsets[1:]})
+        borders = np.array(bounds)
+        return Scanned({"starts": borders[:-1] + _HEAD.size, "stops": borders[1:]})
 
-    @property
     def version(self) -> str:
-        return f"{super().version} {self.raw}"
+        return f"{super().version()} {self.raw}"
 
     def parse(self, records: Records) -> Block:
         ends = records.stops - 4
         payloads = records.parts(slice(None), records.starts, ends)
         crcs = np.fromiter(map(google_crc32c.value, payloads), np.int64, len(payloads))
-        if len(wrong := np.flatnonzero(_masked(crcs) != fields(records, slice(None), ends, "<u4"))):
-            cause = ValueError("the record fails its checksum; the file is damaged")
-            raise Interrupted(self._rows(payloads[: wrong[0]]), cause)
-        return self._rows(payloads)
-
-    def _rows(self, payloads: list[bytes]) -> Block:
+        if (_masked(crcs) != fields(records, slice(None), ends, "<u4")).any():
+            raise ValueError("the record fails its checksum; the file is damaged")
         if self.raw:
             return Columns({"data": Objects(payloads)})
-        return Objects(each(self._row, payloads))
+        return Objects(list(map(self._row, payloads)))
 
     def _row(self, payload: bytes) -> dict[str, Any]:
         found = _features(payload)
@@ -166,7 +160,7 @@ def _as_stored(file: File) -> File:
 
 def tfrecord_source(
     paths: Paths, columns: Iterable[str] | None, raw: bool, options: Options
-) -> ReadTfrecord:
+) -> TfrecordSource:
     if raw and columns is not None:
         raise ValueError("read_tfrecord takes columns= or raw=True, but not both")
     files: list[File] = []
@@ -174,4 +168,4 @@ def tfrecord_source(
         found = find_files(entry, (".tfrecord",), options)
         # Shards seldom have a suffix for a glob to go by, so it matches their descriptions too.
         files += [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
-    return ReadTfrecord.over(for_each(_as_stored, files), columns, raw=raw)
+    return TfrecordSource.over(for_each(_as_stored, files), columns, raw=raw)

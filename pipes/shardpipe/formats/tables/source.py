@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import islice
 
 from shardpipe.core.block import Block, Ints, join
-from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Transient, stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowGroups, row_groups_of
+from shardpipe.core.protocols import Positions, RowGroups
+from shardpipe.core.source import BlockSource
 from shardpipe.formats.tables.arrow_columns import is_number_list, may_be_list
 from shardpipe.formats.tables.base import Tables
 from shardpipe.formats.tables.decoding import Decoder, Schedule
@@ -21,7 +21,7 @@ from shardpipe.storage.mapped import sampled
 
 
 @stage
-class ReadTables(Reading):
+class TableSource(BlockSource):
     tables: Tables
 
     reads_ahead = True
@@ -29,26 +29,21 @@ class ReadTables(Reading):
     def fingerprint(self) -> str:
         return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
 
-    @property
     def version(self) -> str:
         return self.tables.version
 
-    @property
     def files(self) -> Sequence[File]:
         return self.tables.files
 
-    def length(self, *sizes: Size) -> Size:
+    def __len__(self) -> int:
         return int(self.tables.file_offsets[-1])
 
-    @cached_property
     def file_offsets(self) -> Ints:
         return self.tables.file_offsets
 
-    @cached_property
     def row_groups(self) -> RowGroups | None:
         return None if self.tables.mapped else self.tables.blocks
 
-    @property
     def slice_bytes(self) -> int:
         return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
 
@@ -71,7 +66,7 @@ class ReadTables(Reading):
             if not gatherer:
                 schedule.close()
 
-    def lending(self, columns: Sequence[str]) -> Reading:
+    def lending(self, columns: Sequence[str]) -> TableSource:
         tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
         if not all(name in kinds and is_number_list(kinds.pop(name)) for name in columns):
             return self
@@ -81,13 +76,13 @@ class ReadTables(Reading):
         tables.lends = True
         return replace(self, tables=tables)
 
-    def origin(self, position: int) -> tuple[str, int]:
-        number = int(self.file_offsets.searchsorted(position, "right")) - 1
-        return self.tables.files[number].path, position - int(self.file_offsets[number])
+    def origin(self, row: int) -> tuple[str, int]:
+        number = int(self.tables.file_offsets.searchsorted(row, "right")) - 1
+        return self.tables.files[number].path, row - int(self.tables.file_offsets[number])
 
     @cached_property
     def _passes(self) -> dict[int, Gatherer]:
-        """Each pass runs its own copy of the node."""
+        """Each pass runs its own copy of the source."""
         return Transient()
 
     @cached_property
@@ -98,7 +93,7 @@ class ReadTables(Reading):
         check_local(self.tables.files)
 
     def expect(self, at: Positions) -> None:
-        if row_groups_of(self):
+        if not self.tables.mapped:
             positions = at.positions.numpy()
             if os.getpid() not in self._passes:
                 tables = self.tables.scanned if is_scan(positions) else self.tables
@@ -109,12 +104,12 @@ class ReadTables(Reading):
         if gatherer := self._passes.pop(os.getpid(), None):
             gatherer.close()
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        positions, gatherer = context.at.positions.numpy(), self._passes.get(os.getpid())
+    def read_at(self, at: Positions) -> Block:
+        positions, gatherer = at.positions.numpy(), self._passes.get(os.getpid())
         if self.tables.mapped and self._patrol.due:
             self._check(sampled(positions))
         decoder = gatherer.schedule if gatherer else Decoder(self.tables)
-        tables, epoch = decoder.tables, _epoch(context.at)
+        tables, epoch = decoder.tables, _epoch(at)
         if tables.lends and (views := tables.lend(positions, decoder, epoch)):
             return views
         if gatherer and (ready := gatherer.take(positions)):
@@ -127,7 +122,7 @@ class ReadTables(Reading):
             raise
 
     def _check(self, positions: Ints) -> None:
-        self._patrol.check((self.file_offsets.searchsorted(positions, "right") - 1).tolist())
+        self._patrol.check((self.tables.file_offsets.searchsorted(positions, "right") - 1).tolist())
 
 
 def _epoch(at: Positions) -> int:

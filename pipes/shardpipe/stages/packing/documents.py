@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -27,8 +27,9 @@ from shardpipe.core.protocols import (
     Request,
     RowStage,
 )
-from shardpipe.core.views import Views, ZeroCopySource
-from shardpipe.formats.arrays.fixed import ReadTokens
+from shardpipe.core.source import BlockSource
+from shardpipe.core.views import Views
+from shardpipe.formats.arrays.fixed import TokenSource
 from shardpipe.stages.combine import Concat
 from shardpipe.stages.rows import Map
 from shardpipe.stages.widen import Widen
@@ -137,18 +138,17 @@ def compacting(node: Node) -> Node:
 
 
 def lent(
-    node: Node, columns: Sequence[str], other: Callable[[Reading], Node] | None = None
+    node: Node, columns: Sequence[str], other: Callable[[BlockSource], BlockSource] | None = None
 ) -> Node:
     """The plan with sources that lend these columns, where only the pack will see their rows.
 
     A source that cannot lend is replaced by `other` of it.
     """
-    if isinstance(node, ZeroCopySource):
-        return node.lending(columns)
-    if (
-        other and isinstance(node, Reading) and not isinstance(node, ReadTokens)
-    ):  # whose rows are short
-        return other(node)
+    if isinstance(node, Reading):
+        source = node.source.lending(columns)
+        if source is None and other and not isinstance(node.source, TokenSource):  # short rows
+            source = other(node.source)
+        return node if source is None else replace(node, source=source)
     if isinstance(node, Widen):
         node = _WidenedLater(node.inputs, node.column, site=node.site)
     picks = node.info.indexed and (isinstance(node, Concat) or not isinstance(node, Applying))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, zip_longest
 from numbers import Integral
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -23,7 +22,6 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import (
     Applying,
     Choice,
-    Context,
     Positions,
     Reading,
     RowGroups,
@@ -32,7 +30,8 @@ from shardpipe.core.protocols import (
     row_groups_of,
 )
 from shardpipe.core.slice_size import SliceSizer
-from shardpipe.core.views import Views, ZeroCopySource
+from shardpipe.core.views import Views
+from shardpipe.execution.locate import locate
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.order import Reindex, Slice
@@ -118,6 +117,8 @@ def keeps(node: Node, name: Hashable) -> bool:
 def stored(node: Node, name: Hashable) -> bool:
     """Whether it only picks stored rows, the same ones in the same order in every epoch."""
     if not node.inputs:
+        if isinstance(node, Reading) and node.traits.calls_user and isinstance(name, str):
+            return node.source.lengths(name) is not None
         return not node.traits.calls_user
     if isinstance(node, Shuffle) and not node.pinned:
         return False
@@ -164,7 +165,8 @@ class Lengths:
 
     def of(self, node: Node, at: Positions, path: tuple[int, ...] = ()) -> Ints:
         if isinstance(node, Reading):
-            node = node.source if isinstance(node, Parsed) else node
+            if isinstance(node.source, Parsed):
+                node = replace(node, source=node.source.source)
             if (key := (path, node.info.size)) not in self._sources:
                 self._sources[key] = self._all(node)
             lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
@@ -181,7 +183,7 @@ class Lengths:
     def _all(self, source: Reading) -> NDArray[Any]:
         def build() -> Iterator[Ints]:
             source.prepare()
-            known = source.lengths(self.name) if isinstance(self.name, str) else None
+            known = source.source.lengths(self.name) if isinstance(self.name, str) else None
             return self._scan(source) if known is None else iter([known])
 
         if source.version is None:
@@ -200,7 +202,7 @@ class Lengths:
 
         def write(turn: int, handle: BinaryIO) -> None:
             if not reading:  # the later ones are likely to be missing too
-                blocks = closing(cast(Counted, node).whole_blocks(numbers[turn:]))
+                blocks = closing(cast(Counted, node.source).whole_blocks(numbers[turn:]))
                 reading.append(enumerate(stack.enter_context(blocks), turn))
             try:
                 block = next(block for at, block in reading[0] if at == turn)
@@ -217,8 +219,8 @@ class Lengths:
         return lengths
 
     def _scan(self, source: Reading) -> Iterator[Ints]:
-        if isinstance(source, ZeroCopySource) and isinstance(self.name, str):
-            source = source.lending([self.name])
+        lending = source.source.lending([self.name]) if isinstance(self.name, str) else None
+        source = source if lending is None else replace(source, source=lending)
         source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
         start, announced, stop = 0, 0, source.info.size or 0
         try:
@@ -227,11 +229,9 @@ class Lengths:
                     source.expect(
                         positions(announced, announced := min(announced + _ROWS, stop), 0)
                     )
-                at, failure = positions(start, min(start + sizer.size, stop), 0), None
-                try:
-                    block = source.apply((), cast(Context, SimpleNamespace(at=at, offsets=())))
-                except Interrupted as failed:
-                    block, failure = failed.done, failed.cause
+                at = positions(start, min(start + sizer.size, stop), 0)
+                block, _, failed = locate(source, at).run()
+                failure = failed.error if failed else None
                 lengths = measure(block, self.name)
                 if isinstance(failure, ValueError) and not row_groups_of(source):
                     # A row that does not parse keeps a place, to fail or be skipped in its turn.
@@ -241,8 +241,8 @@ class Lengths:
                 yield lengths
                 sizer.record(len(lengths), block.nbytes())
                 start += len(lengths)
-        except Interrupted as failed:
-            raise _placed(failed.cause, source, start + len(failed.done)) from None
+        except Interrupted as bad:
+            raise _placed(bad.cause, source, start + len(bad.done)) from None
         finally:
             source.finish()
 

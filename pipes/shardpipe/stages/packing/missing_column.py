@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
-from typing import cast
 
 import numpy as np
 
 from shardpipe.core.block import Ints
-from shardpipe.core.errors import Interrupted
-from shardpipe.core.node import Node
-from shardpipe.core.protocols import Context, positions
-from shardpipe.formats.records.spans import ReadSpans
+from shardpipe.core.protocols import Reading, positions
+from shardpipe.execution.locate import locate
+from shardpipe.formats.records.spans import SpanSource
 
 
 @dataclass(eq=False)
@@ -22,26 +19,25 @@ class Presence:
     name: str
     _passed: set[str] = field(default_factory=set)  # paths
 
-    def doubts(self, source: Node) -> bool:
-        return isinstance(source, ReadSpans) and self.name in (source.columns or ())
+    def doubts(self, node: Reading) -> bool:
+        return isinstance(node.source, SpanSource) and self.name in (node.source.columns or ())
 
-    def check(self, source: Node, empty: Ints) -> None:
+    def check(self, node: Reading, empty: Ints) -> None:
         """Raise if one of these rows is in a file in which no row has the column."""
-        if isinstance(source, ReadSpans) and self.doubts(source):
-            for number in np.unique(source.spans.place(empty)[0]).tolist():
-                if (path := source.spans.files[number].path) not in self._passed:
-                    self._search(source, path, *source.file_offsets[number : number + 2].tolist())
+        if isinstance(node.source, SpanSource) and self.doubts(node):
+            spans = node.source.spans
+            for number in np.unique(spans.place(empty)[0]).tolist():
+                if (path := spans.files[number].path) not in self._passed:
+                    whole = replace(node, source=replace(node.source, columns=None))
+                    self._search(whole, path, *spans.firsts[number : number + 2].tolist())
                     self._passed.add(path)
 
-    def _search(self, source: ReadSpans, path: str, start: int, stop: int) -> None:
-        whole, step = replace(source, columns=None), 1
+    def _search(self, whole: Reading, path: str, start: int, stop: int) -> None:
+        step = 1
         seen: set[str] = set()
         while start < stop and self.name not in seen:
-            at = positions(start, min(start + step, stop), 0)
-            try:
-                rows = whole.apply((), cast(Context, SimpleNamespace(at=at, offsets=()))).rows()
-            except Interrupted as bad:  # that row fails in its own turn
-                rows = [*bad.done.rows(), None]
+            block, _, failure = locate(whole, positions(start, min(start + step, stop), 0)).run()
+            rows = block.rows() + [None] * bool(failure)  # a bad row fails in its own turn
             seen.update(*(row for row in rows if isinstance(row, dict)))
             start, step = start + len(rows), min(2 * step, 256)
         if seen and self.name not in seen:

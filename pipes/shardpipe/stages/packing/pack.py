@@ -125,7 +125,8 @@ class Pack(Grouped):
             or not row_groups_of(source)
         ):
             return None
-        tokens = source.block_totals(self.rule.column) if isinstance(source, Counted) else None
+        own = source.source if isinstance(source, Reading) else None
+        tokens = own.block_totals(self.rule.column) if isinstance(own, Counted) else None
         if tokens is None or len(tokens) != len(self.groups.offsets) - 1:
             return None
         return np.outer(tokens, (1, 1, 1, 0))
@@ -345,7 +346,7 @@ def build_pack(
         longest = None if concat or overflow else length
         documents = Documents((compacting(lent(node, names)),), names, longest)
         return StreamedPack((documents,), rule, form)
-    node = lent(found[0], names, lambda own: Parsed((), own, names, length, site=own.site))
+    node = lent(found[0], names, lambda own: Parsed(own, names, length))
     lengths = Lengths(names[0], Presence(names[0]))
     pack = Pack(
         (Excerpts((node,), names, None, length),), GroupCache(lengths), rows, least, rule, form

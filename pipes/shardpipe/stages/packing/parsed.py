@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from threading import Lock
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Columns, Ints, join
 from shardpipe.core.errors import Interrupted
-from shardpipe.core.fingerprint import content_of
-from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowGroups, row_groups_of
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Positions
+from shardpipe.core.source import Wrapper
 from shardpipe.core.views import Views
 from shardpipe.stages.packing.documents import Documents, token_counts, views_of
-from shardpipe.storage.files import File
 
 _HELD_TOKENS = 2**24  # besides the latest document, whatever its length
 
@@ -46,51 +42,13 @@ class _Memory:
 
 
 @stage
-class Parsed(Reading):
+class Parsed(Wrapper):
     """A source that can only read whole rows, as one that lends `columns` to packs of `most`."""
 
-    source: Reading
     columns: tuple[str, ...]
     most: int
 
     reads_ahead = True
-
-    def describe(self) -> str:
-        return repr(self.source)
-
-    def fingerprint(self) -> str | None:
-        return self.source.fingerprint()
-
-    @property
-    def version(self) -> str | None:
-        return self.source.version
-
-    @property
-    def files(self) -> Sequence[File]:
-        return self.source.files
-
-    def length(self, *sizes: Size) -> Size:
-        return self.source.length()
-
-    @cached_property
-    def file_offsets(self) -> Ints | None:
-        return self.source.file_offsets
-
-    @cached_property
-    def row_groups(self) -> RowGroups | None:
-        return row_groups_of(self.source)
-
-    def notes(self, ranks: int) -> list[str]:
-        return self.source.notes(ranks)
-
-    def where(self, position: int) -> str:
-        return self.source.where(position)
-
-    def origin(self, position: int) -> tuple[str | None, int]:
-        return self.source.origin(position)
-
-    def on(self, *inputs: Node) -> Parsed:
-        return replace(self, source=self.source.on())
 
     @cached_property
     def _memory(self) -> _Memory:
@@ -98,9 +56,6 @@ class Parsed(Reading):
 
     def weight(self, block: Block) -> int:
         return self._memory.weight
-
-    def prepare(self) -> None:
-        self.source.prepare()
 
     def expect(self, at: Positions) -> None:
         # The source keeps a block open until each row that was announced has been read.
@@ -113,16 +68,14 @@ class Parsed(Reading):
         self._memory.held = {}
         self.source.finish()
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        rows, memory = context.at.positions.numpy(), self._memory
+    def read_at(self, at: Positions) -> Block:
+        rows, memory = at.positions.numpy(), self._memory
         with memory.lock:
             known = np.intersect1d(rows, np.fromiter(memory.held, np.int64))
             parts = [memory.held[row] for row in known.tolist()]
         firsts = _firsts(rows)
         firsts = firsts[~np.isin(rows[firsts], known)]
-        fresh, failure = self._read(context.at.select(torch.from_numpy(firsts)))
-        if failure:
-            rows, firsts = rows[: firsts[len(fresh)]], firsts[: len(fresh)]
+        fresh = self._read(at.select(torch.from_numpy(firsts))) if len(firsts) else join([])
         if len(fresh):
             for i in np.flatnonzero(token_counts(fresh) > 2 * self.most)[-64:].tolist():
                 columns = views_of(fresh.cut(i, i + 1)).items()  # a copy frees its neighbours
@@ -130,27 +83,15 @@ class Parsed(Reading):
                 memory.hold(int(rows[firsts[i]]), copy)
         found = np.append(known, rows[firsts])
         order = found.argsort()
-        block = join([*parts, fresh]).take(order[found.searchsorted(rows, sorter=order)])
-        if failure:
-            raise Interrupted(block, failure)
-        return block
+        return join([*parts, fresh]).take(order[found.searchsorted(rows, sorter=order)])
 
-    def _read(self, at: Positions) -> tuple[Block, Exception | None]:
-        """The documents up to the first bad one, and its error."""
-        block, failure = join([]), None
+    def _read(self, at: Positions) -> Block:
         try:
-            if len(at.positions):
-                block = self.source.apply((), cast(Context, SimpleNamespace(at=at, offsets=())))
-        except Interrupted as stop:
-            block, failure = stop.done, stop.cause
-        self._memory.weight = self.source.weight(block)
-        try:
-            return Documents((), self.columns, None).read(block) if len(block) else block, failure
-        except Interrupted as stop:
-            return stop.done, stop.cause
-
-    def content(self) -> Any:
-        return content_of(self.source)
+            block = self.source.read_at(at)
+            self._memory.weight = self.source.weight(block)
+            return Documents((), self.columns, None).read(block)
+        except Interrupted as stop:  # it counts these rows, and not the ones that were asked for
+            raise stop.cause from None
 
 
 def _firsts(rows: Ints) -> Ints:

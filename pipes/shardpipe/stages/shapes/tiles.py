@@ -25,23 +25,23 @@ from shardpipe.core.protocols import (
     Context,
     Indexed,
     Positions,
+    Reading,
     Request,
     StreamContext,
     Streaming,
     positions,
 )
 from shardpipe.core.slice_size import SliceSizer
-from shardpipe.formats.arrays.fixed import ReadNpy, ReadTokens
-from shardpipe.formats.memory import FromArrays, FromSequence
+from shardpipe.core.source import BlockSource
+from shardpipe.formats.memory import FromSequence, crop, crop_rows
 from shardpipe.index.hashing import extend
 from shardpipe.index.int_tuple import idx2crd
+from shardpipe.plan.split import FlagPadding
 from shardpipe.stages.batch import Batch
-from shardpipe.stages.shapes.crops import Unread, crop, crops, left_unread, only_picks, source_of
 from shardpipe.stages.shapes.samples import (
     ROW,
     ShapeStage,
     arrays_of,
-    halving,
     label,
     picked,
     tensor_of,
@@ -99,17 +99,14 @@ class Tile(Indexed, Applying, Streaming):
             return [f"cost: {self!r} streams, because its samples' shapes are not known ahead"]
         counts = " x ".join(map(str, self.grid.counts))
         lines = [f"layout: {self!r} cuts {self.grid.lengths} into {counts} tiles"]
-        if not self._unread and not isinstance(source_of(self.input), FromSequence):
+        source = source_of(self.input)
+        if source is None or not (source.deferred or isinstance(source, FromSequence)):
             lines.append("cost: each tile makes its whole sample; put tile() first")
         return lines
 
     @cached_property
     def _count(self) -> int:
         return math.prod(self.grid.counts) if self.grid else 0
-
-    @cached_property
-    def _unread(self) -> Unread | None:
-        return source if isinstance(source := source_of(self.input), Unread) else None
 
     def length(self, *sizes: Size) -> Size:
         if self.grid is None or sizes[0] is None:
@@ -121,20 +118,15 @@ class Tile(Indexed, Applying, Streaming):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert self.grid
-        tiles = context.at.positions
-        return halving(partial(self._cut, blocks[0], tiles), len(tiles))
-
-    def _cut(self, block: Block, tiles: Tensor, start: int, stop: int) -> Block:
-        assert self.grid
-        block, tiles = block.cut(start, stop), tiles[start:stop]
+        block, tiles, source = blocks[0], context.at.positions, source_of(self.input)
         starts = self.grid.starts(tiles % self._count)
         for name in self.columns:
             values = picked(block, name)
-            if self._unread:
+            if source is not None and source.deferred:
                 assert isinstance(values, Dense)
-                parts = self._unread.crops(name, values.tensor, starts, self.grid.size)
+                parts = source.read_region(name, values.tensor, starts, self.grid.size)
             elif isinstance(values, Dense):
-                parts = crops(
+                parts = crop_rows(
                     values.tensor, torch.arange(len(block), device="cpu"), starts, self.grid.size
                 )
             else:
@@ -177,16 +169,18 @@ class Tile(Indexed, Applying, Streaming):
                     starts, first = grid.starts(tiles), torch.zeros_like(tiles)
                     block = rest.take(first.numpy())
                     for name, value in zip(names, whole, strict=True):
-                        block = written(block, name, crops(value[None], first, starts, grid.size))
+                        block = written(
+                            block, name, crop_rows(value[None], first, starts, grid.size)
+                        )
                     block = _with_places(block, names, starts, first + number)
-                    made = one.derive(block, first.numpy(), partial(_mark, one, number, used))
+                    made = one.derive(block, first.numpy(), partial(_cursor, one, number, used))
                     yield replace(made, keys=partial(_keys, one, tiles))
                     sizer.record(len(block), block.nbytes())
                     used += len(block)
                 number, used = number + 1, 0
 
 
-def _mark(sample: Chunk, number: int, used: int, count: int) -> Cursor:
+def _cursor(sample: Chunk, number: int, used: int, count: int) -> Cursor:
     return [number, used + count, sample.cursor(0)]
 
 
@@ -203,16 +197,34 @@ def _with_places(block: Block, names: Sequence[Hashable], starts: Tensor, sample
     return block
 
 
+def _only_picks(node: Node) -> bool:
+    # The flag of uneven="pad" is put in after a plan is built, and touches no other column.
+    untouched = not isinstance(node, Applying) or isinstance(node, FlagPadding)
+    return len(node.inputs) == 1 and untouched and not node.traits.streams
+
+
+def source_of(node: Node) -> BlockSource | None:
+    """The source whose rows these are, if no stage has touched them."""
+    if _only_picks(node):
+        return source_of(node.input)
+    return node.source if isinstance(node, Reading) else None
+
+
+def _defer(node: Node, names: tuple[Hashable, ...]) -> Node:
+    """Have the source leave these columns to `read_region`, if it can."""
+    if _only_picks(node):
+        return node.on(_defer(node.input, names))
+    source = node.source.deferring(names) if isinstance(node, Reading) else None
+    return node if source is None else Reading((), source, site=node.site)
+
+
 def _example(node: Node) -> Block | None:
     """One made-up row with the shapes of all, if a plan is sure to have such."""
     context: Any = SimpleNamespace(at=positions(0, 0, 0))
-    if isinstance(node, FromArrays | ReadNpy | ReadTokens):
-        node.prepare()
-        return _ones(node.apply([], context))
-    if isinstance(node, FromSequence) and not node.traits.calls_user:
-        shapes = {repr(_shapes(item)) for item in node.items}
-        return Objects([node.items[0]]) if len(shapes) == 1 else None
-    known = only_picks(node) or isinstance(node, ShapeStage | Widen | Window)
+    if isinstance(node, Reading):
+        row = node.source.example()
+        return row if row is None or len(row) else _ones(row)
+    known = _only_picks(node) or isinstance(node, ShapeStage | Widen | Window)
     if not known or not node.info.indexed or (row := _example(node.input)) is None:
         return None
     if isinstance(node, ShapeStage):
@@ -228,14 +240,6 @@ def _ones(empty: Block) -> Block:
     if isinstance(empty, Dense):
         return Dense(empty.tensor.new_ones(()).expand(1, *empty.tensor.shape[1:]))
     return Objects([None])
-
-
-def _shapes(item: Any) -> Any:
-    if isinstance(item, dict | tuple):
-        columns = item.items() if isinstance(item, dict) else enumerate(item)
-        return [(name, _shapes(value)) for name, value in columns]
-    # A list stands for itself: it may be ragged, so it is never taken to be like another.
-    return id(item) if isinstance(item, list) else tuple(getattr(item, "shape", ()))
 
 
 def _per_axis(value: Any, name: str) -> tuple[int | None, ...]:
@@ -255,4 +259,4 @@ def build_tile(node: Node, size: Any, stride: Any, input_col: Any) -> Node:
     if (example := _example(node)) is None:
         return tile
     names, grid = tile.grid_for(example)
-    return replace(tile, inputs=(left_unread(node, names),), columns=names, grid=grid)
+    return replace(tile, inputs=(_defer(node, names),), columns=names, grid=grid)
