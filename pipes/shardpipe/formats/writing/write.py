@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import integer
 from shardpipe.core.fingerprint import content_of, digest, has_functions
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Reading, readers_of
+from shardpipe.core.protocols import readers_of
 from shardpipe.execution.sections import Section, running
-from shardpipe.formats.memory import FromArrays, FromSequence
 from shardpipe.formats.writing.output import OutputFile
 from shardpipe.formats.writing.parts import Parts
 from shardpipe.plan.sharding import WHOLE, ShardingFilter, ShardSpec
 from shardpipe.plan.split import Shard
 from shardpipe.session import Session
-from shardpipe.stages.packing.parsed import Parsed
-from shardpipe.stages.shapes.crops import Unread
 from shardpipe.state.format import restore_histories
 
 _log = logging.getLogger("shardpipe")
@@ -123,7 +118,7 @@ def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
     if not (targets := {_inode(path): path for path in paths if path.exists()}):
         return
     for source in readers_of(plan):
-        for name in _files(source):
+        for name in source.source.paths():
             if os.path.exists(name) and (path := targets.get(_inode(name))):
                 raise FileExistsError(f"{path} is an input of this pipe; choose another name")
 
@@ -131,14 +126,3 @@ def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
 def _inode(path: str | Path) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino
-
-
-def _files(source: Reading) -> Iterator[str]:
-    yield from (file.path for file in source.files)
-    for array in source.arrays.values() if isinstance(source, FromArrays) else ():
-        if isinstance(array, np.memmap) and array.filename:
-            yield array.filename
-    if isinstance(source, FromSequence) and isinstance(source.items, np.memmap):
-        yield source.items.filename or ""
-    if isinstance(source, Parsed | Unread):
-        yield from _files(source.source)
