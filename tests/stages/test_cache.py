@@ -223,7 +223,7 @@ def test_pack_after_it_is_indexed(tmp_path, small):
 
     cached = sp.arange(90).filter(lambda x: x % 4).map(tokens).cache(tmp_path, "v1")
     stored = sp.from_sequence(list(cached))
-    assert cached._node.lengths("input_ids").tolist() == [len(r["input_ids"]) for r in stored]
+    assert cached._node.source.lengths("input_ids").tolist() == [len(r["input_ids"]) for r in stored]
     ours, theirs = (pipe.shuffle().pack(8) for pipe in (cached, stored))
     torch.testing.assert_close(ours[len(theirs) - 1], theirs[-1])
     torch.testing.assert_close(list(ours), list(theirs))

@@ -46,7 +46,7 @@ def test_pairs_of_unlike_dtypes_shuffle_and_resume(tmp_path):
     write(tmp_path / "10", [[[70000, 8]]], "<i4", tail=b"\0")
     pipe = sp.read_megatron(tmp_path, columns=["input_ids"])
     assert tokens(pickle.loads(pickle.dumps(pipe))) == [*JOINED, [70000, 8]]
-    assert pipe._node.input.lengths("input_ids").tolist() == [3, 0, 1, 4, 2]
+    assert pipe._node.input.source.lengths("input_ids").tolist() == [3, 0, 1, 4, 2]
     epochs = assert_resumes(pipe.shuffle, lambda row: row["input_ids"].tolist())
     assert sorted(epochs[0]) == sorted(tokens(pipe))
 

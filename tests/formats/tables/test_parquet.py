@@ -282,7 +282,7 @@ def test_repeated_strings_are_decoded_in_small_pieces(tmp_path, form):
     pq.write_table(table, tmp_path / "a.parquet", store_schema=form == "stored")
     for filters in None, [("id", ">", 0)]:
         pipe = sp.read(tmp_path, filters=filters)
-        tables = pipe._node.tables
+        tables = pipe._node.source.tables
         assert max(piece.nbytes for piece in tables.pieces(0)) <= 2**25
         assert tables.blocks.nbytes < 2**20  # the footer's, from which the lanes follow
         assert pipe[-1] == table[-1:].to_pylist()[0]
