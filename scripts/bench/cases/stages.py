@@ -194,3 +194,14 @@ def cache(folder: Path) -> Case:
     torch.save(X, folder / "x.pt")
     x = torch.load(folder / "x.pt", mmap=True)
     return Case(pipe, N, lambda rows: (x[some] for some in torch.from_numpy(rows).split(64)))
+
+
+class Samples:
+    def __len__(self) -> int:
+        return N
+
+    def read(self, rows: np.ndarray):
+        return {"x": X[torch.tensor(rows)]}
+
+
+of_arrays("from_source", lambda: sp.from_source(Samples()).shuffle(), lambda x: {"x": x})
