@@ -3,32 +3,18 @@
 The cache holds no data at the start of any epoch.
 """
 
-import asyncio
-import multiprocessing
-import socket
 import statistics
 import time
 from pathlib import Path
-
-from aiohttp import web
 
 import shardpipe as sp
 from bench.harness import REPEATS, require
 from bench.report import Result, rate
 from bench.workloads import jpeg, tar
 from shardpipe.storage import cache
+from webserver import serving_apart
 
 DELAY_MS, TARGET = 30, 0.7
-
-
-def serve(folder: Path, listener: socket.socket) -> None:
-    async def reply(request: web.Request) -> web.FileResponse:
-        await asyncio.sleep(int(request.match_info["delay"]) / 1000)
-        return web.FileResponse(folder / request.match_info["name"])
-
-    app = web.Application()
-    app.router.add_get("/{delay}/{name}", reply)
-    web.run_app(app, sock=listener, print=None)
 
 
 def rates(url: str) -> tuple[float, float]:
@@ -45,16 +31,9 @@ def rates(url: str) -> tuple[float, float]:
 
 def run(folder: Path) -> list[Result]:
     tar.write(folder, jpeg.pictures())
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        host = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = multiprocessing.get_context("fork").Process(target=serve, args=(folder, listener))
-        server.start()
-    try:
-        urls = [f"{host}/{delay}/part-{{0..{tar.FILES - 1}}}.tar" for delay in (0, DELAY_MS)]
+    with serving_apart(folder) as prompt, serving_apart(folder, DELAY_MS / 1000) as delayed:
+        urls = [f"{each.url}/part-{{0..{tar.FILES - 1}}}.tar" for each in (prompt, delayed)]
         rounds = [[rates(url) for url in urls] for _ in range(REPEATS)]
-    finally:
-        server.kill()
-        server.join()
     results = []
     for figure, name in enumerate(["an epoch", "indexing and an epoch"]):
         near, far = (statistics.median(each[side][figure] for each in rounds) for side in (0, 1))
