@@ -160,6 +160,11 @@ class Applying(Prepared):
         """The slice size that it wants, or 0 for the usual. The largest wish in a plan wins."""
         return 0
 
+    @property
+    def slice_rows(self) -> int:
+        """It wants to make a multiple of this many outputs at a time."""
+        return 1
+
     def weight(self, block: Block) -> int:
         """What these outputs count for towards that size, if it is `weighed`."""
         return block.weight()

@@ -10,12 +10,15 @@ class SliceSizer:
 
     A user's code may be slow, and a rank that runs a long burst of it stalls all the others. So
     for that a slice doubles up to `burst` rows. It grows further only while the rows are tiny,
-    and stays a small part of what has been made.
+    and stays a small part of what has been made. A `multiple` that a stage asks for overrides
+    these limits: no size is below it.
     """
 
-    def __init__(self, most: int, burst: int | None = BURST_ROWS, nbytes: int = 0) -> None:
-        self._bytes = nbytes or _BYTES
-        self.size, self._most, self._burst, self._made = 1, most, burst, 0
+    def __init__(
+        self, most: int, burst: int | None = BURST_ROWS, nbytes: int = 0, multiple: int = 1
+    ) -> None:
+        self._bytes, self.multiple = nbytes or _BYTES, multiple
+        self.size, self._most, self._burst, self._made = multiple, most, burst, 0
         self.measured = False
 
     def record(self, rows: int, nbytes: int) -> None:
@@ -25,4 +28,4 @@ class SliceSizer:
             self._made += rows
             tiny = min(rows * _BURST_BYTES // nbytes, self._made // 16)
             size = min(size, 2 * self.size, max(self._burst, tiny))
-        self.size, self.measured = max(size, 1), True
+        self.size, self.measured = max(size // self.multiple, 1) * self.multiple, True

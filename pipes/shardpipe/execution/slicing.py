@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -21,6 +22,15 @@ _HOST_ROWS, _DEVICE_ROWS = 2**15, 2**18
 def located_rows(nodes: Iterable[Node]) -> int:
     """Enough to hide the fixed cost of each tensor operation, which is more on a device."""
     return _DEVICE_ROWS if any(node.info.device for node in nodes) else _HOST_ROWS
+
+
+def slice_multiple(nodes: Sequence[Node]) -> int:
+    """The fewest outputs of the last node for which the stages get the rows that they ask for."""
+    asking = [node for node in nodes if isinstance(node, Applying) and node.slice_rows > 1]
+    wanted = [node.slice_rows * node.info.rows_per_output for node in asking]
+    rows = nodes[-1].info.rows_per_output
+    # Sizes with no small common multiple would make huge slices. One short call in five is better.
+    return -(-min(math.lcm(rows, *wanted), 4 * max(wanted, default=1)) // rows)
 
 
 class Slicer:
@@ -44,7 +54,9 @@ class Slicer:
         self._rows_per_output, self._skipping = nodes[-1].info.rows_per_output, skipping
         workers = max((pool.workers for pool in self._pools.values()), default=0)
         processes = [bool(pool.processes) for pool in self._pools.values()]
-        self._pieces = max(workers, 1) if calls_user else 1
+        # A slice that a stage has sized goes to one worker, and the next slice to another.
+        sized = any(isinstance(node, Applying) and node.slice_rows > 1 for node in nodes)
+        self._pieces = max(workers, 1) if calls_user and not sized else 1
         # A process has its next job waiting, and a user's function varies in its time.
         self._jobs_ahead = 2 * workers if calls_user or any(processes) else workers + 1
         self._buffered = 0  # outputs
@@ -71,6 +83,7 @@ class Slicer:
             most,
             burst if calls_user else None,
             max((n.slice_bytes for n in nodes if isinstance(n, Applying)), default=0),
+            slice_multiple(nodes),
         )
 
     def slices(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
@@ -83,7 +96,8 @@ class Slicer:
             while start < whole.count:
                 # Equal slices, since a small last one would cost as much to set up.
                 slices = -(-(left := whole.count - start) // self.sizer.size)
-                task = whole.cut(start, start - (-left // slices))
+                count = -(-left // (slices * self.sizer.multiple)) * self.sizer.multiple
+                task = whole.cut(start, start + min(count, left))
                 if self._outer:
                     task = Handoff(self._outer, task.count, task)
                 if self._skipping:
