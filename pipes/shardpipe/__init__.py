@@ -8,6 +8,7 @@ _HOMES = {
     "constructors": "IterableWrapper arange from_arrays from_iterable from_sequence from_source "
     "functional mix",
     "core.source": "Source",
+    "core.transform": "Transform",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
     "readers.containers": "read_mds read_megatron read_tfrecord",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from shardpipe.constructors import functional as functional
     from shardpipe.constructors import mix as mix
     from shardpipe.core.source import Source as Source
+    from shardpipe.core.transform import Transform as Transform
     from shardpipe.index import Dim as Dim
     from shardpipe.index import Layout as Layout
     from shardpipe.index import Permutation as Permutation

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import function, integer
 from shardpipe.core.node import Node
+from shardpipe.core.transform import Transform
 from shardpipe.index import Layout
 from shardpipe.integrations import datapipes
 from shardpipe.integrations import datapipes_files as opened
@@ -37,6 +38,7 @@ from shardpipe.plan import sharding
 from shardpipe.plan.directives import Prefetch, Progress, SkipErrors
 from shardpipe.plan.sharding import DEFAULT, ShardingFilter, Uneven, Unsharded
 from shardpipe.session import Session
+from shardpipe.stages.apply import build_apply, build_map_columns
 from shardpipe.stages.batch import build_batch
 from shardpipe.stages.collate import build_collate
 from shardpipe.stages.combine import Cycle, Zip, build_concat
@@ -253,6 +255,39 @@ class Pipe(IterableDataset[T]):
         """Call `fn(row, rng)`. The generator depends on the seed, the epoch and the row's place."""
         fn, seed = function(fn, "random_map(fn)"), integer(seed, "random_map(seed)")
         return Pipe(RandomMap((self._node,), "random_map", fn, seed=seed))
+
+    def map_columns(
+        self,
+        fn: Callable[..., Any],
+        input_col: Column = None,
+        output_col: Column = None,
+        *,
+        batch_size: int | None = None,
+        format: Literal["numpy", "list", "arrow"] | None = None,
+    ) -> Pipe[Any]:
+        """`map` for a function of whole columns, which returns as many rows.
+
+        A column is a tensor if its rows stack and a list otherwise, or as `format` says.
+
+        >>> import shardpipe as sp
+        >>> list(sp.from_sequence([{"x": 1}, {"x": 2}]).map_columns(lambda x: x * 10, "x", "y"))
+        [{'x': 1, 'y': 10}, {'x': 2, 'y': 20}]
+        """
+        selection = Selection.of(input_col, output_col)
+        return Pipe(build_map_columns(self._node, fn, selection, batch_size, format))
+
+    def apply(
+        self,
+        *transforms: Transform,
+        input_col: Column = None,
+        output_col: Column = None,
+        seed: int = 0,
+    ) -> Pipe[Any]:
+        """Run each `Transform` in turn on blocks of rows, with a seed for each row.
+
+        The first one's results replace `input_col`, or are `output_col`. The others change those.
+        """
+        return Pipe(build_apply(self._node, transforms, input_col, output_col, seed))
 
     def map_batches(
         self, fn: Callable[..., Iterable[U]], batch_size: int, input_col: Column = None

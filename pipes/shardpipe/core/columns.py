@@ -24,16 +24,12 @@ class Selection:
 
     @staticmethod
     def of(input_col: Any, output_col: Any = None) -> Selection:
-        inputs, outputs = (
-            () if col is None else tuple(col) if isinstance(col, list | tuple) else (col,)
-            for col in (input_col, output_col)
-        )
+        inputs = column_names(input_col, "input_col")
+        outputs = () if output_col in ([], ()) else column_names(output_col, "output_col")
         if outputs and not inputs:
             raise ValueError(f"output_col={output_col!r} needs an input_col too")
         if len(outputs) > 1:
             raise ValueError(f"output_col must be one column, got {output_col!r}")
-        if (input_col is not None and not inputs) or len(set(inputs)) < len(inputs):
-            raise ValueError(f"input_col must name some columns, each once; got {input_col!r}")
         return Selection(inputs, *outputs)
 
     def call(self, fn: Callable[..., Any], block: Block, *extra: list[Any]) -> list[Any]:
@@ -89,6 +85,14 @@ class Selection:
             for col in spent:
                 del new[col]
         return tuple(new) if isinstance(row, tuple) else new
+
+
+def column_names(given: Any, option: str) -> tuple[Hashable, ...]:
+    """An argument that is None, a column or a list of them."""
+    names = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    if (given is not None and not names) or len(set(names)) < len(names):
+        raise ValueError(f"{option} must name some columns, each once; got {given!r}")
+    return names
 
 
 def column(row: Any, name: Hashable) -> Any:

@@ -51,18 +51,19 @@ def may_draw(fn: Callable[..., T], *args: Any) -> T:
         _busy.discard(thread)
 
 
+def generator_states() -> tuple[Any, ...]:
+    """A value that changes whenever one of the generators is used."""
+    own = pickle.dumps(np.random.get_state(legacy=False))
+    return torch.get_rng_state().numpy().tobytes(), own, random.getstate()
+
+
 @contextmanager
 def drawing_nothing() -> Iterator[None]:
     """Raise if code that several pipes repeat draws from the generators."""
-
-    def states() -> tuple[Any, ...]:
-        own = pickle.dumps(np.random.get_state(legacy=False))
-        return torch.get_rng_state().numpy().tobytes(), own, random.getstate()
-
-    finished, before = _finished[0], states()
+    finished, before = _finished[0], generator_states()
     yield
     # Beside a pool's thread, it may be the training loop that drew.
-    drew = threading.current_thread() is threading.main_thread() and states() != before
+    drew = threading.current_thread() is threading.main_thread() and generator_states() != before
     if drew and not _busy and _finished[0] is finished:
         raise DrawError(
             "this draws random numbers, and each pipe of the fork, demux or unzip after it would "

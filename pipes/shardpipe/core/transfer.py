@@ -51,6 +51,12 @@ def sent(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return results
 
 
+def send_all(value: Any, target: DeviceTarget) -> Any:
+    """A row or a block with all its tensors on the target."""
+    tensors = iter(sent(tensors_in(value), target.device))
+    return with_tensors(lambda _: next(tensors), value)
+
+
 def sent_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Tensors of one dtype, as disjoint views of one new buffer on `device`."""
     dtype = tensors[0].dtype

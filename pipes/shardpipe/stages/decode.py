@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
-from shardpipe.core.errors import Interrupted, add_context, integer
+from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged
+from shardpipe.core.errors import add_context, integer
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
 from shardpipe.core.nullable import Nullable
@@ -57,18 +57,7 @@ class Decode(RowStage):
         self._threads.close()
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        block = blocks[0]
-        try:
-            return self._block(block, "")
-        except Exception:
-            if len(block) == 1:
-                raise
-        done, error = self._threads.attempt(  # again, row by row, to find the first bad one
-            lambda i: self._block(block.cut(i, i + 1), ""), range(len(block))
-        )
-        if error:
-            raise Interrupted(join(done), error)
-        return join(done)
+        return self._block(blocks[0], "")
 
     def _block(self, block: Block, name: Any) -> Block:
         """Columns that hold no bytes stay as they are, and so keep their dtypes."""

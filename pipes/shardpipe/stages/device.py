@@ -13,10 +13,11 @@ from shardpipe.core.block import Block
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import TRANSPARENT, Node, stage
 from shardpipe.core.protocols import Applying, Context, OnDevice, RowStage, readers_of
-from shardpipe.core.transfer import DeviceTarget, sent, staged, tensors_in, with_tensors
+from shardpipe.core.transfer import DeviceTarget, send_all, staged, with_tensors
 from shardpipe.execution.cores import default_threads
 from shardpipe.formats.memory import DEVICE_SLICE_BYTES
 from shardpipe.plan.directives import Prefetch
+from shardpipe.stages.apply import Apply
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.shapes.broadcast import BroadcastMap
@@ -42,8 +43,8 @@ class Move(RowStage, OnDevice):
         return 0 if self.target.given.type == "cpu" else DEVICE_SLICE_BYTES
 
     def notes(self, ranks: int) -> list[str]:
-        moving = (node for node in self.walk() if isinstance(node, Widen | BroadcastMap | Move))
-        early = [node for node in moving if node.target is self.target]
+        early = [node for node in self.walk() if getattr(node, "target", None) is self.target]
+        early = [node for node in early if not isinstance(node, Staging)]
         return [f"move: {self!r} happens before {early[0]!r}"] if len(early) > 1 else []
 
     def prepare(self) -> None:
@@ -55,8 +56,7 @@ class Move(RowStage, OnDevice):
         self.target.settle()
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        tensors = iter(sent(tensors_in(blocks[0]), self.target.device))
-        return with_tensors(lambda _: next(tensors), blocks[0])  # type: ignore[no-any-return]
+        return send_all(blocks[0], self.target)  # type: ignore[no-any-return]
 
     @property
     def output_device(self) -> torch.device:
@@ -92,7 +92,9 @@ def moved(node: Node, device: torch.device | str | int) -> Node:
 
 def _sunk(node: Node, target: DeviceTarget) -> Node | None:
     """The plan with its last widening stages set to run on `target`; None if it has none."""
-    if isinstance(node, Widen | BroadcastMap):
+    if isinstance(node, Widen | BroadcastMap | Apply) and (
+        not isinstance(node, Apply) or node.traits.cost == "device"
+    ):
         source = _sunk(node.input, target) or _read_ahead(node.input, target)
         return replace(node, inputs=(source,), target=target)
     inner = _sunk(node.input, target) if _follows_device(node) else None

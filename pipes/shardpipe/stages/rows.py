@@ -41,7 +41,9 @@ class Map(RowStage):
 
 
 @stage
-class _KeyedMap(Map):
+class KeyedMap(Map):
+    """It has a seed for each row."""
+
     seed: int = 0
 
     traits = MAP.but(cost="python", random=True)
@@ -49,14 +51,14 @@ class _KeyedMap(Map):
     @cached_property
     def key(self) -> int:
         # Two in a row must differ even if their seeds do not.
-        return combine(self.seed, sum(isinstance(node, _KeyedMap) for node in self.input.walk()))
+        return combine(self.seed, sum(isinstance(node, KeyedMap) for node in self.input.walk()))
 
     def _seeds(self, context: Context) -> list[int]:
         return context.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
 
 
 @stage
-class RandomMap(_KeyedMap):
+class RandomMap(KeyedMap):
     """Calls `fn(row, rng)`."""
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
@@ -67,7 +69,7 @@ class RandomMap(_KeyedMap):
 
 
 @stage
-class SeededMap(_KeyedMap):
+class SeededMap(KeyedMap):
     """Seeds the global generators for each row, so it must never run beside other threads."""
 
     thread_safe = False

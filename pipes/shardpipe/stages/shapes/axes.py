@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from shardpipe.plan.sharding import ShardSpec
 from shardpipe.stages.shapes.planes import contiguous
 from shardpipe.stages.shapes.samples import ShapeStage, arrays_of, label, written
 
+T = TypeVar("T")
+
 
 @stage
 class AxisStage(ShapeStage):
@@ -29,14 +31,19 @@ class AxisStage(ShapeStage):
     def rank(self) -> int | None:
         return None
 
-    def changed(self, samples: Tensor, name: Hashable) -> Tensor:
-        raise NotImplementedError
-
     def shaped(self, block: Block) -> Block:
         for name in self.columns or arrays_of(block, self.info.batch_axes):
-            change = partial(self.changed, name=name)
-            block = written(block, name, self.computed(change, block, [name], self.rank))
+            call = partial(_name_column, self, name)
+            block = written(block, name, self.computed(call, block, [name], self.rank))
         return block
+
+
+def _name_column(fn: Callable[[Tensor], T], name: Hashable, samples: Tensor) -> T:
+    try:
+        return fn(samples)
+    except Exception as error:
+        add_context(error, f"a sample of {label(name)} has shape {tuple(samples.shape[1:])}")
+        raise
 
 
 @stage
@@ -52,16 +59,12 @@ class Rearrange(AxisStage):
     def rank(self) -> int | None:
         return self.named
 
-    def changed(self, samples: Tensor, name: Hashable) -> Tensor:
+    def __call__(self, samples: Tensor, seeds: Any = None) -> Tensor:
         import einops
 
         left, right = self.pattern.split("->")
-        try:
-            pattern = f"samples_in_block {left} -> samples_in_block {right}"
-            return contiguous(einops.rearrange(samples, pattern, **self.sizes))
-        except einops.EinopsError as error:
-            add_context(error, f"a sample of {label(name)} has shape {tuple(samples.shape[1:])}")
-            raise
+        pattern = f"samples_in_block {left} -> samples_in_block {right}"
+        return contiguous(einops.rearrange(samples, pattern, **self.sizes))
 
 
 def build_rearrange(node: Node, pattern: str, input_col: Any, sizes: Mapping[str, int]) -> Node:
@@ -79,18 +82,14 @@ def build_rearrange(node: Node, pattern: str, input_col: Any, sizes: Mapping[str
     return Rearrange((node,), Selection.of(input_col).inputs, pattern, sizes, named)
 
 
-def _axis(samples: Tensor, dim: int, name: Hashable) -> int:
+def _axis(samples: Tensor, dim: int) -> int:
     """Where a sample's axis `dim` is in `samples`."""
-    shape = tuple(samples.shape[1:])
-    if not -len(shape) <= dim < len(shape):
-        raise IndexError(
-            f"a sample of {label(name)} has shape {shape}, and so no axis {dim}; "
-            "dim does not count the batch axis"
-        )
-    return dim % len(shape) + 1
+    if not -(rank := samples.ndim - 1) <= dim < rank:
+        raise IndexError(f"the sample has no axis {dim}; dim does not count the batch axis")
+    return dim % rank + 1
 
 
-def _through(layout: Layout, samples: Tensor, axis: int) -> Tensor:
+def _gather_axis(layout: Layout, samples: Tensor, axis: int) -> Tensor:
     """`samples` with entry t of one axis taken from `layout(t)`: a view, if strides can say it."""
     modes = [mode for mode in modes_of(layout.shape, layout.stride) if mode[0] != 1] or [(1, 0)]
     shape, strides = list(samples.shape), list(samples.stride())
@@ -107,14 +106,11 @@ class ReindexAxis(AxisStage):
     def describe(self) -> str:
         return format_call("reindex_axis", *map(repr, (self.layout, *self.columns)), dim=self.dim)
 
-    def changed(self, samples: Tensor, name: Hashable) -> Tensor:
-        axis = _axis(samples, self.dim, name)
-        if self.layout.cosize() > samples.shape[axis]:
-            raise IndexError(
-                f"{self.layout!r} reaches entry {self.layout.cosize() - 1} of axis {self.dim}, "
-                f"but a sample of {label(name)} has shape {tuple(samples.shape[1:])}"
-            )
-        return _through(self.layout, samples, axis)
+    def __call__(self, samples: Tensor, seeds: Any = None) -> Tensor:
+        axis = _axis(samples, self.dim)
+        if (last := self.layout.cosize() - 1) >= samples.shape[axis]:
+            raise IndexError(f"{self.layout!r} reaches entry {last} of axis {self.dim}")
+        return _gather_axis(self.layout, samples, axis)
 
 
 def build_reindex_axis(node: Node, layout: Layout, input_col: Any, dim: int) -> Node:
@@ -148,24 +144,26 @@ class ContextParallel(AxisStage):
         return super().shaped(block)
 
     def _same_length(self, names: tuple[Hashable, ...], *columns: Tensor) -> Tensor:
-        pairs = zip(names, columns, strict=True)
-        lengths = {name: each.shape[_axis(each, self.dim, name)] for name, each in pairs}
+        lengths = {
+            name: each.shape[_name_column(partial(_axis, dim=self.dim), name, each)]
+            for name, each in zip(names, columns, strict=True)
+        }
         if len(set(lengths.values())) > 1:
             raise ValueError(f"axis {self.dim} has the lengths {lengths}; choose with columns=")
         return columns[0]
 
-    def changed(self, samples: Tensor, name: Hashable) -> Tensor:
-        axis, (ranks, rank) = _axis(samples, self.dim, name), self.share
+    def __call__(self, samples: Tensor, seeds: Any = None) -> Tensor:
+        axis, (ranks, rank) = _axis(samples, self.dim), self.share
         piece, odd = divmod(samples.shape[axis], 2 * ranks)
         if ranks == 1:
             return samples
         if odd:
             raise ValueError(
-                f"{label(name)} has {samples.shape[axis]} entries on axis {self.dim}; "
+                f"axis {self.dim} has {samples.shape[axis]} entries; "
                 f"for {ranks} ranks, pad or pack it to a multiple of {2 * ranks}"
             )
         zigzag = Layout((2, piece), ((2 * (ranks - rank) - 1) * piece, 1))
-        return _through(zigzag, samples.narrow(axis, rank * piece, piece), axis).contiguous()
+        return _gather_axis(zigzag, samples.narrow(axis, rank * piece, piece), axis).contiguous()
 
 
 def build_context_parallel(node: Node, share: ShardSpec | None, columns: Any, dim: int) -> Node:

@@ -45,22 +45,22 @@ class _Plan:
         return [(shape, (0, *order)) for shape, order in zip(shapes, orders, strict=True)]
 
 
-class _Ready(NamedTuple):
+class _Prepared(NamedTuple):
     plan: _Plan | None
     constants: list[Any]  # aligned, with None in the columns' places
     chain: Chain | None
 
 
 @dataclass
-class _Learned:
+class _Memo:
     """What the copies of a node share. It is left out of pickles."""
 
     constants: dict[torch.device, tuple[Any, ...]] = field(default_factory=dict)
-    ready: dict[Hashable, _Ready] = field(default_factory=dict)
+    ready: dict[Hashable, _Prepared] = field(default_factory=dict)
     needs_host: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Learned, ()
+        return _Memo, ()
 
 
 @stage
@@ -72,7 +72,7 @@ class BroadcastMap(ShapeStage):
     dims: str | None
     output: Hashable
     target: DeviceTarget | None = field(default=None, metadata=INCIDENTAL)
-    learned: _Learned = field(default_factory=_Learned, metadata=INCIDENTAL)
+    memo: _Memo = field(default_factory=_Memo, metadata=INCIDENTAL)
 
     def describe(self) -> str:
         names = ("..." if name is ROW else repr(name) for name in self._columns)
@@ -94,7 +94,7 @@ class BroadcastMap(ShapeStage):
 
     @cached_property
     def _dims(self) -> Dims | None:
-        return None if self.dims is None else _parsed(self.dims, len(self.operands))
+        return None if self.dims is None else _parse_dims(self.dims, len(self.operands))
 
     @cached_property
     def _labels(self) -> tuple[str, ...]:
@@ -104,37 +104,37 @@ class BroadcastMap(ShapeStage):
     def shaped(self, block: Block) -> Block:
         axes = self._dims.operands[self._places[0]] if self._dims else None
         rank = None if axes is None or "..." in axes else len(axes)
-        return written(block, self.output, self.computed(self._placed, block, self._columns, rank))
+        return written(block, self.output, self.computed(self, block, self._columns, rank))
 
-    def _placed(self, *columns: Tensor) -> Tensor:
+    def __call__(self, *columns: Tensor, seeds: Any = None) -> Tensor:
         """Run on `target` if that gives what the host would; `to` moves the result otherwise."""
         device = next((each.device for each in columns if not each.is_cpu), columns[0].device)
-        if self.target is None or self.learned.needs_host:
-            return self._mapped(columns, device)
+        if self.target is None or self.memo.needs_host:
+            return self._run(columns, device)
         try:
-            result = self._mapped(columns, self.target.device)
+            result = self._run(columns, self.target.device)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError) as error:  # as when the function holds a CPU tensor
-            result = self._mapped(columns, device)
+            result = self._run(columns, device)
             message = "%r at %s runs before the move, because on the device it raised: %s"
             logging.getLogger("shardpipe").warning(message, self, self.site, error)
         else:
             if result.ndim > 1:
                 return result
-            result = self._mapped(columns, device)  # reading scalars back would wait for the device
-        self.learned.needs_host = True
+            result = self._run(columns, device)  # reading scalars back would wait for the device
+        self.memo.needs_host = True
         return result
 
-    def _mapped(self, columns: Sequence[Tensor], device: torch.device) -> Tensor:
+    def _run(self, columns: Sequence[Tensor], device: torch.device) -> Tensor:
         columns = sent(columns, device)
         key = device, *((each.shape[1:], each.dtype) for each in columns)
-        plan, constants, chain = self.learned.ready.get(key) or self._readied(key, columns)
+        plan, constants, chain = self.memo.ready.get(key) or self._prepare_shapes(key, columns)
         if chain:
-            return chain(_aligned(columns[0], plan, self._places[0], copy=False))
+            return chain(_align(columns[0], plan, self._places[0], copy=False))
         values = list(constants)
         for number, samples in zip(self._places, columns, strict=True):
-            values[number] = _aligned(samples, plan, number)
+            values[number] = _align(samples, plan, number)
         stacked = tuple(0 if number in self._places else None for number in range(len(values)))
         try:
             result = torch.vmap(self._call, stacked)(*values)
@@ -150,27 +150,27 @@ class BroadcastMap(ShapeStage):
             )
         return result.contiguous()
 
-    def _readied(self, key: Hashable, columns: Sequence[Tensor]) -> _Ready:
+    def _prepare_shapes(self, key: Hashable, columns: Sequence[Tensor]) -> _Prepared:
         """The work that is the same for all samples of these shapes and dtypes."""
-        constants, device = self.learned.constants, columns[0].device
+        constants, device = self.memo.constants, columns[0].device
         if device not in constants:
             constants[device] = with_tensors(lambda each: each.to(device), self.operands)
         values = list(constants[device])
         for number, samples in zip(self._places, columns, strict=True):
             values[number] = samples.new_ones(()).expand(samples.shape[1:])
         shapes = tuple(tuple(getattr(each, "shape", ())) for each in values)
-        plan = _planned(self._dims, shapes, self._labels)
+        plan = _plan_axes(self._dims, shapes, self._labels)
         values = [
-            _aligned(each[None], plan, number)[0] if isinstance(each, Tensor) else each
+            _align(each[None], plan, number)[0] if isinstance(each, Tensor) else each
             for number, each in enumerate(values)
         ]
         lone = len(columns) == 1 and (not plan or plan.result == [dim.size for dim in plan.want])
         chain = chain_of(self.fn, values, self._places[0]) if lone else None
         for number in self._places:
             values[number] = None
-        if len(self.learned.ready) >= _SHAPES_KEPT:
-            self.learned.ready.clear()
-        ready = self.learned.ready[key] = _Ready(plan, values, chain)
+        if len(self.memo.ready) >= _SHAPES_KEPT:
+            self.memo.ready.clear()
+        ready = self.memo.ready[key] = _Prepared(plan, values, chain)
         return ready
 
     def _call(self, *values: Any) -> Tensor:
@@ -188,7 +188,7 @@ def _fits(shape: Sequence[int], wanted: list[int | None]) -> bool:
     return len(shape) == len(wanted) and all(want in (None, size) for size, want in pairs)
 
 
-def _aligned(samples: Tensor, plan: _Plan | None, number: int, copy: bool = True) -> Tensor:
+def _align(samples: Tensor, plan: _Plan | None, number: int, copy: bool = True) -> Tensor:
     """One operand, as (samples, ...), with the axes that the function sees."""
     if not plan or not (have := plan.have[number]):  # with axes, a scalar would promote dtypes
         return samples
@@ -202,7 +202,7 @@ def _aligned(samples: Tensor, plan: _Plan | None, number: int, copy: bool = True
     return match_levels(samples, [outer, *own], [outer, *plan.want])
 
 
-def _parsed(dims: str, count: int) -> Dims:
+def _parse_dims(dims: str, count: int) -> Dims:
     left, arrow, right = dims.partition("->")
     *operands, result = (tuple(part.split()) for part in (*left.split(","), right))
     for axes in *operands, result:
@@ -217,7 +217,9 @@ def _parsed(dims: str, count: int) -> Dims:
     return Dims(tuple(operands), result if arrow else every)
 
 
-def _planned(dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ...]) -> _Plan | None:
+def _plan_axes(
+    dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ...]
+) -> _Plan | None:
     """How to align samples of these shapes; None if torch does it, from the right."""
     names = [f"[{' '.join(axes)}] " for axes in dims.operands] if dims else [""] * len(shapes)
     operands = "; ".join(map("{} has {}{}".format, labels, names, shapes))
@@ -228,7 +230,7 @@ def _planned(dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ..
             raise ValueError(f"{operands}: {error}. Name the axes with dims=") from None
         return None
     spare = [len(shape) - len(axes) + 1 for axes, shape in zip(dims.operands, shapes, strict=True)]
-    named = list(map(_spelled, dims.operands, spare))
+    named = list(map(_expand_ellipsis, dims.operands, spare))
     sizes: dict[str, int] = {}
     for what, axes, shape in zip(labels, named, shapes, strict=True):
         if len(axes) != len(shape):
@@ -238,7 +240,7 @@ def _planned(dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ..
                 sizes[name] = size
             elif size not in (1, sizes[name]):
                 raise ValueError(f"{operands}: axis {name} has sizes {sizes[name]} and {size}")
-    result = _spelled(dims.result, sum(name.startswith("...") for name in sizes))
+    result = _expand_ellipsis(dims.result, sum(name.startswith("...") for name in sizes))
     order = dict.fromkeys(name for name in (*result, *sizes) if name in sizes)
     return _Plan(
         [[Dim(name, sizes[name]) for name in axes] for axes in named],
@@ -247,7 +249,7 @@ def _planned(dims: Dims | None, shapes: tuple[Shape, ...], labels: tuple[str, ..
     )
 
 
-def _spelled(axes: Axes, count: int) -> Axes:
+def _expand_ellipsis(axes: Axes, count: int) -> Axes:
     """With an ellipsis as `count` axes, which are numbered from the right."""
     unnamed = [f"...{i}" for i in range(-count, 0)]
     return tuple(name for axis in axes for name in (unnamed if axis == "..." else [axis]))
@@ -272,5 +274,5 @@ def build_broadcast_map(
     if ROW in columns and (output is not None or set(columns) != {ROW}):
         raise ValueError("with ... the row is one tensor, so it has no columns to name")
     if dims is not None:
-        _parsed(dims, len(operands))
+        _parse_dims(dims, len(operands))
     return BroadcastMap((node,), fn, operands, dims, columns[0] if output is None else output)

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, join
+from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join
 from shardpipe.core.columns import Selection, column
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context, RowStage
+from shardpipe.core.transform import Transform
+from shardpipe.core.typed import split
 from shardpipe.formats.memory import block_of
 from shardpipe.stages.batch import Batch
 
@@ -21,8 +23,10 @@ ROW = ...  # in the place of a column's name: the row itself
 
 
 @stage
-class ShapeStage(RowStage):
-    """Is written for one sample, whether or not `collate` has put batch axes in front of it."""
+class ShapeStage(RowStage, Transform):
+    """A stacked `Transform` that gets samples, whether or not `collate` has batched them."""
+
+    cost, stacked = "device", True
 
     def __post_init__(self) -> None:
         if isinstance(self.input, Batch):
@@ -32,8 +36,7 @@ class ShapeStage(RowStage):
         raise NotImplementedError
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        block, count = blocks[0], len(blocks[0])
-        return halving(lambda a, b: self.shaped(block.cut(a, b) if b - a < count else block), count)
+        return self.shaped(blocks[0])
 
     def computed(
         self,
@@ -46,26 +49,11 @@ class ShapeStage(RowStage):
 
         A `rank` above a sample's says that the user has named batch axes too.
         """
-        columns = [picked(block, name) for name in names]
-        dense = [each.tensor for each in map(regular, columns) if isinstance(each, Dense)]
-        if len(dense) == len(columns):
-            return self._once(fn, dense, rank)
-        groups: dict[Hashable, tuple[int, list[tuple[Tensor, ...]]]] = {}
-        which = []
-        for row in zip(*map(_tensors, columns, names), strict=True):
-            if any(each.is_nested for each in row):
-                raise TypeError(f"{self!r} cannot take jagged tensors; put it before batch()")
-            form = tuple((each.shape, each.dtype, each.device) for each in row)
-            number, rows = groups.setdefault(form, (len(groups), []))
-            rows.append(row)
-            which.append(number)
-        parts = [
-            self._once(fn, [torch.stack(each) for each in zip(*rows, strict=True)], rank)
-            for _, rows in groups.values()
-        ]
-        return Mixed(parts, np.array(which)) if len(parts) > 1 else parts[0]
+        return map_stacks(lambda tensors, _: self._once(fn, tensors, rank), block, names)
 
-    def _once(self, fn: Callable[..., Tensor], tensors: list[Tensor], rank: int | None) -> Block:
+    def _once(
+        self, fn: Callable[..., Tensor], tensors: Sequence[Tensor], rank: int | None
+    ) -> Block:
         if not self.info.batch_axes:
             return Dense(fn(*tensors))
         axes = min(self.info.batch_axes, max(tensors[0].ndim - 1 - (rank or 0), 0))
@@ -78,6 +66,28 @@ class ShapeStage(RowStage):
             return Dense(result)
         offsets = np.arange(len(result) + 1) * result.shape[1]
         return Ragged(Dense(result.flatten(0, 1)), offsets, stacked=True)
+
+
+def map_stacks(
+    fn: Callable[[Sequence[Tensor], Ints], Block], block: Block, names: Sequence[Hashable]
+) -> Block:
+    """`fn(columns, row numbers)` for each group of rows whose samples stack into tensors."""
+    columns = [picked(block, name) for name in names]
+    dense = [each.tensor for each in map(regular, columns) if isinstance(each, Dense)]
+    if len(dense) == len(columns):
+        return fn(dense, np.arange(len(block)))
+    samples = list(zip(*map(_tensors, columns, names), strict=True))
+
+    def form(row: int) -> Hashable:
+        if any(each.is_nested for each in samples[row]):
+            raise TypeError("this stage cannot take jagged tensors; put it before batch()")
+        return tuple((each.shape, each.dtype, each.device) for each in samples[row])
+
+    def call(rows: list[int]) -> Block:
+        stacks = map(torch.stack, zip(*map(samples.__getitem__, rows), strict=True))
+        return fn(list(stacks), np.array(rows))
+
+    return split(list(range(len(block))), form, call)
 
 
 def halving(make: Callable[[int, int], Block], stop: int, start: int = 0) -> Block:
@@ -121,9 +131,14 @@ def picked(block: Block, name: Hashable) -> Block:
     return Objects([column(row, name) for row in rows])
 
 
-def written(block: Block, name: Hashable, values: Block) -> Block:
-    """The rows with this column set."""
-    return values if name is ROW else Selection((name,)).write(block, values)
+def written(block: Block, name: Hashable, values: Block, append: bool = False) -> Block:
+    """The rows with this column set. With `append`, the column -1 is a new last item."""
+    if name is ROW:
+        return values
+    try:
+        return Selection((name,), name if append else None).write(block, values)
+    except Interrupted as stop:  # the rows that it holds may lack a later column
+        raise stop.cause from None
 
 
 def arrays_of(block: Block, batch_axes: int = 0) -> tuple[Hashable, ...]:
@@ -136,7 +151,7 @@ def arrays_of(block: Block, batch_axes: int = 0) -> tuple[Hashable, ...]:
     else:
         found = {_arrays_in(row, batch_axes) for row in block.rows()}
     names = tuple(name for name in found.pop() if not str(name).startswith("__"))
-    if found or not names:  # unlike rows are then taken apart by `halving`
+    if found or not names:  # the runner then tries unlike rows apart
         raise ValueError("the row has no column of tensors with axes; name the columns to use")
     return names
 

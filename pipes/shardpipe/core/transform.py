@@ -1,0 +1,43 @@
+"""`Transform`: the base class of one-to-one work on a block of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardpipe.index.hashing import extend
+
+
+class Transform:
+    """Work on many rows at once, for `Pipe.apply`. A subclass defines `__call__`.
+
+    It is called with one column for each `input_col`, and with `seeds=`, an int64 NumPy array with
+    one seed for each row. It returns one column of as many rows, or a tuple of columns. A row's
+    result must depend on that row and its seed alone, and the columns must be left unchanged.
+    `shardpipe.testing.check_transform` tests all that.
+
+    >>> import shardpipe as sp
+    >>> class Double(sp.Transform):
+    ...     def __call__(self, values, seeds):
+    ...         return values * 2
+    >>> list(sp.arange(4).apply(Double()))
+    [0, 2, 4, 6]
+    """
+
+    # "python" holds the GIL, "nogil" releases it, and "device" can run where `to` moves the data.
+    cost: Literal["python", "nogil", "device"] = "python"
+    # Whether every column must be one tensor. Rows of different shapes then come in separate calls.
+    stacked: bool = False
+
+    __call__: Callable[..., Any]
+
+    @staticmethod
+    def uniform(seeds: NDArray[np.int64], count: int) -> Tensor:
+        """(rows, count) float64 draws from [0, 1), on the CPU. Each row's come from its seed."""
+        bits = extend(torch.tensor(seeds, device="cpu")[:, None], torch.arange(count, device="cpu"))
+        return (bits & (2**53 - 1)).double() / 2**53

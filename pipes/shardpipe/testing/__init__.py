@@ -1,0 +1,1 @@
+from shardpipe.testing.transforms import check_transform as check_transform
