@@ -192,8 +192,10 @@ def _both_bytes(image: Any, data: bytes) -> NDArray[np.uint16]:
     """16-bit colour. Pillow keeps the high byte, so told the other byte order it keeps the low."""
     from PIL import Image
 
+    if image.format in ("AVIF", "JPEG2000"):
+        raise _too_deep(image)
     codec, _, _, args = image.tile[0]
-    if image.format in ("AVIF", "JPEG2000") or codec == "ppm_plain" or _has_planes(image):
+    if codec == "ppm_plain" or _has_planes(image):
         raise _too_deep(image)
 
     def unpack(layout: str) -> NDArray[np.uint8]:
