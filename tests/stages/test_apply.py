@@ -267,7 +267,7 @@ def test_a_hugging_face_tokenizer():
     texts = ["b a " * (1 + i % 4) for i in range(30)]
     pipe = sp.from_sequence(texts).map_columns(tokenizer, batch_size=8)
     assert list(pipe) == [dict(tokenizer(text)) for text in texts]
-    packed = [row["input_ids"].tolist() for row in pipe.pack(2)]
+    packed = [row["input_ids"].tolist() for row in pipe.pack(2, columns=list(pipe[0]))]
     assert packed == [[1, 0]] * sum(len(text) // 4 for text in texts)
 
 

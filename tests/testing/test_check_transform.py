@@ -23,7 +23,7 @@ VECTORS = list(torch.arange(24.0).reshape(6, 4))
         lambda pipe: pipe.reindex_axis(sp.Layout((2, 4), (4, 1)), dim=1),
         lambda pipe: pipe.context_parallel(rank=1, world_size=2),
         lambda pipe: pipe.broadcast_map(lambda x, m: (x - m) / 3, ..., torch.arange(8.0)),
-        lambda pipe: pipe.broadcast_map(lambda x: x.sum(0), ..., dims="h w -> w"),
+        lambda pipe: pipe.broadcast_map(lambda x: x.sum(1), ..., dims="h w -> w"),
     ],
 )
 def test_built_in_transforms_conform(build):

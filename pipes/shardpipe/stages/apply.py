@@ -15,6 +15,7 @@ from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ra
 from shardpipe.core.columns import Selection, column_names
 from shardpipe.core.errors import function, integer, name_of
 from shardpipe.core.faults import store_fault
+from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
 from shardpipe.core.nullable import unmixed
 from shardpipe.core.protocols import Context
@@ -40,8 +41,8 @@ class Apply(KeyedMap):
     outputs: tuple[Hashable, ...] = ()
     target: DeviceTarget | None = field(default=None, metadata=INCIDENTAL)
 
-    @property
-    def traits(self) -> Traits:
+    @cached_property
+    def traits(self) -> Traits:  # type: ignore[override]
         return _UserTraits("map", self.fn.cost, keeps_order=True, shares_cursor=True, random=True)
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:

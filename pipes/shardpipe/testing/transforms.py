@@ -82,7 +82,12 @@ def check_transform(
     repeated = source.cycle(-(-_THREADED_ROWS // count)).unsharded()
     serial, threaded = (repeated.apply(transform, **columns) for _ in range(2))
     problem = "differs when threads share it; keep what one call needs in local variables"
-    compare(list(threaded.prefetch(threads=4)), list(serial), problem)
+    expected = list(serial)
+    try:
+        found = list(threaded.prefetch(threads=4))
+    except Exception as error:
+        raise _Broken(f"{name} {problem}. It raised {error!r}") from error
+    compare(found, expected, problem)
 
 
 class _Broken(AssertionError):
