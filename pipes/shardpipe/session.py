@@ -28,10 +28,9 @@ from shardpipe.execution import transport
 from shardpipe.execution.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
 from shardpipe.execution.run import Pass, fetch, prepare
-from shardpipe.integrations import checkpoints, dataloader
-from shardpipe.integrations.callers import read_ahead, split_by_accelerate, trail
+from shardpipe.integrations import checkpoints, dataloader, lightning
+from shardpipe.integrations.callers import split_by_accelerate, trail
 from shardpipe.integrations.guard import guard
-from shardpipe.integrations.lightning import catch_up
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.split import shares_of
@@ -138,7 +137,7 @@ class Session(PlanHolder):
         self.epochs.hand_over(claim, launch._replace(objection=objection))
 
     def _catch_up(self) -> str | None:
-        return None if _is_inner() else catch_up(self)
+        return None if _is_inner() else lightning.catch_up(self)
 
     def left(self) -> int | None:
         """How many outputs the coming pass has, if that is known."""
@@ -173,7 +172,7 @@ class Session(PlanHolder):
             raise
         if worker:
             transport.send_by_parcel()
-        run.held = not _is_inner() and read_ahead()
+        run.held = not _is_inner() and lightning.reads_ahead()
         tracker.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
         tracker.delivered = 0
         _running.add(chunks)

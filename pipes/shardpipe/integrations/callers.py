@@ -57,10 +57,3 @@ def samplers_epoch() -> int | None:
     sampler = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
     epoch = getattr(sampler, "epoch", None) if isinstance(sampler, Sampler) else None
     return epoch if isinstance(epoch, int) else None
-
-
-def read_ahead() -> bool:
-    """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
-    found = locals_of(f"{LIGHTNING}.loops.fetchers", "__next__")
-    fetcher: Any = found and found["self"]
-    return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None

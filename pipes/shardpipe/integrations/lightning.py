@@ -1,7 +1,9 @@
-"""Keeping a pipe and Lightning's training loop at one place. Lightning has no hook for it.
+"""Keeping a pipe and Lightning's training loop at one place.
 
 The loop tells no dataset the epoch, loads a loader's state only at times, and ends an epoch when
 its own count of steps, which was saved in steps of the old size, reaches the loader's new `len`.
+No hook runs between its restoring that count and its reading the first batch. So a pipe finds the
+loop on the call stack as it is opened, and adds callbacks for whatever can wait for a hook.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +29,13 @@ if TYPE_CHECKING:
     from shardpipe.session import Session
 
 
+def reads_ahead() -> bool:
+    """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
+    found = locals_of(f"{LIGHTNING}.loops.fetchers", "__next__")
+    fetcher: Any = found and found["self"]
+    return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
+
+
 def catch_up(session: Session) -> str | None:
     """If Lightning is opening this pipe to train, agree with it on the place, or say why not."""
     setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
@@ -35,20 +45,18 @@ def catch_up(session: Session) -> str | None:
     loop, tracker = call["self"], session.epochs
     if loop.trainer.validating:
         return None
-    (key, loader), objection = _loader(loop, session), None
+    (key, loader), objection = _find_loader(loop, session), None
     if not run:
         # `estimated_stepping_batches` opens the loaders too early to be given a state.
         if (locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"):
-            _before(
-                loop, "run", tracker.bookmark(), lambda: setattr(loop, "_combined_loader", None)
-            )
+            _reopen_before_run(loop, tracker.bookmark())
     elif setup and loop.restarting:
         objection = _resume(loop, session, key, loader)
     elif tracker.untouched and (epoch := loop.epoch_progress.current.processed):
         tracker.put(ResumePoint(epoch))
     if loader is not None and not hasattr(loader, "state_dict"):
-        _add_to_checkpoints(loop.epoch_loop.batch_progress, session, key, loader)
-    return objection or _read_ahead(
+        _add_to_checkpoints(loop, session, key, loader)
+    return objection or _check_read_ahead(
         loop, session, loader, resuming=bool(setup and run and loop.restarting)
     )
 
@@ -70,10 +78,11 @@ def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
     after_batch = batches.total.completed == batches.total.processed
     if after_batch and within:
         # The loop has the old epoch to end, and then drops this pass, which may be read ahead.
-        _before(loop, "on_advance_end", tracker.bookmark())
+        _add_callback(loop, "on_train_epoch_end", session, tracker.bookmark(), first=True)
     elif unloaded and hasattr(loader, "state_dict"):
         # Its workers resume at the old epoch's end, which the loop would take for the new epoch.
-        _before(loop, "on_run_start", tracker.bookmark(), lambda: iter(loop._data_fetcher))
+        _add_callback(loop, "on_train_start", session, tracker.bookmark(), first=True)
+        _add_callback(loop, "on_train_start", "reopen", lambda: iter(loop._data_fetcher))
     if after_batch and not within:
         batches.reset_on_run()  # or under `max_steps` the new epoch would end after one batch
     elif loader is not None:
@@ -117,28 +126,22 @@ def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) 
     return None
 
 
-def _add_to_checkpoints(batches: Any, session: Session, key: str, loader: Any) -> None:
-    """Save the place of a loader that has no state beside the loop's count of its steps."""
-    start = session.epochs.peek()
+def _add_to_checkpoints(loop: Any, session: Session, key: str, loader: Any) -> None:
+    """Save the place of a loader that has no state among the loop's counts, which restores it."""
+    start, batches = session.epochs.peek(), loop.epoch_loop.batch_progress
     first = batches.current.processed if start.begun else 0
 
-    def state() -> dict[str, Any] | None:
-        if not _in_order(session, loader):
-            return None
-        run, rows = Pass(session.plan, start, session.find_ranks, None), _rows(loader)
-        outputs, size = (batches.current.processed - first) * rows, run.plan.info.size or 0
-        run.cursor, run.used = int, min(outputs, size)
-        saved = session.state_at(run)
-        return saved if outputs < size + rows else None  # or the loop has cycled the loader
+    def save(checkpoint: dict[str, Any]) -> None:
+        counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+        counts[key] = None
+        if _in_order(session, loader):
+            run, rows = Pass(session.plan, start, session.find_ranks, None), _rows(loader)
+            outputs, size = (counts["processed"] - first) * rows, run.plan.info.size or 0
+            run.cursor, run.used = int, min(outputs, size)
+            state = session.state_at(run)  # on every rank, as it may gather
+            counts[key] = state if outputs < size + rows else None  # or the loop has cycled it
 
-    states = vars(batches).setdefault("shardpipe", Transient())
-    states[key], batches.state_dict = state, partial(_with_states, batches, states)
-
-
-def _with_states(batches: Any, states: dict[str, Callable[[], Any]]) -> dict[str, Any]:
-    saved: dict[str, Any] = type(batches).state_dict(batches)
-    saved["current"] |= {key: state() for key, state in states.items()}  # loaded as attributes
-    return saved
+    _add_callback(loop, "on_save_checkpoint", key, save)
 
 
 def _in_order(session: Session, loader: Any) -> bool:
@@ -150,7 +153,7 @@ def _in_order(session: Session, loader: Any) -> bool:
     return ordered and not Binding(session.plan, session.find_ranks, worker).dealt
 
 
-def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:
+def _check_read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:
     """The loop reads a batch ahead of a loader with no `len`, which torchdata's counts as used."""
     fetcher, epochs = loop._data_fetcher, loop.epoch_progress.current
     hidden = getattr(loader, "num_workers", 0) or _rows(loader) > 1  # the pipe cannot take it back
@@ -172,7 +175,7 @@ def _read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str
     return None
 
 
-def _loader(loop: Any, session: Session) -> tuple[str, Any]:
+def _find_loader(loop: Any, session: Session) -> tuple[str, Any]:
     """The loader of the session's pipe, unless another dataset hides it, and a name for it."""
     for number, loader in enumerate(loop._combined_loader.flattened):
         if getattr(getattr(loader, "dataset", loader), "_session", None) is session:
@@ -184,13 +187,34 @@ def _rows(loader: Any) -> int:
     return getattr(loader, "batch_size", None) or 1
 
 
-def _before(loop: Any, method: str, *actions: Callable[[], object]) -> None:
-    call = getattr(loop, method)
+def _add_callback(
+    loop: Any, hook: str, key: object, action: Callable[..., object], first: bool = False
+) -> None:
+    """Call `action` at every save, or once at another hook. It replaces any of the same key."""
+    trainer, name = loop.trainer, (hook, key)
+    package = import_module(type(trainer.state).__module__.partition(".trainer")[0])
+    held = Transient({name: action})  # a trainer must still pickle
+    callback = package.callbacks.LambdaCallback(**{hook: partial(_call_held, held)})
+    callback.shardpipe = held
+    others = [each for each in trainer.callbacks if name not in getattr(each, "shardpipe", ())]
+    trainer.callbacks = [callback, *others] if first else [*others, callback]
 
-    def once() -> None:
-        vars(loop).pop(method, None)
-        for action in actions:
-            action()
-        call()
 
-    setattr(loop, method, once)
+def _call_held(held: Transient, trainer: Any, module: Any, *arguments: Any) -> None:
+    for (hook, _), action in list(held.items()):
+        if hook != "on_save_checkpoint":
+            held.clear()
+        action(*arguments)
+
+
+def _reopen_before_run(loop: Any, rewind: Callable[[], None]) -> None:
+    """The one patch of the loop: the estimate may be asked for in the last hook before it runs."""
+    run = loop.run
+
+    def reopen() -> None:
+        vars(loop).pop("run", None)
+        rewind()
+        loop._combined_loader = None
+        run()
+
+    loop.run = reopen

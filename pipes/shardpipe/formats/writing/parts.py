@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
@@ -18,7 +18,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.chunk import Chunk
+from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import add_context
 from shardpipe.formats.writing.output import OutputFile
 from shardpipe.plan.sharding import ShardSpec
@@ -35,7 +36,7 @@ class Parts:
         self._target, self._share, self._plan, self._code = target, share, plan, code
         self._folder = receipts_of(target.path)
         self._columns = self._folder / "columns"
-        self._withdrawn: list[Path] = []
+        self._withdrawn: list[int] = []
 
     def path(self, number: int) -> Path:
         target = self._target
@@ -53,9 +54,9 @@ class Parts:
         self._folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self._folder / f"{name}.lock")
 
-    def receipt(self, path: Path) -> dict[str, Any] | None:
+    def receipt(self, number: int) -> dict[str, Any] | None:
         """That of a part which this plan has finished, unless it was withdrawn."""
-        found = self._read_receipt(path)
+        found = self._read_receipt(self.path(number))
         return None if not found or found.get("withdrawn") else found
 
     def _read_receipt(self, path: Path) -> dict[str, Any] | None:
@@ -81,7 +82,8 @@ class Parts:
         with self.lock():
             remove_stale_temps(self._target.path.parent, self._target.stem)
             remove_stale_temps(self._folder)
-            paths, stale, kept, withdrawn = self.existing(), [], 0, {}
+            paths, stale, kept = self.existing(), [], 0
+            withdrawn: dict[Path, dict[str, Any]] = {}
             for path in paths:
                 receipt = self._read_receipt(path)
                 if receipt and receipt["number"] % self._share.total != self._share.id:
@@ -109,43 +111,46 @@ class Parts:
                 path.unlink()
             for path, receipt in withdrawn.items():
                 self._save_receipt(path, receipt)
-            self._withdrawn = list(withdrawn)
+            self._withdrawn = [receipt["number"] for receipt in withdrawn.values()]
             if overwrite or withdrawn or not paths:
                 self._columns.unlink(missing_ok=True)
         return kept, len(withdrawn)
 
     def end(self) -> None:
         with self.lock():
-            for path in self._withdrawn:
-                if not self.receipt(path):  # this run had no rows for it
-                    path.unlink(missing_ok=True)
+            for number in self._withdrawn:
+                if not self.receipt(number):  # this run had no rows for it
+                    self.path(number).unlink(missing_ok=True)
             progress = Progress.of(self._folder)
             left = [rank for rank in progress.left if rank != self._share.id]
             progress._replace(left=left).save(self._folder)
 
-    def write(
-        self, number: int, chunks: Iterator[Chunk], cursor: Callable[[], Cursor] = lambda: None
-    ) -> None:
+    def write(self, number: int, chunks: Iterator[Chunk], stream: ChunkReader | None) -> None:
         """Write a part unless it has no rows. The caller holds its lock."""
         if (first := next(chunks, None)) is None:
             return
         path = self.path(number)
         with ExitStack() as until_renamed, atomic_write(path) as handle:
-            sink = self._target.fill(handle, chain([first], chunks), self._known())
+            sink = self._target.fill(handle, chain([first], chunks), self._read_columns())
             facts = self._facts(Path(handle.name))
             until_renamed.enter_context(self.lock())
             try:
-                columns = sink.agree(known := self._known())
+                columns = sink.agree(known := self._read_columns())
             except ValueError as error:
                 add_context(error, f"in writing {path}")
                 raise
             if columns != known:
                 save(self._columns, columns)
             path.unlink(missing_ok=True)  # or a kill could leave a withdrawn part with no receipt
-            receipt = {**facts, "code": self._code, "number": number, "mark": cursor()}
+            receipt = {
+                **facts,
+                "code": self._code,
+                "number": number,
+                "mark": stream and stream.cursor(),
+            }
             self._save_receipt(path, receipt)
 
-    def _known(self) -> bytes:
+    def _read_columns(self) -> bytes:
         with suppress(FileNotFoundError):
             return self._columns.read_bytes()
         return b""

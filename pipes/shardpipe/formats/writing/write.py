@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import integer
 from shardpipe.core.fingerprint import content_of, digest, has_functions
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import readers_of
-from shardpipe.execution.sections import Section, running
+from shardpipe.execution.sections import Section, running, write_sections, write_stream
 from shardpipe.formats.writing.output import OutputFile
 from shardpipe.formats.writing.parts import Parts
-from shardpipe.plan.sharding import WHOLE, ShardingFilter, ShardSpec
+from shardpipe.plan.sharding import WHOLE, ShardingFilter
 from shardpipe.plan.split import Shard
 from shardpipe.session import Session
 from shardpipe.state.format import restore_histories
@@ -39,16 +38,17 @@ def write(
     options = dict(options)
     key, target = options.pop("key", None), OutputFile(path, options)
     start = session.epoch_start()
-    plan, epoch = restore_histories(Session(_lossless(session.plan)).bound(), start), start.epoch
+    plan = restore_histories(Session(_allow_uneven(session.plan)).bound(), start)
+    epoch = start.epoch
     if plan.info.size == ENDLESS:
         raise ValueError("this pipe is endless; write a header(n) of it")
     share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
     if rows is None and share.total == 1:
         check_not_input(plan, [target.path])
-        with running(plan, epoch) as chunks:
-            return [target.write(chunks(None), overwrite)]
+        with running(plan, epoch) as open_plan:
+            return [target.write(open_plan(), overwrite)]
 
-    whole = _unsharded(plan) if rows and plan.info.indexed else None
+    whole = _remove_split(plan) if rows and plan.info.indexed else None
     # By position in the whole, the parts are the same for any number of ranks.
     facts = content_of(whole) if whole else (content_of(session.plan), share.total)
     code = digest(key) if key is not None else None if has_functions(plan) else digest([])
@@ -62,55 +62,31 @@ def write(
         message = "write: keeping %d finished parts of %s; overwrite=True writes them again"
         _log.warning(message, kept, target.path)
     if whole and rows:
-        numbers = _by_position(parts, whole, epoch, rows, share)
+        stop = -(-(whole.info.size or 0) // rows)
+        write_sections(parts, Section((whole,)), epoch, range(share.id, stop, share.total), rows)
     else:
-        numbers = _by_mark(parts, plan, epoch, rows or ENDLESS, share)
+        own = count(share.id, share.total)
+        stop = write_stream(parts, plan, epoch, own, share.id, rows=rows or ENDLESS)
     parts.end()
-    return [str(path) for path in map(parts.path, numbers) if path.exists()]
+    paths = map(parts.path, range(share.id, stop, share.total))
+    return [str(path) for path in paths if path.exists()]
 
 
-def _lossless(node: Node) -> Node:
+def _allow_uneven(node: Node) -> Node:
     """Writers need not keep step, so no row is dropped or repeated to that end."""
     if isinstance(node, ShardingFilter) and node.splits_ranks:
         return replace(node, uneven="allow")
-    return node.on(*map(_lossless, node.inputs)) if node.inputs else node
+    return node.on(*map(_allow_uneven, node.inputs)) if node.inputs else node
 
 
-def _unsharded(node: Node) -> Node | None:
+def _remove_split(node: Node) -> Node | None:
     """The plan for all ranks together, unless its outputs depend on the split."""
     if isinstance(node, Shard):
         return node.input
     if node.traits.one_to_one:
-        source = _unsharded(node.input)
+        source = _remove_split(node.input)
         return source and node.on(source)
     return node if node.info.ranks == 1 else None
-
-
-def _by_position(
-    parts: Parts, plan: Node, epoch: int, rows: int, share: ShardSpec
-) -> Sequence[int]:
-    numbers = range(share.id, -(-(plan.info.size or 0) // rows), share.total)
-    section = Section((plan,))
-    with running(section, epoch) as chunks:
-        for number in numbers:
-            with parts.lock(number):
-                if not parts.receipt(parts.path(number)):
-                    section.bounds[:] = number * rows, (number + 1) * rows
-                    parts.write(number, chunks(None))
-    return numbers
-
-
-def _by_mark(parts: Parts, plan: Node, epoch: int, rows: int, share: ShardSpec) -> Sequence[int]:
-    """This rank's own outputs, from the end of the last of its first run of finished parts."""
-    with running(plan, epoch) as chunks, parts.lock(share.id):
-        numbers, cursor = count(share.id, share.total), None
-        while receipt := parts.receipt(parts.path(number := next(numbers))):
-            cursor = receipt["mark"]
-        reader = ChunkReader(chunks(cursor))
-        while not reader.ended:
-            parts.write(number, reader.upto(rows), reader.cursor)
-            number = next(numbers)
-    return range(share.id, number, share.total)
 
 
 def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
