@@ -413,17 +413,27 @@ class Pipe(IterableDataset[T]):
         ragged: Literal["pad", "jagged"] | None = None,
         pad: float | Mapping[str, float] = 0,
         fill_null: Any = None,
+        lengths: bool = False,
+        max_length: int | Mapping[str, int] | None = None,
+        side: Literal["left", "right"] = "right",
+        dim: int | Mapping[str, int] | None = None,
+        format: Literal["transformers"] | None = None,
     ) -> Pipe[Any]:
         """Turn each list of rows into tensors, or give it to a function of your own.
+
+        `lengths` adds `<column>_lengths`, `max_length` pads or cuts each row to that length, and
+        `side` is where the padding goes. All three concern the axis `dim`.
 
         >>> import shardpipe as sp
         >>> sp.from_sequence([{"x": 1, "s": "a"}, {"x": 2, "s": "b"}]).batch(2).collate()[0]
         {'x': tensor([1, 2]), 's': ['a', 'b']}
         """
+        options = ragged, pad, fill_null, lengths, max_length, side, dim, format
+        node = build_collate(self._node, *options)
         if (fn := conversion if collate_fn is None else collate_fn) in (None, default_collate):
-            return Pipe(moved_again(build_collate(self._node, ragged, pad, fill_null)))
-        if ragged is not None or fill_null is not None:
-            raise ValueError("collate takes a function, or ragged= and fill_null=, but not both")
+            return Pipe(moved_again(node))
+        if node.ragged is not None or fill_null is not None:
+            raise ValueError("collate takes a function, or options such as ragged=, but not both")
         return Pipe(Map((self._node,), "collate", function(fn, "collate(collate_fn)")))
 
     def unbatch(self, unbatch_level: int = 1) -> Pipe[Any]:

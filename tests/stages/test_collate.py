@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader, default_collate
 
 import shardpipe as sp
 from shardpipe.core.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
-from shardpipe.core.node import Node, stage
+from shardpipe.core.node import stage
 from shardpipe.core.nullable import ListWithNulls, Nullable, nullable
+from shardpipe.core.protocols import Reading
+from shardpipe.core.source import BlockSource
 
 Point = namedtuple("Point", "x y")
 
@@ -154,20 +156,23 @@ def test_writing_to_a_batch_harms_nothing_else():
 
 
 @stage
-class Given(Node):
+class Given(BlockSource):
     """A source that hands out the rows of any block."""
 
     block: Block
 
-    def length(self, *sizes):
+    def __len__(self):
         return len(self.block)
 
-    def apply(self, blocks, work):
-        return self.block.take(work.at.positions.numpy())
+    def read(self, rows):
+        return self.block.take(rows)
+
+    def fingerprint(self):
+        return "given()"
 
 
 def given(**columns):
-    return sp.Pipe(Given((), Columns(columns)))
+    return sp.Pipe(Reading((), Given(Columns(columns))))
 
 
 def typed(values, dtype):

@@ -25,30 +25,44 @@ def holds(dtype: torch.dtype, value: float) -> bool:
     return value % 1 == 0 and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
+def _for_copying(tensors: Sequence[Tensor]) -> Sequence[Any]:
+    """The same memory in NumPy, which copies whole runs, takes uint16, and starts no OpenMP."""
+    try:
+        return [tensor.numpy() for tensor in tensors]
+    except (TypeError, RuntimeError):  # bfloat16, another device, or a gradient
+        return tensors
+
+
 def spread(values: Tensor, mask: NDArray[np.bool_], fill: float) -> Tensor:
     """`values` in the places where `mask` is set, and `fill` in the others."""
     result = values.new_empty((*mask.shape, *values.shape[1:]))
-    try:  # NumPy copies whole runs, takes uint16, and starts no OpenMP
-        source: Any = values.numpy()
-        target: Any = result.numpy()
-    except (TypeError, RuntimeError):  # bfloat16, another device, or a gradient
-        source, target = values, result
+    target, source = _for_copying([result, values])
     target[...] = fill
     target[mask] = source
     return result
 
 
-def padded(values: Tensor, lengths: Ints, fill: float) -> Tensor:
-    """Runs of `values` as (runs, longest, ...)."""
-    return spread(values, np.arange(lengths.max()) < lengths[:, None], fill)
+def padded(values: Tensor, lengths: Ints, width: int, fill: float, left: bool) -> Tensor:
+    """Runs of `values` as (runs, width, ...)."""
+    places = np.arange(width)
+    return spread(values, (places[::-1] if left else places) < lengths[:, None], fill)
 
 
-def padded_axes(tensors: Sequence[Tensor], fill: float) -> Tensor:
-    """A stack of tensors, each padded at the end of every axis."""
-    shape = map(max, zip(*(tensor.shape for tensor in tensors), strict=True))
-    result = tensors[0].new_full((len(tensors), *shape), fill, dtype=common_dtype(tensors))
-    for i, tensor in enumerate(tensors):
-        result[i][tuple(slice(size) for size in tensor.shape)] = tensor
+def padded_axes(
+    tensors: Sequence[Tensor], shape: Sequence[int], fill: float, left: int | None
+) -> Tensor:
+    """A stack of tensors, each cut or padded to `shape`: at the start of the axis `left`, and at
+    the end of the others."""
+    result = tensors[0].new_empty((len(tensors), *shape), dtype=common_dtype(tensors))
+    target, *sources = _for_copying([result, *tensors])
+    for i, source in enumerate(sources):
+        source, place = source[tuple(map(slice, shape))], [i]
+        for axis, (size, width) in enumerate(zip(source.shape, shape, strict=True)):
+            start = width - size if axis == left else 0
+            if size < width:
+                target[(*place, slice(start) if start else slice(size, None))] = fill
+            place.append(slice(start, start + size))  # type: ignore[arg-type]
+        target[tuple(place)] = source
     return result
 
 
