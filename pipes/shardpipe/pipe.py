@@ -47,6 +47,7 @@ from shardpipe.stages.device import check_on_host, moved, moved_again
 from shardpipe.stages.expand import build_flatmap, build_map_batches, build_unbatch
 from shardpipe.stages.filter import Filter, Predicate
 from shardpipe.stages.holdout import Ends
+from shardpipe.stages.media.load import Load
 from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.length_batch import build_length_batch
@@ -58,6 +59,7 @@ from shardpipe.stages.shapes.tiles import build_tile
 from shardpipe.stages.shapes.windows import windowed
 from shardpipe.stages.shuffle import build_shuffle, split
 from shardpipe.stages.transform import IterableTransform
+from shardpipe.storage.fetch import Fetcher
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -251,10 +253,24 @@ class Pipe(IterableDataset[T]):
         args = (self._node,), "map", function(fn, "map(fn)"), Selection.of(input_col, output_col)
         return Pipe(Map(*args) if seed is None else SeededMap(*args, integer(seed, "map(seed)")))
 
-    def random_map(self, fn: Callable[[T, np.random.Generator], U], seed: int = 0) -> Pipe[U]:
-        """Call `fn(row, rng)`. The generator depends on the seed, the epoch and the row's place."""
+    @overload
+    def random_map(self, fn: Callable[[T, np.random.Generator], U], seed: int = 0) -> Pipe[U]: ...
+    @overload
+    def random_map(
+        self, fn: Callable[..., Any], seed: int = 0, *, input_col: Column, output_col: Column = None
+    ) -> Pipe[Any]: ...
+    def random_map(
+        self,
+        fn: Callable[..., Any],
+        seed: int = 0,
+        *,
+        input_col: Column = None,
+        output_col: Column = None,
+    ) -> Pipe[Any]:
+        """`map` with a last argument `rng`, which depends on the seed, the epoch and the row."""
         fn, seed = function(fn, "random_map(fn)"), integer(seed, "random_map(seed)")
-        return Pipe(RandomMap((self._node,), "random_map", fn, seed=seed))
+        selection = Selection.of(input_col, output_col)
+        return Pipe(RandomMap((self._node,), "random_map", fn, selection, seed))
 
     def map_columns(
         self,
@@ -310,6 +326,18 @@ class Pipe(IterableDataset[T]):
         """The items of what `fn` returns for each row, or of the row itself."""
         fn = None if fn is None else function(fn, "flatmap(fn)")
         return Pipe(build_flatmap(self._node, fn, Selection.of(input_col)))
+
+    def load(
+        self,
+        input_col: Hashable,
+        output_col: Hashable = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Pipe[Any]:
+        """The bytes of the file at each row's path or URL. A relative path starts at `root`."""
+        load = Load(Fetcher.at(root, storage_options))
+        return Pipe(build_apply(self._node, [load], input_col, output_col, name="load"))
 
     def decode(self, mode: str | None = "RGB", *, threads: int | None = None) -> Pipe[Any]:
         """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors."""

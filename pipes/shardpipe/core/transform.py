@@ -33,6 +33,8 @@ class Transform:
     cost: Literal["python", "nogil", "device"] = "python"
     # Whether every column must be one tensor. Rows of different shapes then come in separate calls.
     stacked: bool = False
+    # Whether it uses its seeds. One that does not gets zeros, and changes no later stage's draws.
+    random: bool = True
 
     __call__: Callable[..., Any]
 

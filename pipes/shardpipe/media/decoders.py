@@ -11,6 +11,7 @@ import struct
 import sys
 import zlib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +44,18 @@ class ImageFile(bytes):
 
 class RawPixels(ImageFile):
     """MDS's `pil` encoding: width, height and length of the mode; the mode; the pixels."""
+
+
+@lru_cache(maxsize=1024)
+def _split(name: str) -> tuple[str, bool]:
+    # The query is no part of a URL's name.
+    base = (name.partition("?")[0] if "://" in name else name).lower()
+    return base.removesuffix(".gz").rpartition(".")[2], base.endswith(".gz")
+
+
+def split_extension(name: Any) -> tuple[str, bool]:
+    """The extension of a column or a path, and whether `.gz` follows it."""
+    return _split(name) if isinstance(name, str) else ("", False)
 
 
 def jpeg_shape(data: bytes, mode: str | None) -> tuple[int, int, int] | None:

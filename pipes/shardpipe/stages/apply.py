@@ -23,6 +23,7 @@ from shardpipe.core.transfer import DeviceTarget, send_all
 from shardpipe.core.transform import Transform
 from shardpipe.core.typed import numbers, split
 from shardpipe.formats.memory import block_of
+from shardpipe.index.hashing import extend
 from shardpipe.stages.rows import KeyedMap, Map
 from shardpipe.stages.shapes.samples import ROW, map_stacks, picked, regular, tensor_of, written
 
@@ -43,10 +44,29 @@ class Apply(KeyedMap):
 
     @cached_property
     def traits(self) -> Traits:  # type: ignore[override]
-        return _UserTraits("map", self.fn.cost, keeps_order=True, shares_cursor=True, random=True)
+        kind = Traits if self._built_in else _UserTraits
+        return kind("map", self.fn.cost, True, shares_cursor=True, random=self.fn.random)
+
+    @property
+    def _built_in(self) -> bool:
+        return type(self.fn).__module__.startswith("shardpipe.")
+
+    def describe(self) -> str:
+        # The names of caches depend on it, so a built-in transform shows its arguments.
+        shown = repr(self.fn) if self._built_in else name_of(self.fn)
+        return format_call(self.name, shown, *map(repr, self.selection.inputs))
+
+    @cached_property
+    def key(self) -> int:
+        return 0  # the same for all, so that one can find the seeds of those that it fuses
+
+    def seeds(self, keys: Tensor) -> Ints:
+        if not self.fn.random:
+            return np.zeros(len(keys), np.int64)
+        return (extend(self._salt, keys) & (2**63 - 1)).numpy(force=True)
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self.transform(blocks[0], context.keys.numpy(force=True) & (2**63 - 1))
+        return self.transform(blocks[0], self.seeds(context.keys))
 
     def transform(self, block: Block, seeds: Ints) -> Block:
         inputs = self.selection.inputs
@@ -238,8 +258,14 @@ def _bad_result(found: str) -> ValueError:
 
 
 def build_apply(
-    node: Node, transforms: Sequence[Transform], input_col: Any, output_col: Any, seed: int
+    node: Node,
+    transforms: Sequence[Transform],
+    input_col: Any,
+    output_col: Any,
+    seed: int = 0,
+    name: str = "apply",
 ) -> Node:
+    """`name` is the method that a user called."""
     inputs, outputs = column_names(input_col, "input_col"), column_names(output_col, "output_col")
     if outputs and not inputs:
         raise ValueError(f"output_col={output_col!r} needs an input_col too")
@@ -248,7 +274,7 @@ def build_apply(
     seed, outputs = integer(seed, "apply(seed)"), outputs or inputs
     for transform in transforms:
         _check_call(transform, inputs)
-        node, inputs = Apply((node,), "apply", transform, Selection(inputs), seed, outputs), outputs
+        node, inputs = Apply((node,), name, transform, Selection(inputs), seed, outputs), outputs
     return node
 
 

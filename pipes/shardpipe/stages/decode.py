@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import field, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class Decode(RowStage):
         if not any(issubclass(kind, bytes | dict | list | tuple) for kind in types):
             return Objects(values)
         if all(issubclass(kind, bytes) for kind in types):
-            extension, packed = _extensions(names[0])
+            extension, packed = media.split_extension(names[0])
             # Where the one name settles it, no value need be looked at.
             alike = types == {bytes} and not packed and names.count(names[0]) == len(names)
             if alike and extension in media.PARSERS:
@@ -134,7 +134,7 @@ class Decode(RowStage):
                 for key, item in value.items()
             }
         data = value["bytes"]
-        if data is None and _extensions(path)[0] in media.IMAGE_EXTENSIONS:
+        if data is None and media.split_extension(path)[0] in media.IMAGE_EXTENSIONS:
             raise ValueError(f"{name!r} holds only the path {path!r}; read that file with map()")
         if isinstance(data, bytes) and media.IMAGE_MAGIC.match(data):
             data = media.ImageFile(data)  # its path is often None
@@ -142,7 +142,7 @@ class Decode(RowStage):
         return value if result is data else result
 
     def _bytes(self, data: bytes, name: Any) -> Any:
-        extension, packed = _extensions(name)
+        extension, packed = media.split_extension(name)
         if packed and (extension in media.DECODERS or extension in media.IMAGE_EXTENSIONS):
             data = media.gunzip(data)
         elif packed or not (extension in media.DECODERS or _is_image(data, name)):
@@ -159,20 +159,8 @@ def _tensors(value: Any) -> Any:
     return block_of(value[None]).rows()[0] if isinstance(value, np.ndarray) else value
 
 
-@lru_cache(maxsize=1024)
-def _split(name: str) -> tuple[str, bool]:
-    # The query is no part of a URL's name.
-    base = (name.partition("?")[0] if "://" in name else name).lower()
-    return base.removesuffix(".gz").rpartition(".")[2], base.endswith(".gz")
-
-
-def _extensions(name: Any) -> tuple[str, bool]:
-    """The extension of a column or a path, and whether `.gz` follows it."""
-    return _split(name) if isinstance(name, str) else ("", False)
-
-
 def _is_image(data: bytes, name: Any) -> bool:
-    extension, packed = _extensions(name)
+    extension, packed = media.split_extension(name)
     if packed or isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
         return not packed
     # Such as `image/encoded`. Neither sign is enough alone: a hash may start like a JPEG.

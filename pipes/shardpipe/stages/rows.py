@@ -49,9 +49,14 @@ class KeyedMap(Map):
     traits = MAP.but(cost="python", random=True)
 
     @cached_property
-    def key(self) -> int:
+    def key(self) -> int | None:
+        return self._salt
+
+    @cached_property
+    def _salt(self) -> int:
         # Two in a row must differ even if their seeds do not.
-        return combine(self.seed, sum(isinstance(node, KeyedMap) for node in self.input.walk()))
+        earlier = [n for n in self.input.walk() if isinstance(n, KeyedMap) and n.traits.random]
+        return combine(self.seed, len(earlier))
 
     def _seeds(self, context: Context) -> list[int]:
         return context.keys.cpu().numpy().view(np.uint64).tolist()  # type: ignore[no-any-return]
@@ -59,11 +64,11 @@ class KeyedMap(Map):
 
 @stage
 class RandomMap(KeyedMap):
-    """Calls `fn(row, rng)`."""
+    """Calls `fn(row, rng)`, or `fn(*columns, rng)`."""
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        def call(row: Any, seed: int) -> Any:
-            return self.fn(row, np.random.Generator(np.random.PCG64(seed)))
+        def call(*args: Any) -> Any:
+            return self.fn(*args[:-1], np.random.Generator(np.random.PCG64(args[-1])))
 
         return self.selection.mapped(call, blocks[0], self._seeds(context))
 

@@ -1,0 +1,1 @@
+"""Stages for images, sound and video."""
