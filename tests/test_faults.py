@@ -165,7 +165,7 @@ def test_parts_are_read_once_every_rank_has_finished(tmp_path):
 def test_a_live_writers_draft_is_not_swept(tmp_path):
     with drafts.atomic_write(tmp_path / "a") as handle:
         for part in b"x", b"y":
-            drafts.sweep(tmp_path)
+            drafts.remove_stale_temps(tmp_path)
             handle.write(part)
             handle.flush()
     assert visible(tmp_path) == {"a": b"xy"}

@@ -16,9 +16,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from sources import test_mds, test_megatron, test_tar, test_tfrecord
 
 import shardpipe as sp
+from formats.records import test_mds, test_megatron, test_tar, test_tfrecord
 from reference import saved
 
 ROUNDS = int(os.environ.get("SHARDPIPE_FUZZ_ROUNDS", "200"))

@@ -11,9 +11,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sources import test_mds, test_megatron, test_tar, test_tfrecord
 
 import shardpipe as sp
+from formats.records import test_mds, test_megatron, test_tar, test_tfrecord
 from webserver import serving
 
 TABLE = pa.table({"id": range(6)})

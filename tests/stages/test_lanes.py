@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from functools import cached_property
 
 import numpy as np
 import pytest
@@ -10,29 +9,32 @@ import pytest
 import shardpipe as sp
 from reference import assert_resumes
 from shardpipe.core.block import Dense, offsets_of
-from shardpipe.core.node import Node, stage
-from shardpipe.core.protocols import RowGroups
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Reading, RowGroups
+from shardpipe.core.source import BlockSource
 from shardpipe.stages.lanes import within_blocks
 
 
 @stage
-class Stored(Node):
+class Stored(BlockSource):
     sizes: tuple
     nbytes: int
 
-    def length(self):
+    def fingerprint(self):
+        return "stored()"
+
+    def __len__(self):
         return sum(self.sizes)
 
-    @cached_property
-    def blocks(self):
+    def row_groups(self):
         return RowGroups(offsets_of(np.array(self.sizes, int)), self.nbytes)
 
-    def apply(self, blocks, work):
-        return Dense(work.at.positions.clone())
+    def read_at(self, at):
+        return Dense(at.positions.clone())
 
 
 def stored(*sizes, nbytes=100):
-    return sp.Pipe(Stored((), sizes, nbytes))
+    return sp.Pipe(Reading((), Stored(sizes, nbytes)))
 
 
 def shard(pipe, rank, ranks, **options):

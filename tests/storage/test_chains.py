@@ -52,7 +52,7 @@ def test_members_of_one_name_stay_apart(tmp_path, kind):
 def test_a_state_knows_a_member_by_its_own_name(tmp_path, kind):
     pack(tmp_path / f"x.{kind}", {"a.txt": "one"})
     pipe = sp.read_text(f"{kind}://a.txt::{tmp_path}/x.{kind}")
-    assert pipe._node.identity == "read_text(a.txt: 3 bytes)"
+    assert pipe._node.fingerprint() == "read_text(a.txt: 3 bytes)"
 
 
 @KINDS

@@ -17,7 +17,7 @@ def test_explain_shows_stages_lengths_and_guarantees():
     ]
     assert "cannot run: the 4 ranks would take from 250 to 251 steps" in pipe.explain()
     assert "from all ranks' states" in pipe.filter(bool).explain()
-    assert "only with the same sharding_filter(1 of 4)" in pipe.transform(iter).explain()
+    assert "only on the same ranks, because of transform" in pipe.transform(iter).explain()
 
 
 def test_explain_describes_a_pipe_that_lacks_a_filter(monkeypatch):

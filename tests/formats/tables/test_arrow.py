@@ -98,7 +98,7 @@ def test_a_gzipped_stream(tmp_path):
 
 
 def test_lengths_come_from_the_offsets(tmp_path):
-    source = sp.read_arrow(write(tmp_path / "a.arrow"))._node
+    source = sp.read_arrow(write(tmp_path / "a.arrow"))._node.source
     assert source.lengths("x").tolist() == [0, 1, 2] * 20 and source.lengths("id") is None
 
 

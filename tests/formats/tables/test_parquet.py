@@ -214,7 +214,7 @@ def test_state_follows_moved_data_and_not_other_filters(hive, tmp_path):
 
 def test_token_counts_come_from_the_footer_when_exact(tmp_path):
     path = write(tmp_path / "a.parquet", 2, x=[[1, 2], [3], [4]], y=[[1], [], [2]], z=[1, 2, 3])
-    source = sp.read_parquet(path)._node
+    source = sp.read_parquet(path)._node.source
     assert source.block_totals("x").tolist() == [3, 1]
     assert source.block_totals("y") is None and source.block_totals("z") is None
 
@@ -291,7 +291,7 @@ def test_repeated_strings_are_decoded_in_small_pieces(tmp_path, form):
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 def test_a_file_replaced_during_a_pass_is_not_read(tmp_path, suffix):
     sp.from_sequence([{"v": [True]}] * 4).write(tmp_path / f"a.{suffix}")
-    node = sp.read(tmp_path)._node
+    node = sp.read(tmp_path)._node.source
     sp.from_sequence([{"v": [False]}] * 40).write(tmp_path / f"b.{suffix}")
     (tmp_path / f"b.{suffix}").replace(tmp_path / f"a.{suffix}")
     with pytest.raises(OSError, match=rf"a\.{suffix} has changed"):

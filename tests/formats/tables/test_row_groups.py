@@ -109,6 +109,7 @@ def test_passes_that_repeat_an_epoch_write_nothing_to_the_disk(path, decoded, ca
 @pytest.mark.parametrize(("lanes", "budget"), [(4, decoding.BUDGET), (64, 60_000)])
 def test_few_blocks_are_held(path, decoded, monkeypatch, lanes, budget):
     monkeypatch.setattr(decoding, "BUDGET", budget)
+    monkeypatch.setattr(decoding, "_private", {})  # without the pieces of earlier tests
     held, used = [], decoding.Schedule.used
 
     def measured(schedule, counts):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.core.node import Node, stage
-from shardpipe.core.protocols import Request
+from shardpipe.core.node import Traits, stage
+from shardpipe.core.protocols import Indexed, Request
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.tools.audit import counts
 from shardpipe.tools.audit.check import Check
@@ -38,8 +38,10 @@ def split(pipe, **options):
 
 
 @stage
-class Stutter(Node):
+class Stutter(Indexed):
     """Gives row 4 in the place of row 5."""
+
+    traits = Traits("select")
 
     def locate(self, at):
         return [Request(at.moved(at.positions - (at.positions == 5).long()))]

@@ -8,7 +8,7 @@ import pytest
 
 from shell import run
 
-PAGE = Path(__file__).parents[2] / "docs" / "guides" / "debugging.md"
+PAGE = Path(__file__).parents[3] / "docs" / "guides" / "debugging.md"
 
 
 def test_explain_as_json():
