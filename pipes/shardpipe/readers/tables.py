@@ -52,22 +52,37 @@ def read_csv(
     types: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     quote: str | None = "auto",
+    escape: str | None = None,
     unescape: bool = True,
+    decimal: str | None = None,
+    skip_spaces: bool | None = None,
     skip: int = 0,
     encoding: str = "utf-8",
     storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The rows of CSV or TSV files, after `skip` lines and a header unless `names` are given.
 
-    A column is numeric if all its values are plain numbers, and text otherwise; `types` overrides.
+    A file's first lines show its `delimiter`, and whether to `skip_spaces` after it. A column is
+    numeric or bool if all its values are, and text otherwise; `types` overrides.
     `header=True` accepts names that look like data, and `quote='"'` a quoted field that looks like
     rows. `unescape=False` keeps the apostrophes that `write` puts before formulas and numbers.
     """
-    from shardpipe.formats.tables.csv import Csv
-    from shardpipe.formats.tables.csv_records import Dialect
+    from shardpipe.formats.tables.csv.dialect import Dialect
+    from shardpipe.formats.tables.csv.reader import Csv
     from shardpipe.formats.tables.source import TableSource
 
     wanted = chosen("read_csv", columns)
-    dialect = Dialect.checked(names, delimiter, quote, skip, encoding, header, unescape)
+    dialect = Dialect.checked(
+        names,
+        delimiter,
+        quote,
+        skip,
+        encoding,
+        header=header,
+        escape=escape,
+        unescape=unescape,
+        decimal=decimal,
+        skip_spaces=skip_spaces,
+    )
     files = find_files(given := entries(path), suffixes("read_csv"), storage_options)
     return Pipe(Reading((), TableSource(Csv(files, given, wanted, types, dialect))))

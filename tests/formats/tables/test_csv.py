@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardpipe as sp
-from shardpipe.formats.tables import csv_records as source
+from shardpipe.formats.tables.csv import records as source
 from webserver import serving
 
 
@@ -44,6 +44,19 @@ CLEAN = 'a,code\n1,00123\n2,"x,""y"""\n'
         ("\n" + CLEAN.replace("\n", "\n\n"), {}),
         (CLEAN + ",\r\n" * 20 + ",", {}),
         ('a;code\n1;00123\n2;x,"y"\n', {"delimiter": ";"}),
+        *((f'a{d}code\n1{d}00123\n2{d}x,"y"\n', {}) for d in ";\t|"),
+        ('"a";"code"\r\n1;"00123"\r\n2;"x,""y"""', {}),
+        ('sep=:\r\na:code\n1:00123\n2:x,"y"\n', {}),
+        ('1;00123\n2;x,"y"\n', {"names": ["a", "code"]}),
+        (CLEAN, {"suffix": ".tsv"}),
+        ('a, "code"\n1,  00123\n2, "x,""y"""\n, \n', {}),
+        ('1, 00123\n2, "x,""y"""\n', {"names": ["a", "code"], "skip_spaces": True}),
+        (CLEAN.replace("\n", ",,\r\n"), {}),
+        (CLEAN.replace("\n", ",\n", 1), {}),
+        ("a,code\n" + CLEAN[7:].replace("\n", ",\n"), {}),
+        ('a,,code\n1,,00123\n2,,"x,""y"""\n', {}),
+        (" \n" + CLEAN.replace("\n", "\n  \n\t\n"), {}),
+        ('a,code\n1,00123\n2,"x,\\"y\\""\n', {"escape": "\\"}),
         ('a\tcode\n1\t00123\n2\tx,"y"\n', {"suffix": ".tsv"}),
         ('"Title\n' + CLEAN, {"skip": 1}),
         (CLEAN[7:], {"names": ["a", "code"]}),
@@ -58,11 +71,15 @@ def test_ordinary_files(read, text, options):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a;b\n1,5;2\n", r"line 1 .* delimiter=';'"),
+        ("a;b\n1,5;2\n", r"has '1,5' in column 'a'; pass decimal="),
+        ("a;b\n1;2;3\n4\n", r"line 1 .* delimiter=';'"),
+        ('"a,b"\n"1,x"\n"2,""y,z"""\n', r"line 1 .* each whole line is in quotes"),
+        ('a,b\n1,"say \\"hi\\" now"\n', r"line 2 .* escape="),
+        ("a,b,\n1,x,\n2,y,z\n", "line 1 is no header.* field 3, which holds 'z'"),
+        ("a,a\n1,x\n", "line 1 is no header, having equal names"),
         ("Title\n\n" + CLEAN, r"line 3: .* skip="),
         ("Title,\n" + CLEAN, r"line 1 is no header.* skip="),
         ("1,2.5\n3,4\n", r"line 1 is no header.* names="),
-        ("a, b\n1, x\n", "line 1 has a space"),
         (CLEAN + '3,"two\nlines"\n\n4', "line 7: 'Expected 2 columns"),
         (CLEAN + '3,"cut\n4,x\n', "line 4 has a quoted field"),
         (CLEAN + '3,"so" she said\n', r"line 4 .* quote=None"),
@@ -83,9 +100,10 @@ def test_ambiguous_and_damaged_files(read, text, cause):
         ("NaN", [1.0, None, float("nan")]),
         ("-Infinity", [1.0, None, -float("inf")]),
         (" 2", [1, None, 2]),
+        ("NA", [1, None, None]),
         *(
             (text, ["1", "", text])
-            for text in ("007", "+1", "NA", "1e999", str(2**63), "1_0", "2020-01")
+            for text in ("007", "+1", "TRUE", "1e999", str(2**63), "1_0", "2020-01")
         ),
     ],
 )
@@ -228,7 +246,9 @@ def test_every_text_that_was_written_reads_back(tmp_path_factory, read, names, d
     drawn = st.lists(st.fixed_dictionaries(dict.fromkeys(names, _TEXTS)), min_size=1, max_size=3)
     rows = data.draw(drawn) if data else [{name: name for name in names}]
     path = tmp_path_factory.mktemp("written") / ("a.csv" if delimiter == "," else "a.tsv")
-    assert list(sp.read(sp.from_sequence(rows).write(path))) == rows
+    # One name with a delimiter in it may look like a whole line in quotes.
+    options = {"quote": '"'} if len(names) == 1 and {*names[0]} & {*",;\t|"} else {}
+    assert list(sp.read(sp.from_sequence(rows).write(path), **options)) == rows
 
 
 def test_only_the_apostrophes_of_the_writer_go(read):
@@ -242,3 +262,58 @@ def test_only_the_apostrophes_of_the_writer_go(read):
 def test_quoted_nan_is_a_number_among_numbers(read):
     rows = read('a,b,c\n"nan",nan,"nan"\n"1.5",nan,"inf"\n')
     assert repr(rows[0]) == "{'a': nan, 'b': nan, 'c': 'nan'}"
+
+
+def test_na_is_null_only_among_numbers_and_truth_values(read):
+    rows = list(read('x,ok,land,none,said\n1.5,TRUE,NA,NA,1\nNA,NA,DE,NA,"NA"\n2,false,,NA,2\n'))
+    assert {name: [row[name] for row in rows] for name in rows[0]} == {
+        "x": [1.5, None, 2.0],
+        "ok": [True, None, False],
+        "land": ["NA", "DE", ""],
+        "none": ["NA"] * 3,
+        "said": ["1", "NA", "2"],
+    }
+    assert rows[0]["ok"] is True and read("ok\nTRUE\n", types={"ok": str})[0] == {"ok": "TRUE"}
+
+
+def test_a_decimal_comma_is_read_as_said(read):
+    text = "a;b\n1,5;1.000\n-2;3\n"
+    assert list(read(text, decimal=",")) == [{"a": 1.5, "b": "1.000"}, {"a": -2.0, "b": "3"}]
+    for options in {"decimal": "."}, {"delimiter": ";"}, {"types": {"a": str}}:
+        assert read(text, **options)[0] == {"a": "1,5", "b": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "first"),
+    [
+        ("a;b,c\nx;y,z\nu;v,w\n", {}, {"a;b": "x;y", "c": "z"}),
+        ("a;b, c\nx;y\nu;v\n", {}, {"a": "x", "b, c": "y"}),
+        ("text\n" + "x;y\n" * 30, {}, {"text": "x;y"}),
+        ("a,b\nx, y\n", {}, {"a": "x", "b": " y"}),
+        ("a, b\nx, y\n", {"skip_spaces": False}, {"a": "x", " b": " y"}),
+        ("x, y\n", {"names": ["a", "b"]}, {"a": "x", "b": " y"}),
+        ("x;y\n", {"names": ["a"]}, {"a": "x;y"}),
+        ('"a,b"\n"x"\n', {}, {"a,b": "x"}),
+        ('"a,b"\n"x,y"\n', {"quote": '"'}, {"a,b": "x,y"}),
+        ('a, b\n"x, y", "z,\n w"\n', {}, {"a": "x, y", "b": "z,\n w"}),
+    ],
+)
+def test_what_only_looks_like_another_dialect(read, text, options, first):
+    assert read(text, **options)[0] == first
+
+
+def test_each_file_has_its_own_dialect(tmp_path):
+    for number, text in enumerate(["a,b\n0,x\n", "b;a;\nx;1;\n", "a, b\n2, x\n"]):
+        (tmp_path / f"{number}.csv").write_text(text)
+    assert list(sp.read(tmp_path)) == [{"a": a, "b": "x"} for a in range(3)]
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(st.tuples(*[st.text('a,"\\\n', min_size=1, max_size=6)] * 2), max_size=6))
+def test_sparks_escapes(read, rows):
+    def spell(cell):
+        escaped = cell.replace("\\", "\\\\").replace('"', '\\"')
+        return f'"{escaped}"' if {*cell} & {*',"\n'} else cell
+
+    text = "x,y\n" + "".join(f"{spell(x)},{spell(y)}\n" for x, y in rows)
+    assert [(row["x"], row["y"]) for row in read(text, escape="\\")] == rows

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from shardpipe.core.block import Block
 from shardpipe.formats.records.jsonl_writer import plain, to_json
-from shardpipe.formats.tables.csv_escapes import NO_TEXT
+from shardpipe.formats.tables.csv.escapes import NO_TEXT
 from shardpipe.formats.writing.sink import Sink, named
 
 

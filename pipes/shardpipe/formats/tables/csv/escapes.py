@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardpipe.formats.tables.csv_records import Text
+    from shardpipe.formats.tables.csv.records import Text
 
 # What may stand beside the digits of a number, an amount, a date or a time.
 _BESIDE = r"""
@@ -31,9 +31,10 @@ NO_TEXT = re.compile(
 def escapes(text: Text) -> list[int]:
     """The offsets in the file of the apostrophes that `write` would have added."""
     dialect = text.dialect
-    if not dialect.unescape or dialect.quote != '"' or b"\"'" not in text.data:
+    written = dialect.quote == '"' and not (dialect.escape or dialect.skip_spaces)
+    if not dialect.unescape or not written or b"\"'" not in text.data:
         return []
-    edge, body = re.escape(dialect.delimiter_of(text.file)) + "\r\n", '[^"]*+(?:""[^"]*+)*+'
+    edge, body = re.escape(dialect.delimiter or "") + "\r\n", '[^"]*+(?:""[^"]*+)*+'
     others = f"""(?:[^"]++|(?<=[^{edge}])"|"(?!'){body}")*+"""
     cells = re.finditer(f"""{others}(?:"('{body})"|\\Z)""".encode(), text.data)
     return [text.start + c.start(1) for c in cells if c[1] and NO_TEXT.match(c[1].decode())]

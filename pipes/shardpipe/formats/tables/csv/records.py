@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, BinaryIO
@@ -15,77 +14,19 @@ import pyarrow as pa
 from pyarrow import csv
 
 from shardpipe.core.block import Ints
-from shardpipe.core.errors import integer
 from shardpipe.formats.line_ends import open_lines
-from shardpipe.formats.records.spans import chosen
+from shardpipe.formats.tables.csv.dialect import Dialect
 from shardpipe.storage.files import File
 from shardpipe.storage.streams import check_unpacked
 
 _BLOCK_BYTES = 2**22  # part of what decides the order of a shuffle
 _MOST_RECORD_BYTES = 2**26
+_SNIFFED_BYTES = 2**18
 _SKIPPED = b"(?:\xef\xbb\xbf)?(?:[^\r\n]*+(?:\r\n?|\n|$)){%d}"
-UNBOUNDED = "nan|NaN|-?(inf|Inf|Infinity)"
-NUMBER = rf"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|{UNBOUNDED}"
 _REST_OF_LINE = re.compile(rb"[^\r\n]*\r?\n?")
-MISSING = ["", "NA", "N/A", "NULL", "null", "None"]  # in a column that `types=` makes no text
-
-
-@dataclass(frozen=True)
-class Dialect:
-    names: tuple[str, ...] | None
-    delimiter: str | None
-    quote: str | None
-    skip: int
-    encoding: str
-    # The repr is part of the version of cached rows, which these change only in some files.
-    header: bool | str = field(repr=False)
-    quote_stated: bool = field(repr=False)
-    unescape: bool = field(repr=False)
-
-    @staticmethod
-    def checked(
-        names: Sequence[str] | None,
-        delimiter: str | None,
-        quote: str | None,
-        skip: int,
-        encoding: str,
-        header: bool | str,
-        unescape: bool,
-    ) -> Dialect:
-        if header != "auto" and header is not (names is None):
-            raise ValueError(
-                f"read_csv(header) is True for a first line of names, or False with names=, got "
-                f"{header!r}. To replace a header, pass names= and skip=1"
-            )
-        stated, quote = quote != "auto", '"' if quote == "auto" else quote
-        for name, value in ("delimiter", delimiter), ("quote", quote):
-            plain = isinstance(value, str) and re.fullmatch(r"[\x01-\t\x0b\x0c\x0e-\x7f]", value)
-            if value is not None and not plain:
-                raise ValueError(f"read_csv({name}) must be one ASCII character, got {value!r}")
-        encoding = codecs.lookup(encoding).name.removesuffix("-sig")
-        try:
-            given = chosen("read_csv", names)
-        except ValueError as error:
-            raise ValueError(str(error).replace("(columns)", "(names)")) from None
-        skip = integer(skip, "read_csv(skip)", 0)
-        return Dialect(given, delimiter, quote, skip, encoding, header, stated, unescape)
-
-    def delimiter_of(self, file: File) -> str:
-        return self.delimiter or ("\t" if file.plain_path.lower().endswith(".tsv") else ",")
-
-    def seekable(self, file: File) -> bool:
-        return not file.compression and self.encoding == "utf-8"
-
-    def as_utf8(self, raw: BinaryIO) -> Any:
-        return pa.transcoding_input_stream(pa.PythonFile(raw, "r"), self.encoding, "utf-8")
-
-    def records(self, file: File, count: str = "*+") -> re.Pattern[bytes]:
-        """Matches whole records. A quote opens a field only at its start, and must end it."""
-        sep, quote = re.escape(self.delimiter_of(file)), re.escape(self.quote or "\n")
-        edge = f"{sep}\r\n"
-        quoted = f"(?<![^{edge}]){quote}[^{quote}]*+(?:{quote * 2}[^{quote}]*+)*+{quote}"
-        inside = f"|{quoted}(?=[{edge}])|(?<=[^{edge}]){quote}" if self.quote else ""
-        return re.compile(f"(?:(?:[^{quote}\r\n]++{inside})*+[\r\n]){count}".encode())
+_BLANK_LINES = re.compile(rb"(?: *+[\r\n])*+")
+_STATED = re.compile(rb"sep=([ -~\t])\r?\n")  # a first line for Excel
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"]  # in a column that is no text
 
 
 @dataclass(frozen=True)
@@ -102,9 +43,9 @@ class Text:
         return f"{self.file.path}, line {self.line + _lines(self.data[:at])}"
 
     def split(self, count: int = 1) -> tuple[Text, Text]:
-        """The first `count` records after any empty lines, and the rest."""
-        start = len(self.data) - len(self.data.lstrip(b"\r\n"))
-        end = _matched(self.dialect.records(self.file, f"{{,{count}}}"), self.data, start)
+        """The first `count` records after any blank lines, and the rest."""
+        start = _matched(_BLANK_LINES, self.data)
+        end = _matched(self.dialect.records(f"{{,{count}}}"), self.data, start)
         return self._cut(start, end), self._cut(end, len(self.data))
 
     def _cut(self, start: int, stop: int) -> Text:
@@ -118,20 +59,23 @@ class Text:
         kept = np.delete(np.frombuffer(self.data, np.uint8), np.subtract(offsets, self.start))
         return replace(self, data=kept.tobytes())
 
-    def unquoted(self, names: list[str], values: list[str]) -> set[str]:
-        """The columns that have one of these values without quotes."""
+    def cells(self) -> list[str]:
+        """The fields of the first record."""
+        return self.parsed([], {}).column_names  # type: ignore[no-any-return]
+
+    def strings(self, names: list[str], missing: list[str] = MISSING) -> pa.Table:
+        """All columns as text, with a null for each of these values that is not in quotes."""
         nulls = {"strings_can_be_null": True, "quoted_strings_can_be_null": False}
-        table = self.parsed(names, dict.fromkeys(names, pa.string()), values, **nulls)
-        return {name for name in names if table[name].null_count}
+        return self.parsed(names, dict.fromkeys(names, pa.string()), missing, **nulls)
 
     def check_quotes(self, columns: int, rows: int) -> None:
         """Raise at a quoted field whose lines are whole rows. Many TSV files quote nothing."""
         dialect = self.dialect
-        if dialect.quote_stated or dialect.delimiter_of(self.file) != "\t" or columns < 2:
+        if dialect.quote_stated or dialect.delimiter != "\t" or columns < 2:
             return
         if b'"' not in self.data or _lines(self.data) <= rows:
             return
-        for record in dialect.records(self.file, "").finditer(self.data):
+        for record in dialect.records("").finditer(self.data):
             lines = [*filter(None, record[0].splitlines())]
             if len(lines) > 1 and all(line.count(b"\t") == columns - 1 for line in lines):
                 raise ValueError(
@@ -149,18 +93,25 @@ class Text:
     ) -> pa.Table:
         """The columns that `types` has. With no `names`, the first record gives them."""
         dialect = self.dialect
-        data = b"\n" + self.data  # or Arrow would drop a U+FEFF at the start of any block
+        # Without the line end, Arrow would drop a U+FEFF at the start of any block.
+        data = b"\n" + dialect.for_arrow(self.data)
         try:
             return csv.read_csv(
                 pa.BufferReader(data),
                 csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
                 csv.ParseOptions(
-                    delimiter=dialect.delimiter_of(self.file),
+                    delimiter=dialect.delimiter,
                     quote_char=dialect.quote or False,
+                    escape_char=dialect.escape or False,
                     newlines_in_values=True,
+                    invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
                 ),
                 csv.ConvertOptions(
-                    column_types=types, include_columns=list(types), null_values=missing, **options
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=missing,
+                    decimal_point=dialect.decimal or ".",
+                    **options,
                 ),
             )
         except pa.ArrowInvalid as error:
@@ -168,7 +119,7 @@ class Text:
             if not found:
                 raise ValueError(f"{self.place(0)} or later: {error}") from None
         column, number, cause = found.groups()
-        records = dialect.records(self.file, "").finditer(self.data + b"\n")
+        records = dialect.records("").finditer(self.data + b"\n")
         starts = (record.start() for record in records if len(record[0]) > 1)
         place = self.place(next(islice(starts, int(number) - 1, None), 0))
         if column:
@@ -189,15 +140,20 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
 
     `blanks` gains the number of lines of delimiters alone after that.
     """
-    blank = dialect.delimiter_of(file).encode() + b"\r\n"
-    records, quote = dialect.records(file), (dialect.quote or "").encode()
     with open_lines(file) as raw:
-        read = partial(_read, dialect.as_utf8(raw), file)
-        check_unpacked(file.path, data := read())
-        start = _matched(re.compile(_SKIPPED % dialect.skip), data)
-        if start == _BLOCK_BYTES:
+        reads = iter(partial(_read, as_utf8(raw, dialect), file), b"")
+        first = list(islice(reads, -(-_SNIFFED_BYTES // _BLOCK_BYTES)))
+        check_unpacked(file.path, head := b"".join(first))
+        start, line = _matched(re.compile(_SKIPPED % dialect.skip), head), 1 + dialect.skip
+        if start == len(head) >= _SNIFFED_BYTES:
             raise ValueError(f"skip={dialect.skip} is for title lines; pass over rows with .skip()")
-        data, line, over = data[start:], 1 + dialect.skip, False
+        if not dialect.delimiter and (stated := _STATED.match(head, start)):
+            dialect = replace(dialect, delimiter=stated[1].decode())
+            start, line = stated.end(), line + 1
+        dialect = dialect.sniff(file, head[start : start + _SNIFFED_BYTES])
+        blank = f"{dialect.delimiter}\r\n{' ' if dialect.skip_spaces else ''}".encode()
+        records, quote = dialect.records(), (dialect.quote or "").encode()
+        data, over = head[start:], False
         while data:
             if over:
                 data += b"\n"
@@ -219,10 +175,15 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
                 raise ValueError(
                     f"{file.path}, line {line} has a quoted field that does not end where its "
                     f"quote closes, or is over {_MOST_RECORD_BYTES >> 20} MB long: {data[:80]!r}. "
-                    "If the file is whole, check delimiter=, or pass quote=None"
+                    "If the file is whole, check delimiter=, or pass quote=None, or "
+                    r'escape="\\" if it has \" for a quote, as Spark writes'
                 )
-            more = read()
+            more = next(reads, b"")
             data, over = data + more, not more
+
+
+def as_utf8(raw: BinaryIO, dialect: Dialect) -> Any:
+    return pa.transcoding_input_stream(pa.PythonFile(raw, "r"), dialect.encoding, "utf-8")
 
 
 def _matched(pattern: re.Pattern[bytes], data: bytes, start: int = 0) -> int:
