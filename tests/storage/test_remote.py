@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import threading
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -23,7 +24,7 @@ import shardpipe as sp
 from reference import assert_resumes
 from shardpipe.formats.arrays import fixed
 from shardpipe.formats.records import spans
-from shardpipe.storage import cache, remote
+from shardpipe.storage import cache, conditional, remote
 from shardpipe.storage import ranges as shelf
 from shardpipe.storage.paths import find_files
 from webserver import serving
@@ -347,3 +348,34 @@ def test_a_file_replaced_during_a_pass_gives_no_new_row(
     with pytest.raises(OSError, match=r"a\.jsonl has changed"):
         got.extend(rows)
     assert got == ROWS[: len(got)]
+
+
+def test_a_version_is_checked_by_the_read_itself(server, small_blocks):
+    pipe = sp.read_jsonl(f"{server.url}/a.jsonl")
+    server.requests.clear()
+    assert list(pipe) == ROWS
+    assert {method for method, _, _ in server.requests} == {"GET"}
+
+
+@pytest.mark.parametrize("quote", ['"', ""])
+def test_s3_refuses_another_version_however_its_etag_is_spelled(s3, quote):
+    system = fsspec.filesystem("s3", **s3)
+    system.pipe("bucket/replaced.txt", b"old")
+    (file,) = find_files("s3://bucket/replaced.txt", (), s3)
+    file = replace(file, version=quote + file.version.strip('"') + quote)
+    assert file.read(0, 2) == b"ol"
+    system.pipe("bucket/replaced.txt", b"new")
+    with pytest.raises(OSError, match=r"s3://bucket/replaced\.txt has changed"):
+        file.read(0, 2)
+
+
+@pytest.mark.parametrize(("etags", "data"), [(True, TEXT[::-1]), (False, TEXT + b"{}")])
+def test_a_server_that_ignores_conditions_gives_no_other_version(
+    server, tmp_path, monkeypatch, etags, data
+):
+    server.etags = etags
+    (file,) = find_files(f"{server.url}/a.jsonl", ())
+    monkeypatch.setattr(conditional, "is_etag", lambda version: False)
+    (tmp_path / "a.jsonl").write_bytes(data)
+    with pytest.raises(OSError, match="has changed"):
+        file.read(0, 9)

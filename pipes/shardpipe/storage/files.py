@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, cast
 
 from shardpipe.core.faults import Waited, blaming_the_store, changed
 from shardpipe.execution.cores import for_each
-from shardpipe.storage.remote import Store
+from shardpipe.storage.remote import Store, same_version
 from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
 
 _MOST_NAMED = 4
@@ -68,7 +68,7 @@ class File(Waited):
         if stop <= start:
             return b""
         if self.store:
-            return self.store.read(self.address, start, stop, self.size)
+            return self.store.read(self.address, start, stop, self.size, self.version)
         with self.open() as handle:
             handle.seek(start)
             return handle.read(stop - start)
@@ -100,10 +100,12 @@ class File(Waited):
         return local_file(self.path)
 
     def check(self) -> None:
-        """Raise if it has been written since it was found."""
+        """Raise if it has been written since it was found, unless each read does that."""
+        if self.store and self.store.checks_reads:
+            return
         if self.store:
-            now = self.current()  # what follows a | may change while the bytes stay
-            same = (now.size, now.version.split("|")[0]) == (self.size, self.version.split("|")[0])
+            now = self.current()
+            same = now.size == self.size and same_version(now.version, self.version)
         else:
             with blaming_the_store():
                 same = self.matches(os.stat(self.path))

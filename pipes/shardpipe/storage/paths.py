@@ -15,7 +15,7 @@ from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
 from shardpipe.storage.names import HIDDEN
 from shardpipe.storage.progress import check_finished
-from shardpipe.storage.remote import Store, redacted
+from shardpipe.storage.remote import Store, pin_revisions, redacted
 from shardpipe.storage.shards import check_fetched
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -63,7 +63,7 @@ def find_files(
         return tuple(paths)
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
-    given = entries(paths)
+    given = pin_revisions(entries(paths), storage_options)
     urls = {entry: _braces(entry) for entry in given if "://" in entry}
     patterns = [pattern for each in urls.values() for pattern in each]
     lists = for_each(partial(_list, suffixes, storage_options), patterns)

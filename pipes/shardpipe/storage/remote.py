@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from shardpipe.core.faults import changed, store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.execution.threads import pause
+from shardpipe.storage.conditional import READS, Reply
 
 T = TypeVar("T")
 
@@ -38,6 +39,8 @@ _USER = re.compile(
     re.I | re.X,
 )
 _QUERY = re.compile(r"(https?:/[^?\n]*)\?.*|\?\w[\w.-]*=.*", re.I)
+_HUB = re.compile("hf://(?!buckets/)")
+_PINNED = re.compile(r"^(hf://[^@]*)@[0-9a-f]{40}(?=/|$)")
 _log = logging.getLogger("shardpipe")
 
 # A parent's entries stay in a forked child, where closing them would wait for a dead thread.
@@ -61,6 +64,22 @@ def _stamp(info: Mapping[str, Any]) -> str:
     value = next(filter(None, map(info.get, _STAMPS.split())), "")
     # A store may give a time in one form when listing, and in the other for a single object.
     return str(value.timestamp() if isinstance(value, datetime) else value)
+
+
+def same_version(one: str, other: str) -> bool:
+    """A store may quote an ETag in one reply and not in another. What follows a | says nothing."""
+    first, second = (v.partition("|")[0].removeprefix("W/").replace('"', "") for v in (one, other))
+    return first == second
+
+
+def pin_revisions(urls: list[str], options: Mapping[str, Any] | None) -> list[str]:
+    """Each Hub URL with the commit that its branch is at, so that a push changes no run."""
+    commits: dict[str, str] = {}
+
+    def pin(url: str) -> str:
+        return Store(url, options).call(url, lambda system: str(system.pin(url, commits)))
+
+    return [pin(url) if _HUB.match(url) else url for url in urls]
 
 
 def _protocol(link: str) -> str:
@@ -149,6 +168,12 @@ class Store:
         protocol = _protocol(self.url)
         options = {**self._options.get(protocol, {}), **self._options}
         options.pop(protocol, None)
+        if _HUB.match(self.url):
+            try:
+                from shardpipe.storage.hub import HubFileSystem
+            except ImportError as error:
+                raise ImportError(f"{error}; run pip install 'shardpipe[hub]'") from None
+            return HubFileSystem(timeout=SILENT_SECONDS, skip_instance_cache=True, **options)
         system = fsspec.url_to_fs(self.url, **_tuned(protocol, options))[0]
         if protocol in ("s3", "s3a"):
             system.retries = 1  # s3fs has a loop of its own around botocore's
@@ -166,7 +191,8 @@ class Store:
         """The URL of `name`, without secrets and without the archive that it may be in."""
         if self.web:
             return redacted(name)
-        return _USER.sub(r"\1", self.system().unstrip_protocol(name))  # a key may hold a ?
+        url = _PINNED.sub(r"\1", self.system().unstrip_protocol(name))
+        return _USER.sub(r"\1", url)  # a key may hold a ?
 
     def info(self, name: str) -> dict[str, Any]:
         def fresh(system: Any) -> dict[str, Any]:
@@ -174,22 +200,44 @@ class Store:
             return dict(system.info(name))
 
         # An open archive answers from the listing that it began with.
-        if self._archive:
-            versions = self._identity[1], self._archive._own_version()
-            if len({version.split("|")[0] for version in versions}) > 1:
-                raise changed(self.shown(name))
+        if self._archive and not same_version(self._identity[1], self._archive._own_version()):
+            raise changed(self.shown(name))
         return self.call(name, fresh)
 
-    def read(self, name: str, start: int, stop: int, size: int) -> bytes:
-        def whole(system: Any) -> bytes:
-            data: bytes = system.cat_file(name, start=start, end=stop)
+    @cached_property
+    def checks_reads(self) -> bool:
+        """Whether `read` gives only the version that was found, with no request to check it."""
+        known = _protocol(self.url) in READS or _HUB.match(self.url)
+        return bool(known and not self._archive)
+
+    def _ask(self, system: Any, name: str, start: int, stop: int, version: str) -> Reply:
+        if self._archive or not (read := READS.get(_protocol(self.url))):
+            return system.cat_file(name, start=start, end=stop), {}
+        from fsspec.asyn import sync
+
+        return sync(system.loop, read, system, name, f"bytes={start}-{stop - 1}", version)  # type: ignore[no-any-return]
+
+    def read(self, name: str, start: int, stop: int, size: int, version: str = "") -> bytes:
+        def whole(system: Any) -> bytes | None:
+            try:
+                data, info = self._ask(system, name, start, stop, version)
+            except Exception as error:
+                if _status(_root(error)) in (412, 416):  # another version, or a shorter one
+                    return None
+                raise
+            # A server may ignore the condition, and still name the version that it sent.
+            stamps = _stamp(info), version.partition("|")[0]
+            if info.get("size") not in (None, size) or (all(stamps) and not same_version(*stamps)):
+                return None
             if len(data) == size:  # a server may ignore the range
                 return data[start:stop]
             if len(data) != stop - start:
                 raise OSError(f"got {len(data)} bytes for the range from {start} to {stop}")
             return data
 
-        return self.call(name, whole)
+        if (data := self.call(name, whole)) is None:
+            raise changed(self.shown(name))
+        return data
 
     def call(self, name: str, request: Callable[[Any], T]) -> T:
         """`request(file system)`, tried again while the failure may pass."""
@@ -233,11 +281,16 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
+def _root(error: BaseException) -> BaseException:
+    """fsspec reports any failure of an HTTP look-up as a missing file, so the cause decides."""
+    while _status(error) is None and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return error
+
+
 def _judge(error: BaseException) -> tuple[type[Exception], bool, str, float]:
     """The type to raise, whether to try again, the cause in words, and the seconds to wait."""
-    # fsspec reports any failure of an HTTP look-up as a missing file, so the root cause decides.
-    while (status := _status(error)) is None and isinstance(error.__cause__, Exception):
-        error = error.__cause__
+    status = _status(error := _root(error))
     cause = f"{type(error).__name__}: {error}"
     if status:
         kinds = {404: FileNotFoundError, 401: PermissionError, 403: PermissionError}
@@ -255,12 +308,14 @@ def _judge(error: BaseException) -> tuple[type[Exception], bool, str, float]:
 
 
 def _retry_after(error: BaseException) -> float:
-    """The header holds seconds or a date."""
+    """The header holds seconds or a date. The Hub has one of its own."""
     response = getattr(error, "response", error)
     if isinstance(response, dict):  # botocore
         headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
     else:
         headers = getattr(response, "headers", None)
+    if match := re.search(r"\br=0;\s*t=(\d+)", (headers or {}).get("ratelimit", "")):
+        return float(match[1])
     if (text := (headers or {}).get("retry-after", "").strip()).isdecimal():
         return float(text)
     with suppress(ValueError):
