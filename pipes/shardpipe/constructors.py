@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from shardpipe.core.errors import integer
 from shardpipe.core.protocols import Reading
 from shardpipe.core.source import Source
-from shardpipe.formats.custom import CustomSource
+from shardpipe.formats.custom.adapt import adapt
 from shardpipe.formats.iterable import FromIterable
 from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
 from shardpipe.pipe import Pipe, nodes_of
@@ -91,7 +91,7 @@ def from_source(source: Source) -> Pipe[dict[str, Any]]:
     >>> from_source(Squares())[3]
     {'n': 3, 'square': 9}
     """
-    return Pipe(Reading((), CustomSource.of(source)))
+    return Pipe(Reading((), adapt(source)))
 
 
 def mix(

@@ -20,11 +20,12 @@ class Source(Protocol):
     It may also have any of these, which docs/extending.md describes:
 
     - `open()`: make this process's handles
-    - `fingerprint()`: text that changes whenever the rows do
-    - `row_groups()`: the offsets of the runs of rows that can only be read together
-    - `origin(row)`: the file that a row is in, and its number there
+    - `cost`: "nogil" if several threads may read at once
+    - `fingerprint()`, `version()`: text that tells its rows from others, for states and for caches
+    - `files()`, `file_offsets()`, `origin(row)`: the files that it reads, and the rows in each
+    - `row_groups()`, `row_group_bytes`: the runs of rows that can only be read together
     - `lengths(column)`: the length of each row's list in a column
-    - `read_region(rows, region)`: `read`, with the arrays cut to a tuple of slices
+    - `read_region(rows, region)`, `select(columns)`, `chunk_shape(column)`: for `tile`
     """
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class BlockSource:
     It is a frozen dataclass. Each pass reads its own copy, so cached properties last for a pass.
     """
 
-    # The columns that are left for `read_region`. `...` stands for a row that is one array.
+    # The columns that are left for `read_regions`. `...` stands for a row that is one array.
     deferred: tuple[Hashable, ...] = field(default=(), kw_only=True)
 
     reads_ahead: ClassVar[bool] = False  # it has a use for `expect`
@@ -129,15 +130,23 @@ class BlockSource:
         """One row or none, with the shapes of all rows, if those are sure to be alike."""
         return None
 
-    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
-        """The same rows with their numbers in these columns, if `read_region` can read those."""
+    def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> BlockSource | None:
+        """The same rows with their numbers in these columns, if `read_regions` can read those.
+
+        A size is that of the parts that will be read: so many rows in a run, and then their axes.
+        """
         return None
 
-    def read_region(
-        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
-    ) -> Block:
-        """For each row, the part of its array in `column` that has this size, from its start."""
+    def read_regions(
+        self, columns: Sequence[Hashable], rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> list[Block]:
+        """In each column, the part of each row's array that has this size, from its start."""
         raise NotImplementedError
+
+    @property
+    def region_bytes(self) -> int:
+        """What `read_regions` decodes and keeps for the sake of the next tiles of a row, or 0."""
+        return 0
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info

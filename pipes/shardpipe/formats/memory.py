@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Objects, beside, join
+from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, beside, join, part_order
 from shardpipe.core.errors import each
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
@@ -117,6 +117,7 @@ class FromArrays(_InMemory):
     """`arrays` has the one key `...` if rows are bare."""
 
     arrays: Mapping[Hashable, Any]
+    windowed: bool = False  # whether it is `deferred` for the tiles of windows
 
     def __post_init__(self) -> None:
         for name, array in self.arrays.items():
@@ -141,7 +142,7 @@ class FromArrays(_InMemory):
         return int(next(iter(self.arrays.values())).shape[0])
 
     def content(self) -> Any:
-        if self.deferred:
+        if self.deferred and not self.windowed:
             return self._content(source=replace(self, deferred=()), names=self.deferred)
         arrays = {None if name is ... else name: each for name, each in self.arrays.items()}
         return self._content(arrays=arrays)
@@ -176,14 +177,16 @@ class FromArrays(_InMemory):
     def example(self) -> Block:
         return self.read_at(positions(0, 0, 0))
 
-    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
-        # The fields of a structured array are columns too, but are not stored apart.
-        return replace(self, deferred=columns) if self.arrays.keys() >= {*columns} else None
+    def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> BlockSource | None:
+        if not self.arrays.keys() >= sizes.keys():
+            return None  # the fields of a structured array are columns too, but not stored apart
+        windowed = any(size[0] > 1 for size in sizes.values())
+        return replace(self, deferred=tuple(sizes), windowed=windowed)
 
-    def read_region(
-        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
-    ) -> Block:
-        return crop_rows(self.arrays[column], rows, starts, size)
+    def read_regions(
+        self, columns: Sequence[Hashable], rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> list[Block]:
+        return [crop_rows(self.arrays[name], rows, starts, size) for name in columns]
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info._replace(device=self._device)
@@ -201,26 +204,63 @@ def _gather(array: Any, rows: Tensor) -> Block:
     if isinstance(array, Tensor):
         return Dense(indexed(array, rows))
     if not isinstance(array, np.ndarray):
-        # h5py takes only rising rows, and zarr decodes each chunk once for each request.
-        wanted, order = np.unique(rows.numpy(), return_inverse=True)
-        start, stop = (int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else (0, 0)
-        found = array[start:stop] if stop - start == len(wanted) else array[wanted]
-        return block_of(np.asanyarray(found)[order])
+        return block_of(read_rows(array, rows.numpy()))
     # `take` is the faster, but would first copy all of an array that is not contiguous.
     packed = array.flags.c_contiguous and array.flags.aligned
     return block_of(array.take(rows.numpy(), 0) if packed else array[rows.numpy()])
 
 
-def crop(array: Any, row: tuple[int, ...], start: list[int], size: tuple[int, ...]) -> Block:
-    part = array[(*row, *(slice(at, at + n) for at, n in zip(start, size, strict=True)))]
-    return Dense(part[None].clone()) if isinstance(part, Tensor) else block_of(part[None].copy())
+def read_rows(array: Any, rows: Ints, region: tuple[slice, ...] = ()) -> NDArray[Any]:
+    """From an array that is read on demand, which takes rising rows, and slices best."""
+    wanted, order = np.unique(rows, return_inverse=True)
+    starts = np.flatnonzero(np.diff(wanted, prepend=-2) != 1)
+    found: NDArray[Any]
+    if len(starts) < 2:
+        first = int(wanted[0]) if len(wanted) else 0
+        found = np.asanyarray(array[(slice(first, first + len(wanted)), *region)])
+    elif hasattr(array, "read_direct") and (array.chunks or [1])[0] == 1:
+        # For a list of rows, HDF5 takes time in proportion to the whole data set.
+        runs = zip(
+            wanted[starts].tolist(), np.diff(starts, append=len(wanted)).tolist(), strict=True
+        )
+        found = np.concatenate([array[(slice(at, at + n), *region)] for at, n in runs])
+    else:  # each chunk is decoded once for each request
+        found = np.asanyarray(array[(wanted, *region)])
+    return found if found.flags.owndata and np.array_equal(wanted, rows) else found[order]
+
+
+def in_groups(which: Ints, make: Callable[[Ints], Block]) -> Block:
+    """Rows that are made by one call for each value in `which`, given the places that have it."""
+    order = which.argsort(kind="stable")
+    parts = list(map(make, np.split(order, np.flatnonzero(np.diff(which[order])) + 1)))
+    return join(parts) if (which[1:] >= which[:-1]).all() else join(parts).take(part_order(which))
+
+
+def by_region(
+    starts: Ints, size: tuple[int, ...], read: Callable[[Ints, tuple[slice, ...]], Block]
+) -> Block:
+    """Tiles, with one call for all those that have the same start."""
+    which = np.unique(starts, axis=0, return_inverse=True)[1].ravel()
+    return in_groups(which, lambda own: read(own, region_of(starts[own[0]].tolist(), size)))
+
+
+def region_of(start: Sequence[int], size: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + n) for at, n in zip(start, size, strict=True))
+
+
+def crop(array: Any, start: list[int], size: tuple[int, ...]) -> Block:
+    part = array[region_of(start, size)]
+    if isinstance(part, Tensor):
+        return Dense(part[None].clone())
+    return block_of(np.asanyarray(part)[None].copy())
 
 
 def crop_rows(array: Any, rows: Tensor, starts: Tensor, size: tuple[int, ...]) -> Block:
     """One tile from each of these rows of the array, touching no other byte."""
     if not isinstance(array, Tensor) and type(array) not in (np.ndarray, np.memmap):
-        pairs = zip(rows.tolist(), starts.tolist(), strict=True)
-        return join([crop(array, (row,), start, size) for row, start in pairs])
+        return by_region(
+            starts.numpy(), size, lambda own, at: block_of(read_rows(array, rows.numpy()[own], at))
+        )
     strides, axes = array.stride() if isinstance(array, Tensor) else array.strides, len(size)
     places = [n - own + 1 for n, own in zip(array.shape[1:], size, strict=False)]
     shape = len(array), *places, *size, *array.shape[axes + 1 :]  # (row, *start, *a tile's axes)

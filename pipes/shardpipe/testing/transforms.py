@@ -56,7 +56,7 @@ def check_transform(
 
     def compare(found: list[Any], wanted: list[Any], problem: str) -> None:
         for number, (one, other) in enumerate(zip(found, wanted, strict=True)):
-            if not _is_same(one, other):
+            if not is_same(one, other):
                 details = f"Row {number % count} gave {one!r:.200} in place of {other!r:.200}"
                 raise _Broken(f"{name} {problem}. {details}")
 
@@ -110,12 +110,12 @@ class _Watched(Transform):
                     f"{name} uses a global random generator; draw with self.uniform(seeds, n), "
                     "or with np.random.default_rng(seed) for each row"
                 )
-        if not _is_same(given, columns, tolerance=0):
+        if not is_same(given, columns, tolerance=0):
             raise _Broken(f"{name} changes its input in place; work on a copy")
         return result
 
 
-def _is_same(one: Any, other: Any, tolerance: float = 1e-5) -> bool:
+def is_same(one: Any, other: Any, tolerance: float = 1e-5) -> bool:
     if type(one) is not type(other) and {type(one), type(other)} != {int, float}:
         return False
     if isinstance(one, Tensor):
@@ -130,9 +130,9 @@ def _is_same(one: Any, other: Any, tolerance: float = 1e-5) -> bool:
         return both_nan or math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance)
     if isinstance(one, Mapping):
         keys = one.keys()
-        return keys == other.keys() and all(_is_same(one[k], other[k], tolerance) for k in keys)
+        return keys == other.keys() and all(is_same(one[k], other[k], tolerance) for k in keys)
     if isinstance(one, list | tuple):
         pairs = zip(one, other, strict=False)
-        return len(one) == len(other) and all(_is_same(a, b, tolerance) for a, b in pairs)
+        return len(one) == len(other) and all(is_same(a, b, tolerance) for a, b in pairs)
     # The last is for objects that have no `==` of their own.
     return bool(np.array_equal(one, other)) or cloudpickle.dumps(one) == cloudpickle.dumps(other)

@@ -16,13 +16,13 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, part_order
+from shardpipe.core.block import Block, Columns, Dense, Ints, offsets_of
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.execution.cores import for_each
-from shardpipe.formats.memory import block_of, common_length, crop_rows, named
+from shardpipe.formats.memory import block_of, common_length, crop_rows, in_groups, named
 from shardpipe.formats.records.megatron import stated_dtype
 from shardpipe.media import npy
 from shardpipe.storage.files import File, fingerprint, version_of
@@ -127,6 +127,15 @@ class Records:
         order: Any = "F" if region.fortran else "C"
         return np.ndarray(region.shape, self.dtype, self.mapped.memory(), start, order=order)
 
+    def crop(self, rows: Tensor, starts: Tensor, size: tuple[int, ...]) -> Block:
+        files = self.firsts.searchsorted(rows.numpy(), "right") - 1
+
+        def crop_file(own: Ints) -> Block:
+            file = files[own[0]]
+            return crop_rows(self.array(file), rows[own] - self.firsts[file], starts[own], size)
+
+        return in_groups(files, crop_file)
+
     def origin(self, row: int) -> tuple[str, int]:
         number = int(self.firsts.searchsorted(row, "right")) - 1
         return self.files[number].path, row - int(self.firsts[number])
@@ -222,20 +231,14 @@ class NpySource(_ArraySource):
         columns = self.columns.items()
         return named({k: numbers if k in left else block_of(own.read(rows)) for k, own in columns})
 
-    def deferring(self, columns: tuple[Hashable, ...]) -> BlockSource | None:
-        local = self.row_groups() is None and self.columns.keys() >= {*columns}
-        return replace(self, deferred=columns) if local else None
+    def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> BlockSource | None:
+        local = self.row_groups() is None and self.columns.keys() >= sizes.keys()
+        return replace(self, deferred=tuple(sizes)) if local else None
 
-    def read_region(
-        self, column: Hashable, rows: Tensor, starts: Tensor, size: tuple[int, ...]
-    ) -> Block:
-        stored, parts = self.columns[column], []
-        files = stored.firsts.searchsorted(rows.numpy(), "right") - 1
-        for file in np.unique(files).tolist():
-            own = torch.from_numpy(files == file)
-            within = rows[own] - int(stored.firsts[file])
-            parts.append(crop_rows(stored.array(file), within, starts[own], size))
-        return join(parts).take(part_order(files)) if len(parts) > 1 else parts[0]
+    def read_regions(
+        self, columns: Sequence[Hashable], rows: Tensor, starts: Tensor, size: tuple[int, ...]
+    ) -> list[Block]:
+        return [self.columns[name].crop(rows, starts, size) for name in columns]
 
 
 @stage

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Objects, join
+from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, join
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import add_context, integer
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
 from shardpipe.core.protocols import (
     Applying,
     Context,
@@ -27,9 +27,13 @@ from shardpipe.core.protocols import (
     Positions,
     Reading,
     Request,
+    RowGroups,
+    Stored,
     StreamContext,
     Streaming,
+    file_offsets_of,
     positions,
+    row_groups_of,
 )
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.core.source import BlockSource
@@ -73,14 +77,22 @@ class Grid(NamedTuple):
         return torch.stack([(i * step).clamp(max=n - size) for i, n, size, step in axes], 1)
 
 
+class Cut(NamedTuple):
+    """One column's tiles. Beside an image, a mask may lack an axis that is kept whole."""
+
+    axes: tuple[int, ...]  # those of the grid that it has
+    size: tuple[int, ...]
+
+
 @stage
-class Tile(Indexed, Applying, Streaming):
+class Tile(Indexed, Applying, Streaming, Stored):
     """`grid` is known if every sample is sure to have one shape. Otherwise the stage streams."""
 
     sizes: tuple[int | None, ...]
     strides: tuple[int | None, ...]
     columns: tuple[Hashable, ...]
     grid: Grid | None = None
+    cuts: Mapping[Hashable, Cut] = field(default_factory=dict, metadata=INCIDENTAL)
 
     reads_positions = True
 
@@ -99,14 +111,36 @@ class Tile(Indexed, Applying, Streaming):
             return [f"cost: {self!r} streams, because its samples' shapes are not known ahead"]
         counts = " x ".join(map(str, self.grid.counts))
         lines = [f"layout: {self!r} cuts {self.grid.lengths} into {counts} tiles"]
-        source = source_of(self.input)
-        if source is None or not (source.deferred or isinstance(source, FromSequence)):
+        if not (self._deferred or isinstance(source_of(self.input), FromSequence)):
             lines.append("cost: each tile makes its whole sample; put tile() first")
         return lines
 
     @cached_property
     def _count(self) -> int:
         return math.prod(self.grid.counts) if self.grid else 0
+
+    @cached_property
+    def _deferred(self) -> BlockSource | None:
+        """The source, if it gives row numbers in the place of the arrays to cut."""
+        source = source_of(self.input, Window)
+        return source if source is not None and source.deferred else None
+
+    @cached_property
+    def file_offsets(self) -> Ints | None:
+        offsets = file_offsets_of(self.input) if self.grid else None
+        return None if offsets is None else offsets * self._count
+
+    @cached_property
+    def row_groups(self) -> RowGroups | None:
+        """If a tile costs the decoding of whole samples, a shuffle keeps their tiles together."""
+        nbytes = 0 if self._deferred is None else self._deferred.region_bytes
+        if not nbytes or self.input.info.size in (None, ENDLESS):
+            return None
+        samples = np.arange((self.input.info.size or 0) + 1)
+        stored = row_groups_of(self.input) or RowGroups(
+            samples, nbytes * self.input.info.rows_per_output
+        )
+        return RowGroups(stored.offsets * self._count, stored.nbytes)
 
     def length(self, *sizes: Size) -> Size:
         if self.grid is None or sizes[0] is None:
@@ -118,36 +152,39 @@ class Tile(Indexed, Applying, Streaming):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert self.grid
-        block, tiles, source = blocks[0], context.at.positions, source_of(self.input)
+        block, tiles = blocks[0], context.at.positions
         starts = self.grid.starts(tiles % self._count)
+        columns = {name: picked(block, name) for name in self.columns}
+        if self._deferred is not None:
+            parts = _read_tiles(self._deferred, columns, self.cuts, starts)
+        else:
+            parts = {name: _cut(own, self.cuts[name], starts) for name, own in columns.items()}
         for name in self.columns:
-            values = picked(block, name)
-            if source is not None and source.deferred:
-                assert isinstance(values, Dense)
-                parts = source.read_region(name, values.tensor, starts, self.grid.size)
-            elif isinstance(values, Dense):
-                parts = crop_rows(
-                    values.tensor, torch.arange(len(block), device="cpu"), starts, self.grid.size
-                )
-            else:
-                pairs = zip(values.rows(), starts.tolist(), strict=True)
-                parts = join([crop(value, (), at, self.grid.size) for value, at in pairs])
-            block = written(block, name, parts)
+            block = written(block, name, parts[name])
         return _with_places(block, self.columns, starts, tiles // self._count)
 
-    def grid_for(self, sample: Block) -> tuple[tuple[Hashable, ...], Grid]:
+    def grid_for(self, sample: Block) -> tuple[dict[Hashable, Cut], Grid]:
         """The columns to cut in this block of one row, and how."""
-        names = self.columns or arrays_of(sample)
-        shapes = {label(n): tuple(np.shape(picked(sample, n).rows()[0])) for n in names}
-        (lengths, *others) = {shape[: len(self.sizes)] for shape in shapes.values()}
+        names, count = self.columns or arrays_of(sample), len(self.sizes)
+        shapes = {n: tuple(np.shape(picked(sample, n).rows()[0])) for n in names}
+        lengths = max((shape[:count] for shape in shapes.values()), key=len)
         size = tuple(size or n for size, n in zip(self.sizes, lengths, strict=False))
-        if others or len(size) < len(self.sizes) or not all(map(int.__le__, size, lengths)):
+        whole = [axis for axis, own in enumerate(self.sizes) if own is None]
+        fits, cuts = len(size) == count and all(map(int.__le__, size, lengths)), {}
+        for name, shape in shapes.items():
+            lacking = whole[: max(count - len(shape), 0)]
+            axes = tuple(axis for axis in range(count) if axis not in lacking)
+            own = dict(zip(axes, shape, strict=False))
+            fits = fits and all(axis in whole or own.get(axis) == lengths[axis] for axis in axes)
+            cuts[name] = Cut(axes, tuple(self.sizes[axis] or n for axis, n in own.items()))
+        if not fits:
+            shown = {label(name): shape for name, shape in shapes.items()}
             raise ValueError(
-                f"{self!r} does not fit the leading axes of the shapes {shapes}; "
+                f"{self!r} does not fit the leading axes of the shapes {shown}; "
                 "pick columns with input_col=, and give None for an axis to keep whole"
             )
         stride = tuple(step or n or 1 for step, n in zip(self.strides, size, strict=True))
-        return names, Grid(lengths, size, stride)
+        return cuts, Grid(lengths, size, stride)
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
@@ -156,7 +193,8 @@ class Tile(Indexed, Applying, Streaming):
             for row in range(len(chunk)):
                 one = chunk.cut(row, row + 1)
                 try:
-                    names, grid = self.grid_for(one.block)
+                    cuts, grid = self.grid_for(one.block)
+                    names = tuple(cuts)
                     whole = [tensor_of(picked(one.block, n).rows()[0], label(n)) for n in names]
                 except Exception as error:
                     add_context(error, f"in {self!r} at {self.site}, on {one.where(0)}")
@@ -169,15 +207,50 @@ class Tile(Indexed, Applying, Streaming):
                     starts, first = grid.starts(tiles), torch.zeros_like(tiles)
                     block = rest.take(first.numpy())
                     for name, value in zip(names, whole, strict=True):
-                        block = written(
-                            block, name, crop_rows(value[None], first, starts, grid.size)
-                        )
+                        axes, size = cuts[name]
+                        parts = crop_rows(value[None], first, starts[:, axes], size)
+                        block = written(block, name, parts)
                     block = _with_places(block, names, starts, first + number)
                     made = one.derive(block, first.numpy(), partial(_cursor, one, number, used))
                     yield replace(made, keys=partial(_keys, one, tiles))
                     sizer.record(len(block), block.nbytes())
                     used += len(block)
                 number, used = number + 1, 0
+
+
+def _cut(values: Block, cut: Cut, starts: Tensor) -> Block:
+    starts = starts[:, cut.axes]
+    if isinstance(values, Dense):
+        return crop_rows(values.tensor, torch.arange(len(values), device="cpu"), starts, cut.size)
+    pairs = zip(values.rows(), starts.tolist(), strict=True)
+    return join([crop(value, at, cut.size) for value, at in pairs])
+
+
+def _read_tiles(
+    source: BlockSource,
+    numbers: Mapping[Hashable, Any],
+    cuts: Mapping[Hashable, Cut],
+    starts: Tensor,
+) -> dict[Hashable, Block]:
+    """Each column has row numbers: (tiles,), or (tiles, steps) after `window`."""
+    parts, left = {}, list(numbers)
+    while left:
+        rows, (axes, size) = numbers[left[0]].tensor, cuts[left[0]]
+        names = [n for n in left if cuts[n] == (axes, size) and rows.equal(numbers[n].tensor)]
+        left, lead, corners = [n for n in left if n not in names], rows.ndim - 1, starts[:, axes]
+        if lead:
+            steps: Any = _cut(Dense(rows), Cut(axes[:lead], size[:lead]), starts)
+            rows = steps.tensor
+            corners = corners[:, lead:].repeat_interleave(rows[0].numel(), 0)
+        found = source.read_regions(names, rows.flatten(), corners, size[lead:])
+        for name, part in zip(names, found, strict=True):
+            parts[name] = _stacked(part, rows.shape) if lead else part
+    return parts
+
+
+def _stacked(parts: Block, shape: Sequence[int]) -> Block:
+    values = parts.tensor if isinstance(parts, Dense) else torch.stack(parts.rows())
+    return Dense(values.unflatten(0, shape))
 
 
 def _cursor(sample: Chunk, number: int, used: int, count: int) -> Cursor:
@@ -203,18 +276,21 @@ def _only_picks(node: Node) -> bool:
     return len(node.inputs) == 1 and untouched and not node.traits.streams
 
 
-def source_of(node: Node) -> BlockSource | None:
-    """The source whose rows these are, if no stage has touched them."""
-    if _only_picks(node):
-        return source_of(node.input)
+def source_of(node: Node, *through: type) -> BlockSource | None:
+    """The source whose rows these are, if no stage but those of `through` has touched them."""
+    if _only_picks(node) or isinstance(node, through):
+        return source_of(node.input, *through)
     return node.source if isinstance(node, Reading) else None
 
 
-def _defer(node: Node, names: tuple[Hashable, ...]) -> Node:
-    """Have the source leave these columns to `read_region`, if it can."""
+def _defer(node: Node, sizes: dict[Hashable, tuple[int, ...]]) -> Node:
+    """Have the source leave these columns to `read_regions`, if it can."""
+    if isinstance(node, Window) and node.rows > 1 and all(len(n) > 2 for n in sizes.values()):
+        sizes = {name: (size[0] * node.rows, *size[2:]) for name, size in sizes.items()}
+        return node.on(_defer(node.input, sizes))
     if _only_picks(node):
-        return node.on(_defer(node.input, names))
-    source = node.source.deferring(names) if isinstance(node, Reading) else None
+        return node.on(_defer(node.input, sizes))
+    source = node.source.deferring(sizes) if isinstance(node, Reading) else None
     return node if source is None else Reading((), source, site=node.site)
 
 
@@ -258,5 +334,6 @@ def build_tile(node: Node, size: Any, stride: Any, input_col: Any) -> Node:
     tile = Tile((node,), sizes, strides, Selection.of(input_col).inputs)
     if (example := _example(node)) is None:
         return tile
-    names, grid = tile.grid_for(example)
-    return replace(tile, inputs=(_defer(node, names),), columns=names, grid=grid)
+    cuts, grid = tile.grid_for(example)
+    node = _defer(node, {name: (1, *cut.size) for name, cut in cuts.items()})
+    return replace(tile, inputs=(node,), columns=tuple(cuts), grid=grid, cuts=cuts)

@@ -1,0 +1,23 @@
+"""A source's answers in Arrow's types. They get the forms that Parquet's columns have."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from shardpipe.core.block import Block
+from shardpipe.formats.tables.arrow_columns import conformed, plain, to_block
+
+
+def plain_batch(table: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    schema = pa.schema([(field.name, plain(field.type)) for field in table.schema])
+    if isinstance(table, pa.RecordBatch):
+        return conformed(table, schema)
+    # Cast first: chunks may differ in their dictionaries, or together pass 32-bit offsets.
+    parts = [conformed(batch, schema) for batch in table.to_batches()]
+    if len(parts) == 1:
+        return parts[0]
+    return pa.concat_batches(parts or [pa.RecordBatch.from_pylist([], schema)])
+
+
+def column_block(values: pa.Array | pa.ChunkedArray) -> Block:
+    return to_block(plain_batch(pa.table({"": values})).column(0))

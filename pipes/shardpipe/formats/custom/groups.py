@@ -1,0 +1,158 @@
+"""A source's row groups: each is read whole and once, and its rows are gathered from memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from shardpipe.core import buffers
+from shardpipe.core.block import Block, Columns, Dense, Ints, join
+from shardpipe.core.faults import is_store_fault
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.protocols import RowGroups
+from shardpipe.execution.read_ahead import ReadAhead, count_rows
+from shardpipe.execution.threads import Pool
+from shardpipe.formats.tables.gathering import Groups, pick
+from shardpipe.formats.tables.packed import Packing
+
+Read = Callable[[Ints], Any]  # gives a block, or one of Arrow's record batches
+_LONG_ROW_BYTES = 2**9
+
+
+class _Packed(NamedTuple):
+    """Arrow's rows in the form that is quickest to gather."""
+
+    schema: pa.Schema
+    packing: Packing
+    batch: pa.RecordBatch
+
+    def take(self, rows: Ints) -> Block:
+        return self.packing.unpack(pick(self.batch, rows))
+
+
+def _hold(rows: Any) -> Block | _Packed:
+    if isinstance(rows, Block):
+        return rows
+    return _Packed(rows.schema, packing := Packing(rows.schema), packing.pack(rows))
+
+
+def gather(parts: Sequence[Any], rows: Sequence[Ints], groups: Groups) -> Block:
+    """The `rows` of each part, in the order of the positions that `groups` was made of."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first.take(rows[0])  # type: ignore[no-any-return]
+    if all(isinstance(part, _Packed) and part.schema == first.schema for part in parts):
+        picked = [pick(part.batch, own) for part, own in zip(parts, rows, strict=True)]
+        return first.packing.unpack(groups.restored(picked))  # type: ignore[no-any-return]
+    return _gather_blocks(parts, rows, groups.spread(np.arange(sum(map(len, rows)))))
+
+
+def _gather_blocks(parts: Sequence[Any], rows: Sequence[Ints], order: Ints) -> Block:
+    first = parts[0]
+    if all(isinstance(part, Block) and part.form() == first.form() for part in parts):
+        if isinstance(first, Columns):
+            columns = {name: [part.columns[name] for part in parts] for name in first.columns}
+            return Columns({k: _gather_blocks(own, rows, order) for k, own in columns.items()})
+        tensor = first.tensor if isinstance(first, Dense) else None
+        if tensor is not None and tensor.is_cpu and tensor[0].nbytes >= _LONG_ROW_BYTES:
+            return Dense(_scatter([part.tensor for part in parts], rows, order.argsort()))
+    return join([part.take(own) for part, own in zip(parts, rows, strict=True)]).take(order)
+
+
+def _scatter(tensors: Sequence[Tensor], rows: Sequence[Ints], places: Ints) -> Tensor:
+    """It spares long rows the copy that joining them would take."""
+    first, start = tensors[0], 0
+    target = buffers.empty((len(places), first[0].nbytes), np.uint8)
+    for tensor, own in zip(tensors, rows, strict=True):
+        source = tensor.detach().flatten(1).view(torch.uint8).numpy()
+        target[places[start : (start := start + len(own))]] = source.take(own, 0)
+    return torch.from_numpy(target).view(first.dtype).view(-1, *first.shape[1:])
+
+
+class Group:
+    def __init__(self, read: Read, offsets: Ints, number: int) -> None:
+        self._read, (self.start, self._stop) = read, offsets[number : number + 2].tolist()
+
+    @cached_property
+    def rows(self) -> Any:
+        """None if it cannot be read whole, though some of its rows may be good."""
+        try:
+            return _hold(self._read(np.arange(self.start, self._stop)))
+        except Exception as error:
+            if is_store_fault(error):
+                raise
+            return None
+
+
+def _load(read: Read, offsets: Ints, number: int) -> Group:
+    _ = (group := Group(read, offsets, number)).rows
+    return group
+
+
+class HeldGroups:
+    def __init__(self, read: Read, stored: RowGroups) -> None:
+        self._read, self.offsets = read, stored.offsets
+
+    def get(self, numbers: list[int]) -> Iterator[Group]:
+        raise NotImplementedError
+
+    def used(self, counts: dict[int, int]) -> None:
+        """So many rows of each group have been read."""
+
+    def read(self, rows: Ints) -> Block:
+        groups = Groups(self.offsets[:-1], rows)
+        counts, parts, picks = groups.counts(), [], []
+        for group, own in zip(self.get(list(counts)), groups.rows(), strict=True):
+            if group.rows is None:
+                parts.append(_hold(self._read(group.start + own)))
+                picks.append(np.arange(len(own)))
+            else:
+                parts.append(group.rows)
+                picks.append(own)
+        block = gather(parts, picks, groups)
+        self.used(counts)
+        return block
+
+
+class RecentGroups(HeldGroups):
+    """Keeps the `most` groups that were used last, for rows that nobody announces."""
+
+    def __init__(self, read: Read, stored: RowGroups, most: int) -> None:
+        super().__init__(read, stored)
+        self._recent: LRUCache[int, Group] = LRUCache(max(most, 1))
+        self._lock = threading.Lock()
+
+    def get(self, numbers: list[int]) -> Iterator[Group]:
+        for number in numbers:
+            with self._lock:
+                group = self._recent.setdefault(number, Group(self._read, self.offsets, number))
+            yield group
+
+
+class ScheduledGroups(HeldGroups):
+    """One pass, in which a group is read ahead on a thread, and held while rows of it are due."""
+
+    def __init__(self, read: Read, stored: RowGroups, pool: Pool, most: int) -> None:
+        super().__init__(read, stored)
+        load = partial(_load, read, stored.offsets)
+        self._ahead = ReadAhead(load, lambda number: stored.nbytes, pool, most)
+
+    def expect(self, rows: Ints) -> None:
+        self._ahead.expect(count_rows(self.offsets.searchsorted(rows, "right") - 1))
+
+    def get(self, numbers: list[int]) -> Iterator[Group]:
+        return self._ahead.get(numbers)
+
+    def used(self, counts: dict[int, int]) -> None:
+        self._ahead.used(counts)
+
+    def close(self) -> None:
+        self._ahead.close()

@@ -1,0 +1,1 @@
+"""Tables that another library holds or manages: data frames, Lance and Delta."""
