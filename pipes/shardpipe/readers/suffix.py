@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import inspect
+import pkgutil
 import posixpath
 from contextlib import suppress
-from importlib import import_module
 from itertools import compress
 from typing import Any
 
+from shardpipe.constructors import from_source
 from shardpipe.formats.records.megatron import partner
 from shardpipe.pipe import Pipe
 from shardpipe.storage.files import File
-from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for
+from shardpipe.storage.names import PAPER, SUFFIXES, added_readers, is_side, reader_for
 from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed
 
 
 def suffixes(reader: str) -> tuple[str, ...]:
     """Those of the files that it takes from a folder."""
+    if reader not in SUFFIXES:
+        return tuple(f".{suffix}" for suffix, own in added_readers().items() if own == reader)
     return tuple(f".{suffix}" for suffix in SUFFIXES[reader].split())
 
 
@@ -27,7 +30,7 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
     name = reader_of(paths, options.get("storage_options"))
     if name == "read_npy" and "length" in options:
         name = "read_tokens"
-    reader = getattr(import_module("shardpipe"), name)
+    reader = pkgutil.resolve_name(name if ":" in name else f"shardpipe:{name}")
     try:
         # It would take them for columns.
         if name == "read_npy" and (odd := options.keys() - {"storage_options"}):
@@ -35,6 +38,11 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
         inspect.signature(reader).bind(paths, **options)
     except TypeError as error:
         raise TypeError(f"these files are for {name}, and {error}") from None
+    if ":" in name:
+        files = find_files(paths, suffixes(name), options.get("storage_options"))
+        # A signed URL needs its query.
+        made = reader([f.address if f.store and f.store.web else f.path for f in files], **options)
+        return made if isinstance(made, Pipe) else from_source(made)
     papered = name in ("read_text", "read_files")  # the others' suffixes keep papers out
     given = _without_papers(paths, name, options.get("storage_options")) if papered else paths
     pipe: Pipe[Any] = reader(given, **options)
@@ -79,6 +87,7 @@ def reader_of(paths: list[str], options: Options = None) -> str:
         raise ValueError(f"the files differ in format: {kinds}; call one, or narrow the pattern")
     raise ValueError(
         f"cannot tell the format of {files[0].path} by its name; call one of {', '.join(SUFFIXES)}"
+        ", or install a package that adds its suffix"
     )
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from functools import cache
 
 from shardpipe.media.decoders import IMAGE_EXTENSIONS
 from shardpipe.storage.streams import plain_name
@@ -53,13 +55,30 @@ SPLIT = re.compile(
 )
 
 
+def added_readers() -> dict[str, str]:
+    """By suffix, the "module:function" that an installed package offers for it."""
+    return _find_added_readers(tuple(sys.path))
+
+
+@cache
+def _find_added_readers(path: tuple[str, ...]) -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    points = entry_points(group="shardpipe.readers")
+    added = {point.name.lstrip(".").lower(): f"{point.module}:{point.attr}" for point in points}
+    # Installing a package must not change how data is read that was read before.
+    return {suffix: reader for suffix, reader in added.items() if suffix not in _READERS}
+
+
 def reader_for(name: str) -> str | None:
-    match = _SUFFIX.search(plain_name(name).lower())
-    return _READERS.get("".join(match.groups(""))) if match else None
+    if not (match := _SUFFIX.search(plain_name(name).lower())):
+        return None
+    return _READERS.get(suffix := "".join(match.groups(""))) or added_readers().get(suffix)
 
 
 def is_side(name: str, reader: str | None) -> bool:
     """Whether it is a paper, a script, a checksum or the like. `reader` is `reader_for(name)`."""
     if reader is None and _SIDE_OTHER.fullmatch(name):
         return True
-    return reader in (None, "read_text", "read_arrow") and bool(_SIDE_DATA.fullmatch(name))
+    papered = reader in ("read_text", "read_arrow") or reader not in SUFFIXES
+    return papered and bool(_SIDE_DATA.fullmatch(name))

@@ -43,7 +43,7 @@ class Preview:
 
     def describe(self, node: Node) -> tuple[str, str]:
         """An output's form and its devices; empty where finding out would take more."""
-        if (source := source_of(node)) is not None and source.deferred:
+        if (source := source_of(node, Window)) is not None and source.deferred:
             return "left for tile to read", ""
         with kept_generators():
             block = self._sample(node)
