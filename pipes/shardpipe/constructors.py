@@ -12,6 +12,7 @@ from shardpipe.core.source import Source
 from shardpipe.formats.custom.adapt import adapt
 from shardpipe.formats.iterable import FromIterable
 from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
+from shardpipe.integrations.huggingface import find_shuffle_seeds
 from shardpipe.pipe import Pipe, nodes_of
 from shardpipe.stages.mix import build_mix
 
@@ -64,7 +65,7 @@ def from_iterable(iterable: Iterable[T]) -> Pipe[T]:
     if isinstance(iterable, Pipe):
         return Pipe(iterable._node)
     _refuse_table("from_iterable", iterable)
-    return Pipe(FromIterable((), iterable))
+    return Pipe(FromIterable((), iterable, shuffle_seeds=find_shuffle_seeds(iterable)))
 
 
 def from_arrays(array: Array | None = None, /, **columns: Array) -> Pipe[Any]:

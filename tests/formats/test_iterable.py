@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
 from jobs.parts import drain, loader
@@ -178,3 +179,29 @@ def test_epochs_after_a_resume_of_a_hugging_face_stream_are_whole(wrap, epochs, 
     assert [list(old) for _ in range(epochs)] == [rows] * epochs
     new.load_state_dict(state_after(old, steps))
     assert [list(new) for _ in range(3)] == [rows[steps:], rows, rows]
+
+
+def shuffled_stream(seed):
+    import datasets
+
+    source = datasets.Dataset.from_dict({"i": range(300)}).to_iterable_dataset(num_shards=3)
+    return source.shuffle(seed=seed, buffer_size=40).map(dict)
+
+
+@pytest.mark.parametrize("wrap", [lambda s: s, Wrapper, lambda s: StatefulDataLoader(s, None)])
+@pytest.mark.parametrize(("epochs", "steps"), [(0, 1), (0, 170), (0, 300), (1, 0), (1, 270)])
+def test_a_shuffled_hugging_face_stream_resumes_exactly(wrap, epochs, steps):
+    rows = list(shuffled_stream(1))
+    old, new = (sp.from_iterable(wrap(shuffled_stream(1))) for _ in range(2))
+    assert [list(old) for _ in range(epochs)] == [rows] * epochs
+    new.load_state_dict(state_after(old, steps))
+    assert [list(new) for _ in range(2)] == [rows[steps:], rows]
+    old.load_state_dict(state_after(new, 100))
+    assert list(old) == rows[100:]
+
+
+def test_a_hugging_face_stream_with_no_seed_cannot_resume():
+    old, new = (sp.from_iterable(shuffled_stream(None)) for _ in range(2))
+    new.load_state_dict(state_after(old, 50))
+    with pytest.raises(ValueError, match="the same seed="):
+        next(iter(new))

@@ -31,6 +31,8 @@ from shardpipe.state.iterables import Iterating, Passes, snapshot
 class FromIterable(Iterating, Prepared):
     items: Iterable[Any]
     passes: Passes = field(default_factory=Passes, metadata=INCIDENTAL)
+    # Set if it shuffles through a buffer that its own state leaves out, and so must be replayed.
+    shuffle_seeds: str | None = field(default=None, metadata=INCIDENTAL)
 
     def __post_init__(self) -> None:
         if isinstance(self.items, set | frozenset):
@@ -75,10 +77,26 @@ class FromIterable(Iterating, Prepared):
                 f"from_iterable at {self.site} has an iterator, which an earlier pass has "
                 "used; pass a list, or an object whose __iter__ starts anew"
             )
-        cursor, saved = passes.open(cursor)
-        stateful = self.items if passes.stateful else None
+        if self.shuffle_seeds:
+            cursor, stateful = self._rewind(cursor), None
+            saved: Callable[[], Any] = partial(dict, seeds=self.shuffle_seeds)
+        else:
+            cursor, saved = passes.open(cursor)
+            stateful = self.items if passes.stateful else None
         yield from chunked(self, partial(passes.iterator, cursor), context, cursor, stateful, saved)
         passes.end()
+
+    def _rewind(self, cursor: Cursor) -> Cursor:
+        """A cursor that passes over the items used, from the start of the epoch."""
+        seen, _, saved = cursor or (0, 0, None)
+        if seen and (saved or {}).get("seeds", self.shuffle_seeds) != self.shuffle_seeds:
+            raise ValueError(
+                f"from_iterable at {self.site} has a dataset that is shuffled with another seed "
+                "than when the state was saved, so rows would be lost and repeated; give its "
+                "shuffle() the same seed= in every run"
+            )
+        start, _ = self.passes.open(None)
+        return [seen, 0, start and start[2]]
 
 
 def chunked(

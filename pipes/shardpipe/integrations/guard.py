@@ -2,6 +2,9 @@
 
 It takes the values under one key for replicas. But it asks a value that has the method below how
 it is to be written, on each rank that has it and however it was passed, and shares what is raised.
+
+That is its only hook for a dict from `state_dict()`, so the place is a subclass of `str`. The rest
+of this module has pickle and PyYAML store that subclass as plain text.
 """
 
 from __future__ import annotations
