@@ -4,10 +4,12 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 from shardpipe.core.block import Block, Objects
+from shardpipe.core.faults import store_fault
 
 
 class Interrupted(Exception):
@@ -99,3 +101,12 @@ def function(value: Any, name: str) -> Callable[..., Any]:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}; pass it without calling it")
     return value  # type: ignore[no-any-return]
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """An optional package, which that extra of shardpipe installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        # Marked, so that `skip_errors` does not take it for a bad row.
+        raise store_fault(ImportError(f"{error}; run pip install 'shardpipe[{extra}]'")) from None
