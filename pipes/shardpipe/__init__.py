@@ -12,7 +12,7 @@ _HOMES = {
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
     "readers.containers": "read_mds read_megatron read_tfrecord",
-    "readers.records": "read_files read_jsonl read_npy read_tar read_text read_tokens",
+    "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
     "stages.packing.pack": "cu_seqlens",
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from shardpipe.readers.containers import read_megatron as read_megatron
     from shardpipe.readers.containers import read_tfrecord as read_tfrecord
     from shardpipe.readers.records import read_files as read_files
+    from shardpipe.readers.records import read_json as read_json
     from shardpipe.readers.records import read_jsonl as read_jsonl
     from shardpipe.readers.records import read_npy as read_npy
     from shardpipe.readers.records import read_tar as read_tar

@@ -87,6 +87,9 @@ def test_side_files_are_no_rows(make, shard):
         ("read_jsonl", "metadata.json reviews.json", "run.log"),
         ("read_parquet", "_col=1/a.parquet", "_tmp/a.parquet"),
         ("read_tfrecord", "data-0 data-1", "run.py features.json"),
+        ("read_tfrecord", "citations-0 license_plates-0", "LICENSE-APACHE license.rtf"),
+        ("read_parquet", "0.parquet 1.parquet.gzip", "0.tar 0_stats.json"),
+        ("read_files", "0/0.jpg 0/0.json license_plate.dcm", "0.parquet 0_stats.json"),
         ("read_files", "_x/1.jpg _x/1.txt _y.jpg z.dcm", "get.sh _logs/a.txt"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from shardpipe.storage.files import File
-from shardpipe.storage.streams import Decompressed
+from shardpipe.storage.streams import Decompressed, Recoded
 
 # A file is refused once it has passed both of these.
 FREE_LINES = 2**23
@@ -33,7 +33,10 @@ class _Counted(Decompressed):
 
 def open_lines(file: File) -> BinaryIO:
     """`file.stream()`, within the limit."""
-    stored = replace(file, compression=None).stream()
     if not file.compression:
-        return stored
-    return cast(BinaryIO, io.BufferedReader(_Counted(stored, file.compression, file.path), 2**16))
+        return file.stream()
+    stored = replace(file, compression=None, encoding=None).stream()
+    stream: Any = io.BufferedReader(_Counted(stored, file.compression, file.path), 2**16)
+    if file.encoding:
+        stream = io.BufferedReader(Recoded(stream, file.encoding, file.path), 2**16)
+    return cast(BinaryIO, stream)

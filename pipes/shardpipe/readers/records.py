@@ -18,6 +18,7 @@ from shardpipe.formats.records.tar import TarSource
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import suffixes
 from shardpipe.stages.widen import Widen
+from shardpipe.storage.files import in_encoding
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 
 
@@ -50,26 +51,56 @@ def read_tokens(
 
 
 def read_jsonl(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    encoding: str = "utf-8",
+    storage_options: Options = None,
 ) -> Pipe[Any]:
     """The JSON value on each line that is not blank, as parsed.
 
     With `columns`, a row has just those keys, and None for one that its line lacks.
     """
-    from shardpipe.formats.records.lines import JsonlSource
+    from shardpipe.formats.records.json_rows import JsonSource
 
     files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
-    return Pipe(Reading((), JsonlSource.over(files, columns).checked(given)))
+    source = JsonSource.over(in_encoding(files, encoding), columns).check_lines()
+    return Pipe(Reading((), source.checked(given)))
+
+
+def read_json(
+    path: Paths,
+    field: str | Sequence[str] | None = None,
+    *,
+    orient: str | None = None,
+    columns: Sequence[str] | None = None,
+    encoding: str = "utf-8",
+    storage_options: Options = None,
+) -> Pipe[Any]:
+    """The items of each file's array, or of the array under the key or keys in `field`.
+
+    Any other file gives a row for each whole value in it. With `orient="index"`, an object gives
+    a row for each key, which is put in `__key__`.
+    """
+    from shardpipe.formats.records.json_rows import json_source
+
+    files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
+    source = json_source(in_encoding(files, encoding), given, field, orient, columns)
+    return Pipe(Reading((), source))
 
 
 def read_text(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    encoding: str = "utf-8",
+    storage_options: Options = None,
 ) -> Pipe[dict[str, str]]:
-    """`{"text": line}` for each line of UTF-8, blank or not, without its end."""
+    """`{"text": line}` for each line, blank or not, without its end."""
     from shardpipe.formats.records.lines import TextSource
 
     files = find_files(path, suffixes("read_text"), storage_options)
-    return Pipe(Reading((), TextSource.over(files, columns)))
+    return Pipe(Reading((), TextSource.over(in_encoding(files, encoding), columns)))
 
 
 def read_tar(

@@ -30,6 +30,8 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
     name = reader_of(paths, options.get("storage_options"))
     if name == "read_npy" and "length" in options:
         name = "read_tokens"
+    elif name == "read_jsonl":
+        name = "read_json"  # which takes every shape
     reader = pkgutil.resolve_name(name if ":" in name else f"shardpipe:{name}")
     try:
         # It would take them for columns.
@@ -65,10 +67,12 @@ def reader_of(paths: list[str], options: Options = None) -> str:
     for file in files:
         name = posixpath.basename(file.plain_path).lower()
         reader = reader_for(name)
-        paper = reader == "read_text" and name.startswith(("readme", "licen", "notice"))
-        if reader and not (len(files) > 1 and (paper or is_side(name, reader))):
+        if reader and not (len(files) > 1 and is_side(name, reader)):
             found.setdefault(reader, []).append(file)
 
+    texts = (posixpath.basename(file.path).lower() for file in found.get("read_text", ()))
+    if len(found) > 1 and all(name.startswith(("readme", "licen", "notice")) for name in texts):
+        found.pop("read_text", None)
     if _paired(found.get("read_tokens", [])):
         found["read_megatron"] = found.pop("read_tokens")
     elif len(found) > 1:  # other formats have .idx files beside them too

@@ -8,14 +8,22 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
 from shardpipe.core.faults import Waited, blaming_the_store, changed
 from shardpipe.execution.cores import for_each
 from shardpipe.storage.remote import Store, same_version
-from shardpipe.storage.streams import COMPRESSIONS, Decompressed, Ranges, Watched, plain_name
+from shardpipe.storage.streams import (
+    Decompressed,
+    Ranges,
+    Recoded,
+    Watched,
+    compression_of,
+    encoding_named,
+    plain_name,
+)
 
 _MOST_NAMED = 4
 _SAMPLED_FILES, _SAMPLE_BYTES = 8, 2**15  # part of the state format
@@ -31,21 +39,27 @@ class File(Waited):
     path: str  # absolute, or a URL without its secrets
     size: int  # as stored
     version: str = ""  # its times, or its ETag
-    compression: str | None = None  # by suffix: "gzip", "zstd", "bz2" or "lzma"
+    compression: str | None = None  # by suffix: "gzip", "zstd", "bz2", "lzma" or "zip"
     store: Store | None = field(default=None, repr=False, compare=False)
     address: str = field(default="", repr=False)  # what the store calls it, secrets included
     # Set for a scan. It is told how far `stream` has got, and raises if the scan should stop.
     watch: Callable[[int], None] | None = field(default=None, repr=False, compare=False)
     link: str = field(default="", repr=False, compare=False)  # a URL without its archive's
     inode: int = field(default=0, repr=False, compare=False)
+    encoding: str | None = field(default=None, repr=False)  # of text, if not UTF-8
 
     @property
     def remote(self) -> bool:
         return self.store is not None
 
     @property
+    def sequential(self) -> bool:
+        """Whether its contents differ from the stored bytes, and have no way in but the start."""
+        return bool(self.compression or self.encoding)
+
+    @property
     def mappable(self) -> bool:
-        return not self.remote and not self.compression
+        return not self.remote and not self.sequential
 
     @property
     def plain_path(self) -> str:
@@ -74,7 +88,7 @@ class File(Waited):
             return handle.read(stop - start)
 
     def stream(self) -> BinaryIO:
-        """The contents, decompressed and buffered, for reading and seeking forward."""
+        """The contents, decompressed, in UTF-8 and buffered, for reading and seeking forward."""
         stream: Any = self.open()
         if self.watch:
             stream = Watched(stream, self.watch)
@@ -83,6 +97,8 @@ class File(Waited):
             stream = io.BufferedReader(stream, min(size, self.size + 1))
         if self.compression:
             stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
+        if self.encoding:
+            stream = io.BufferedReader(Recoded(stream, self.encoding, self.path), 2**16)
         return cast(BinaryIO, stream)
 
     def sibling(self, name: str) -> File:
@@ -148,7 +164,7 @@ class Patrol:
 
 
 def _file(path: str, size: int, version: str, **more: Any) -> File:
-    return File(path, size, version, COMPRESSIONS.get(os.path.splitext(path)[1].lower()), **more)
+    return File(path, size, version, compression_of(path), **more)
 
 
 def local_file(path: str) -> File:
@@ -164,6 +180,11 @@ def remote_file(store: Store, address: str, info: Mapping[str, Any]) -> File:
         raise OSError(f"the server gives no size for {store.shown(address)}; download it first")
     remote = {"store": store, "address": address, "link": store.link(address)}
     return _file(store.shown(address), info["size"], store.version(info), **remote)
+
+
+def in_encoding(files: Sequence[File], encoding: str) -> Sequence[File]:
+    name = encoding_named(encoding)
+    return files if name == "utf-8" else [replace(file, encoding=name) for file in files]
 
 
 def check_local(files: Sequence[File]) -> None:
@@ -189,7 +210,8 @@ def fingerprint(files: Sequence[File]) -> str:
 def version_of(files: Sequence[File]) -> str:
     """A key for what is cached about these files. It changes when any is written or moved."""
     facts = [(f.path, f.address, f.size, f.version, f.compression) for f in files]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    encodings = "".join(file.encoding or "" for file in files)
+    return hashlib.sha256(f"{facts}{encodings}".encode()).hexdigest()[:32]
 
 
 def sample_content(files: Sequence[File]) -> str:

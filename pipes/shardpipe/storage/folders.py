@@ -24,6 +24,7 @@ _PRIVATE = re.compile(r"(^|/)_[^/=]*/")  # as Spark and Hadoop name folders of l
 _CACHE = re.compile(r"/[0-9a-f]{32}/(cache\.json|\d{5,}\.(part|json)|locks/.*)$")
 _PARTITION = re.compile(r"[^/=]+=[^/]*/")
 _WITH_PARTITIONS = {".parquet", ".arrow", ".csv", ".jsonl"}  # whose rows get a column for each
+_SAMPLES = "read_tar", "read_tfrecord"
 _PROBED_FILES, _PROBED_BYTES = 8, 2**20
 
 
@@ -42,7 +43,7 @@ class Folder:
         self._check_table(self.path, self.names)
         names = [name for name in self.names if not HIDDEN.search(name)]
         if "" not in suffixes:
-            readers = self._without_side_files(names)
+            readers = self._without_side_files(names, suffixes)
             if not suffixes:
                 return list(readers)
             # Captions and labels go with images, whatever their suffixes.
@@ -73,18 +74,27 @@ class Folder:
                     names = map(posixpath.basename, self.above(levels, log))
                     self._check_table(root, (f"{log}/{name}" for name in names))
 
-    def _without_side_files(self, names: list[str]) -> dict[str, str | None]:
+    def _without_side_files(
+        self, names: list[str], suffixes: tuple[str, ...]
+    ) -> dict[str, str | None]:
         """Each with the reader that it is for."""
         readers = {name: reader_for(name) for name in names}
         # Folders of images and sound are named by class or by id, which may start with _.
         media = {name.rpartition("/")[0] for name in names if readers[name] == "read_files"}
+        # img2dataset describes each shard, or folder of images, in two files of the same number.
+        shards = {n.rpartition(".")[0] for n in names if readers[n] in _SAMPLES} | media
+        described = shards & {
+            n.removesuffix("_stats.json") for n in names if n.endswith("_stats.json")
+        }
+        notes = {stem + end for stem in described for end in (".parquet", "_stats.json")}
         kept = {}
         for name, reader in readers.items():
             folder, _, own = name.rpartition("/")
             aside = folder not in media and (
                 _PRIVATE.search(name) or _CACHE.search(f"{self.path}/{name}")
             )
-            if not aside and not is_side(own, reader):
+            noted = name in notes and ".parquet" not in suffixes
+            if not aside and not noted and not is_side(own, reader):
                 kept[name] = reader
         if not kept and any(_CACHE.search(f"{self.path}/{name}") for name in names):
             raise ValueError(f"{self.path} holds a pipe's cache; read it by that pipe's cache()")
@@ -97,8 +107,10 @@ class Folder:
         else:
             names = [name for name in readers if f"/{plain_name(name)}".lower().endswith(suffixes)]
         known = set(names)
+        # A file such as a.csv.zip beside a.csv is a copy.
+        copies = {f"{name}.zip" for name in names}
+        names = [name for name in names if name not in copies]
         for name, reader in readers.items():
-            # A file such as a.csv.zip beside a.csv is a copy.
             if not (reader or known & {name, name.rpartition(".")[0]}) and self.file(name).size:
                 raise ValueError(
                     f"{self.path}/{name} may be data, but its suffix is of no format or "

@@ -9,28 +9,34 @@ from functools import cache
 from shardpipe.media.decoders import IMAGE_EXTENSIONS
 from shardpipe.storage.streams import plain_name
 
+_CODECS = "gzip", "snappy", "brotli", "br", "lz4"  # that follow .parquet, and are used inside it
+_SOUND = "wav flac mp3 ogg oga opus m4a aac aif aiff sph"
+_VIDEO = "mp4 m4v mpg mpeg webm mkv avi mov"
 SUFFIXES = {
-    "read_parquet": "parquet parq pq",
-    "read_arrow": "arrow arrows feather ipc arrow_file stream",
-    "read_csv": "csv tsv",
-    "read_jsonl": "jsonl ndjson json",
+    "read_parquet": "parquet parq pq pqt " + " ".join(f"parquet.{codec}" for codec in _CODECS),
+    "read_arrow": "arrow arrows feather ipc arrow_file stream fea ftr",
+    "read_csv": "csv tsv tab psv",
+    "read_jsonl": "jsonl ndjson json jsonlines jl ldjson",
     "read_text": "txt text",
     "read_tar": "tar",
     "read_npy": "npy",
     "read_tokens": "bin",
     "read_megatron": "idx",
     "read_mds": "mds",
-    "read_tfrecord": "tfrecord tfrecords tfrec",
-    "read_files": " ".join(IMAGE_EXTENSIONS) + " wav flac mp3 ogg opus mp4 webm mkv avi mov pdf",
+    "read_tfrecord": "tfrecord tfrecords tfrec tfr record records",
+    "read_files": " ".join(IMAGE_EXTENSIONS) + f" {_SOUND} {_VIDEO} pdf",
 }
 _READERS = {suffix: reader for reader, text in SUFFIXES.items() for suffix in text.split()}
-_SUFFIX = re.compile(r"(tfrecord)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(\w+)$")
+_SUFFIX = re.compile(
+    rf"(tfrecord|(?<=\.)record)s?-\d+-of-\d+$|\.(mds)\.\w+$|\.(parquet\.(?:{'|'.join(_CODECS)})|\w+)$"
+)
 
 HIDDEN = re.compile(r"(^|/)(\.|_SUCCESS|_temporary|__MACOSX)")
 PAPER = re.compile(
     r"(readme|licen[sc]e|notice)(\.(txt|text|md|rst))?|thumbs\.db|desktop\.ini", re.I
 )
 _CHECKSUMS = r"(md5|sha\d+|b2|check)sums?"
+_PAPERS = "readme|licen[sc]e|notice|copying|citation|changelog"
 # These have a reader's suffix.
 _SIDE_DATA = re.compile(
     rf"{PAPER.pattern}|(.*[._-])?{_CHECKSUMS}\.txt|(md5|sha\d+|requirements|vocab|merges)\.txt"
@@ -39,7 +45,7 @@ _SIDE_DATA = re.compile(
 )
 # These have none.
 _SIDE_OTHER = re.compile(
-    rf"(_|readme|licen[sc]e|notice|copying|citation|changelog|tokenizer|vocab|meta\.).*|.*~"
+    rf"(_|meta\.).*|.*~|({_PAPERS}|tokenizer|vocab)(\..*)?|(?-i:{_PAPERS.upper()})[-_].*"
     rf"|(.*[._-])?{_CHECKSUMS}(\..*)?|authors|version|manifest|makefile|dockerfile"
     r"|.*\.(md|rst|html?|bib|cff|docx?|svg|log|ya?ml|toml|ini|cfg|conf|lock|dvc|url|pbtxt|proto"
     r"|py|pyc|ipynb|sh|bat|ps1|r|m|pl|js|sql|md5|sha\d*|crc|sig|asc|index|metadata|model|vocab)",

@@ -6,14 +6,14 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from shardpipe.execution.cores import for_each as for_each
 from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
-from shardpipe.storage.names import HIDDEN
+from shardpipe.storage.names import HIDDEN, reader_for
 from shardpipe.storage.progress import check_finished
 from shardpipe.storage.remote import Store, pin_revisions, redacted
 from shardpipe.storage.shards import check_fetched
@@ -73,13 +73,26 @@ def find_files(
     for entry in given:
         if entry in urls:
             found = {(f.path, f.address): f for pattern in urls[entry] for f in listed[pattern]}
-            files += sorted(found.values(), key=lambda f: (_natural(f.address), _natural(f.path)))
+            own = sorted(found.values(), key=lambda f: (_natural(f.address), _natural(f.path)))
         else:
-            files += map(local_file, _expand(entry, suffixes, unnamed))
+            own = list(map(local_file, _expand(entry, suffixes, unnamed)))
+        if "" not in suffixes and redacted(entry).lower().endswith(".zip") and "::" not in entry:
+            own = [each for file in own for each in _members(file, suffixes, storage_options)]
+        files += own
     check_finished(unnamed)
     if any(suffixes):
         check_fetched(files)
     return tuple(files)
+
+
+def _members(file: File, suffixes: tuple[str, ...], options: Options) -> Sequence[File]:
+    """A zip archive counts as a folder, unless it is one file's compression."""
+    if reader_for(file.path) or not file.path.lower().endswith(".zip"):
+        return [file]
+    url = file.address if file.store and file.store.web else file.path
+    return find_files(
+        f"zip://::{url}", suffixes, {url.partition("://")[0]: options} if options else None
+    )
 
 
 def _braces(pattern: str) -> list[str]:

@@ -92,8 +92,8 @@ class RangeCache:
 
     def _copy(self, number: int, start: int, stop: int, target: BinaryIO) -> None:
         file = self.files[number]
-        step = _COPIED_BYTES if file.compression else 4 * BLOCK_BYTES
-        with file.stream() if file.compression else file.open() as source:
+        step = _COPIED_BYTES if file.sequential else 4 * BLOCK_BYTES
+        with file.stream() if file.sequential else file.open() as source:
             source.seek(start)
             for at in range(start, stop, step):
                 pause()

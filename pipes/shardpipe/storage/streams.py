@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import os
+import re
 import sys
+import zipfile
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from shardpipe.core.faults import is_store_fault
 
@@ -21,6 +24,9 @@ COMPRESSIONS = {
     ".bz2": "bz2",
     ".xz": "lzma",
 }
+_TARS = {".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "lzma", ".tzst": "zstd"}
+# After other suffixes, .zip is an archive of any files, and .gzip the codec inside Parquet.
+_STREAMED = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".tar", ".tfrecord"
 
 # A file is refused once it has grown past both of these.
 FREE_BYTES = 2**28
@@ -31,10 +37,17 @@ _MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
 
 
+def compression_of(path: str) -> str | None:
+    stem, suffix = os.path.splitext(path.lower())
+    if suffix in (".zip", ".gzip") and stem.endswith(_STREAMED):
+        return suffix[1:]
+    return COMPRESSIONS.get(suffix) or _TARS.get(suffix)
+
+
 def plain_name(path: str) -> str:
     """`path` without the suffix of its compression."""
     stem, suffix = os.path.splitext(path)
-    return stem + ".tar" * (suffix == ".tgz") if suffix.lower() in COMPRESSIONS else path
+    return stem + ".tar" * (suffix.lower() in _TARS) if compression_of(path) else path
 
 
 def check_unpacked(path: str, head: bytes) -> None:
@@ -42,6 +55,11 @@ def check_unpacked(path: str, head: bytes) -> None:
     for magic, suffix in _MAGICS.items():
         if head.startswith(magic):
             raise ValueError(f"{path} holds compressed data; give its name the suffix {suffix}")
+
+
+def encoding_named(name: str) -> str:
+    """Python's name for it. Readers drop a byte-order mark anyway."""
+    return codecs.lookup(name).name.removesuffix("-sig")
 
 
 def codec(compression: str) -> ModuleType:
@@ -154,16 +172,53 @@ class Joined(_Unpacking):
         return len(data)
 
 
+class Recoded(_Unpacking):
+    """Text in another encoding, as UTF-8."""
+
+    def __init__(self, raw: BinaryIO, encoding: str, path: str) -> None:
+        self._raw, self._path = io.TextIOWrapper(raw, encoding, newline=""), path
+        self._rest = io.BytesIO()
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._rest.readinto(buffer)):
+            try:
+                self._rest = io.BytesIO(self._raw.read(_PIECE).encode())
+            except UnicodeError as error:
+                raise ValueError(f"{self._path}: {error}; check encoding=") from None
+            count = self._rest.readinto(buffer)
+        self._at += count
+        return count
+
+
+def _open_only_member(raw: BinaryIO, path: str) -> IO[bytes]:
+    try:
+        archive = zipfile.ZipFile(raw)
+        names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)(\.|__MACOSX)", n)]
+        if len(names) == 1:
+            return archive.open(names[0])
+    except (zipfile.BadZipFile, RuntimeError) as error:  # the latter for a password
+        raise ValueError(f"{path} is cut short, damaged or no zip file: {error}") from None
+    raise ValueError(
+        f"{path} holds {len(names)} files, {names[:8]}; choose with a pattern such as "
+        f"zip://**/*{os.path.splitext(plain_name(path))[1]}::{path}"
+    )
+
+
 class Decompressed(_Unpacking):
     """The contents of a compressed file. It seeks forward only."""
 
     def __init__(self, raw: BinaryIO, compression: str, path: str) -> None:
         self._raw, self._path, self._compression = raw, path, compression
-        module, options = codec(compression), {}
-        if compression == "zstd":  # files made with --long need the largest window
-            options["options"] = {module.DecompressionParameter.window_log_max: 31}
-        joined = compression in ("bz2", "lzma")
-        self._stream = Joined(raw, compression) if joined else module.open(raw, "rb", **options)
+        self._stream: Any
+        if compression == "zip":
+            self._stream = _open_only_member(raw, path)
+        elif compression in ("bz2", "lzma"):
+            self._stream = Joined(raw, compression)
+        else:
+            module, options = codec(compression), {}
+            if compression == "zstd":  # files made with --long need the largest window
+                options["options"] = {module.DecompressionParameter.window_log_max: 31}
+            self._stream = module.open(raw, "rb", **options)
 
     def readinto(self, buffer: Any) -> int:
         try:

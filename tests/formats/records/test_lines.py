@@ -113,15 +113,39 @@ def test_a_json_array_is_not_taken_for_one_row(tmp_path):
         sp.read_jsonl(tmp_path)
 
 
-def test_other_encodings_are_refused(tmp_path):
+def test_other_encodings_are_refused_unless_stated(tmp_path):
     with pytest.raises(ValueError, match="data ends lines with CR alone"):
         read(sp.read_text, tmp_path, b"a\rb\r")
     with pytest.raises(ValueError, match="data is UTF-16"):
         read(sp.read_text, tmp_path, "a\nb\n".encode("utf-16"))
     rows = []
-    with pytest.raises(UnicodeDecodeError, match=r"(?s)must be UTF-8.*data, line 2"):
+    with pytest.raises(UnicodeDecodeError, match=r"(?s)pass encoding=.*data, line 2"):
         rows.extend(read(sp.read_text, tmp_path, "a\né\n".encode("cp1252")))
     assert rows == [{"text": "a"}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252", "gbk", "utf-8-sig"])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_a_stated_encoding(tmp_path, encoding, suffix):
+    texts = [f"é{'à' * n}" for n in range(0, 900, 3)]
+    files = {
+        "a.txt": "\r\n".join(texts),
+        "a.jsonl": "\n".join(json.dumps({"text": t}, ensure_ascii=False) for t in texts),
+        "a.json": json.dumps([{"text": t} for t in texts], ensure_ascii=False),
+    }
+    for name, text in files.items():
+        data = text.encode(encoding)
+        (path := tmp_path / f"{name}{suffix}").write_bytes(gzip.compress(data) if suffix else data)
+        pipe = sp.read(path, encoding=encoding, columns=["text"])
+        assert [row["text"] for row in pipe] == texts
+        assert sorted(row["text"] for row in pipe.shuffle()) == texts
+
+
+def test_each_encoding_has_its_own_rows_and_errors(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"\xe9\n")
+    assert [sp.read_text(path, encoding=e)[0]["text"] for e in ("cp1252", "cp1251")] == ["é", "й"]
+    with pytest.raises(ValueError, match=r"a\.txt: .*check encoding="):
+        sp.read_text(path, encoding="ascii")
 
 
 def test_columns_are_chosen_and_checked(tmp_path):
@@ -237,8 +261,8 @@ def test_a_later_file_may_start_with_an_empty_line(tmp_path, texts):
 )
 def test_indented_json_is_refused_when_the_pipe_is_built(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    with pytest.raises(ValueError, match=f"{name} is indented JSON"):
-        sp.read(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} is (indented JSON|one JSON array).*read_json"):
+        sp.read_jsonl(tmp_path)
 
 
 def test_a_first_line_that_is_cut_short_is_a_bad_row(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 import shardpipe as sp
 from reference import assert_resumes
-from shardpipe.formats.records.lines import JsonlSource
+from shardpipe.formats.records.json_rows import JsonSource
 from shardpipe.formats.tables import decoding
 from shardpipe.formats.tables.parquet import Parquet
 from shardpipe.formats.writing.write import check_not_input
@@ -234,8 +234,8 @@ def test_a_long_document_is_read_once_for_all_its_packs(tmp_path, monkeypatch, n
     pipe = (sp.read(tmp_path) if name else sp.from_sequence(rows)).shuffle().pack(16, **rule)
     assert len(pipe) >= 30_000 // 16
     parsed, converted = [], []
-    parse, compact = JsonlSource.parse, documents_module._compact
-    monkeypatch.setattr(JsonlSource, "parse", lambda s, r: parsed.append(len(r)) or parse(s, r))
+    parse, compact = JsonSource.parse, documents_module._compact
+    monkeypatch.setattr(JsonSource, "parse", lambda s, r: parsed.append(len(r)) or parse(s, r))
     monkeypatch.setattr(documents_module, "_compact", lambda v: converted.append(v) or compact(v))
     assert sorted(tokens(pipe)) == list(range(1, 30_000))
     assert sum(parsed) == (3 if name else 0) and len(converted) == 3

@@ -102,7 +102,7 @@ class Spans:
         file = self.files[number]
         starts, stops = (self.index.array(number, name) for name in ("starts", "stops"))
         rows = np.unique(starts.searchsorted(np.arange(0, file.size, BLOCK_BYTES)))
-        rows = rows[rows < len(starts)][: 1 if file.compression else None]
+        rows = rows[rows < len(starts)][: 1 if file.sequential else None]
         ends = np.maximum.reduceat(stops, rows)
         return self.firsts[number] + rows, np.full(len(rows), number), starts[rows], ends
 

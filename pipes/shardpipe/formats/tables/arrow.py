@@ -47,7 +47,7 @@ class Arrow(Tables):
     def __init__(
         self, files: Sequence[File], given: Sequence[str], columns: Sequence[str] | None
     ) -> None:
-        index = indexed(files, "arrow 2", _scan)
+        index = indexed(files, "arrow 3", _scan)
         held = stored_schemas(index)
         self._partitions, schemas = partitioned(files, given, held)
         self._partitioned = any(self._partitions)
@@ -94,7 +94,7 @@ class Arrow(Tables):
                 with file.stream() as source:
                     yield from pa.ipc.open_stream(source, options=_OPTIONS)
             else:
-                head = self.index.array(number, "schema").tobytes()
+                head = self.index.array(number, "head").tobytes()
                 yield from pa.ipc.open_stream(head + file.read(start, stop), options=_OPTIONS)
 
     def _batches(self, number: int) -> list[pa.RecordBatch]:
@@ -213,9 +213,11 @@ def _scan(file: File) -> Scanned:
         if not footer and source.read(1):
             raise ValueError(f"{file.path} has more bytes after its Arrow stream, at byte {at}")
     arrays = {"rows": rows, "bytes": sizes, "cuts": [*cuts, at], "batches": counts}
-    head = schema.remove_metadata().serialize().to_pybytes()
+    stored = schema.remove_metadata().serialize().to_pybytes()
+    # Only the stream's own first message says in which byte order its batches are.
+    head = b"" if footer or whole or not cuts else file.read(0, cuts[0])
     info = {"footer": footer, "whole": whole, "mapped": mapped}
-    return Scanned({**arrays, "places": places, "schema": head}, info)
+    return Scanned({**arrays, "places": places, "schema": stored, "head": head}, info)
 
 
 def arrow_files(entry: str, suffixes: tuple[str, ...], options: Options) -> list[File]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, final
 
@@ -17,6 +18,8 @@ from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ra
 from shardpipe.core.nullable import ListWithNulls, nullable
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import require_columns
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
@@ -48,13 +51,17 @@ def distinct(schemas: Sequence[tuple[str, pa.Schema]]) -> list[tuple[str, pa.Sch
 def common_schema(
     schemas: Sequence[tuple[str, pa.Schema]], columns: Sequence[str] | None
 ) -> pa.Schema:
-    """The columns that these files share, matched by name. Any other difference is an error."""
-    first, names = schemas[0][0], columns or schemas[0][1].names
+    """The columns that these files share, matched by name, in types that hold all their values."""
+    first, kinds = schemas[0][0], distinct(schemas)
+    # pandas stores an index with no name only in the files where it is not 0, 1, 2...
+    shared = set.intersection(*({*schema.names} for _, schema in kinds))
+    unshared = {n for _, own in kinds for n in own.names if _PANDAS_INDEX.fullmatch(n)} - shared
+    names = columns or [name for name in schemas[0][1].names if name not in unshared]
     if not names:
         raise ValueError(f"{first} has no columns")
     found: dict[str, tuple[str, pa.DataType]] = {}
-    for path, schema in distinct(schemas):
-        if not columns and (odd := {*names} ^ {*schema.names}):
+    for path, schema in kinds:
+        if not columns and (odd := {*names} ^ {*schema.names} - unshared):
             has, lacks = (first, path) if min(odd) in names else (path, first)
             raise ValueError(
                 f"{lacks} has no column {min(odd)!r}, which {has} has; choose with "
@@ -66,16 +73,37 @@ def common_schema(
                 raise ValueError(f"{path} has two columns named {name!r}; choose with columns=")
             kind = plain(schema.field(name).type)
             other, known = found.setdefault(name, (path, kind))
-            try:
-                both = pa.unify_schemas([pa.schema({name: known}), pa.schema({name: kind})])
-            except (pa.ArrowInvalid, pa.ArrowTypeError):
+            if (both := _promote(known, kind)) is None:
                 raise ValueError(
                     f"column {name!r} is {kind} in {path} but {known} in {other}; read them "
                     "apart and concat(), or leave it out with columns="
-                ) from None
-            if both[0].type != known:  # which was untyped, being all null
-                found[name] = path, both[0].type
+                )
+            if both != known:
+                found[name] = path, both
     return pa.schema({name: found[name][1] for name in names})
+
+
+def _promote(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """The type that holds both. An integer that it cannot hold exactly is an error when cast."""
+    try:
+        schemas = [pa.schema({"": kind}) for kind in (one, other)]
+        both = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+    # Arrow would also round decimals to floats, and turn text into bytes.
+    for test in types.is_decimal, types.is_large_string:
+        if not {*_find(one, test), *_find(other, test)} <= {*_find(both, test)}:
+            return None
+    return plain(both)
+
+
+def _find(kind: pa.DataType, test: Callable[[Any], bool]) -> Iterator[tuple[str, ...]]:
+    """The paths to the types in it that pass the test."""
+    if test(kind):
+        yield ()
+    for field in map(kind.field, range(kind.num_fields)):
+        step = field.name if types.is_struct(kind) else ""
+        yield from ((step, *path) for path in _find(field.type, test))
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

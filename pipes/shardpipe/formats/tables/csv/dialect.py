@@ -11,8 +11,8 @@ from typing import Any
 
 from shardpipe.core.errors import integer
 from shardpipe.formats.records.spans import chosen
-from shardpipe.storage.encodings import encoding_named
 from shardpipe.storage.files import File
+from shardpipe.storage.streams import encoding_named
 
 DELIMITERS = ",\t;|"
 _BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}

@@ -1,0 +1,280 @@
+"""JSON files of any shape: arrays of rows, rows under a key, whole values, and JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from codecs import BOM_UTF8
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import islice, repeat
+from typing import Any, Self, TypedDict, cast
+
+import msgspec
+import numpy as np
+
+from shardpipe.core.block import Block, Columns, Objects
+from shardpipe.core.node import stage
+from shardpipe.core.source import BlockSource
+from shardpipe.formats.hive import Folders, folder_values
+from shardpipe.formats.records.json_items import Outline
+from shardpipe.formats.records.lines import Lines, parse_lines, scan_lines
+from shardpipe.formats.records.spans import Records, Spans, chosen, require_columns
+from shardpipe.storage.files import File
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.names import reader_for
+from shardpipe.storage.paths import named
+
+_SEARCHED_LINES = 100_000
+_HEAD_BYTES = 2**16
+_PARSED_BYTES = 2**24  # a file's one object is looked into up to this size, and then refused
+
+
+def _spans_lines(head: list[bytes]) -> bool:
+    """Whether the first JSON value goes on past its line. A damaged line fails at its row."""
+    lines = [line.decode(errors="replace").strip() for line in head]
+    try:
+        reached = json.JSONDecoder().raw_decode("\n".join(lines))[1]
+    except (ValueError, RecursionError) as error:
+        reached = getattr(error, "pos", 0)
+    return reached > len(lines[0]) + 1
+
+
+def _is_jsonl(file: File) -> bool:
+    return reader_for(file.path) == "read_jsonl" and not file.plain_path.lower().endswith(".json")
+
+
+def _scan(file: File, field: tuple[str, ...] = (), keyed: bool = False) -> Scanned:
+    """The info says what the rows are: "items" or "values", or None for lines."""
+    with file.stream() as stream:
+        head = stream.read(_HEAD_BYTES)
+    text = head.removeprefix(BOM_UTF8).lstrip()
+    lines = [line for line in text.splitlines() if line.strip()][:3]
+    bracketed = text.startswith((b"[", b"{"))
+    indented = bracketed and _spans_lines(lines)
+    # A line that fills the head may be the first of many, or of an indented value.
+    whole = bracketed and len(lines) == 1 and not _is_jsonl(file)
+    whole = whole and (text.startswith(b"[") or len(head) == _HEAD_BYTES)
+    selected = bool(text and (field or keyed))
+    outline = None
+    if indented or whole or selected:
+        outline = Outline.of(file, field, several=indented and not selected)
+    if selected and not outline:
+        raise ValueError(f"{file.path} holds several JSON values; field= and orient= need one")
+    if not outline:
+        return scan_lines(file, skip_blanks=True)
+    (starts, stops), items = outline.values(), False
+    if len(starts) == 1:
+        holder = outline.holder()
+        is_array = holder.signs[0] == ord("[")
+        if is_array == keyed and selected:
+            raise ValueError(
+                f"{file.path} has an {'array' if is_array else 'object'} where the rows should "
+                'be. orient="index" is for an object with a row under each key, and a list such as '
+                'field=["a", "b"] leads further down'
+            )
+        if items := bool(is_array or keyed):
+            starts, stops = outline.items(holder)
+    blanks = np.zeros(0, np.int64)
+    return Scanned(
+        {"starts": starts, "stops": stops, "blanks": blanks},
+        "items" if items else "values" if indented else None,
+    )
+
+
+@stage
+class JsonSource(Lines):
+    folders: tuple[Folders, ...] = ()  # for each file, if any has some
+    field: tuple[str, ...] = ()
+    keyed: bool = False  # a row is a key and its value
+
+    reader, kind = "read_jsonl", "json 1"
+    scan = staticmethod(_scan)
+
+    def fingerprint(self) -> str:
+        """JSON Lines are the same data whichever reader has them."""
+        if not any(self.spans.index.info):
+            return super().fingerprint()
+        return f"read_json({self.spans.fingerprint}{self._selection})"
+
+    def version(self) -> str:
+        return f"{super().version()}{self.folders or ''}{self._selection}"
+
+    def slice_bytes(self) -> int:
+        return 2**20  # parsed rows are visited again, and should still be in the core's cache
+
+    @property
+    def _selection(self) -> str:
+        return f"; field {list(self.field)}" * bool(self.field) + "; by key" * self.keyed
+
+    def where(self, row: int) -> str:
+        (number,), _ = self.spans.place(np.array([row]))
+        if self.spans.index.info[number] is None:
+            return super().where(row)
+        return BlockSource.where(self, row)
+
+    def checked(self, given: Sequence[str]) -> Self:
+        """`given` has the paths as the user spelled them."""
+        files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
+        arrays = [info == "items" for info in self.spans.index.info]
+        kinds = list(zip(files, counts, arrays, strict=True))
+        single = [f for f, n, items in kinds if n == 1 and not items and f.path.endswith(".json")]
+        beside = single and any(items or _is_jsonl(file) for file, _, items in kinds)
+        if beside and not any(name.endswith(".json") for name in named(given)):
+            raise ValueError(
+                f"{single[0].path} is one JSON value, and may describe the rows beside it; "
+                'choose with a pattern such as "*.jsonl", or name it in a list'
+            )
+        folders, _ = folder_values(files, given)
+        if self.columns:
+            folders = [{k: own[k] for k in own if k in self.columns} for own in folders]
+        # A row may lack a column, but a name that no early row has is taken for a slip.
+        if self.columns and len(self):
+            seen = dict.fromkeys(key for own in folders for key in own)
+            with closing(self._records()) as lines:
+                for line in islice(lines, _SEARCHED_LINES):
+                    with suppress(ValueError, TypeError):  # raised when the row is due
+                        seen |= dict.fromkeys({**self._value(line)})
+                    if seen.keys() >= {*self.columns}:
+                        break
+            require_columns(self.columns, seen, f"the data, up to line {_SEARCHED_LINES},")
+        return replace(self, folders=tuple(folders)) if any(folders) else self
+
+    def _records(self) -> Generator[bytes, None, None]:
+        """From the first on, with no block put in the cache."""
+        for number, file in enumerate(self.spans.files):
+            starts, stops = (self.spans.index.array(number, each) for each in ("starts", "stops"))
+            with file.stream() as stream:
+                for start, stop in zip(map(int, starts), map(int, stops), strict=True):
+                    stream.seek(start)
+                    yield stream.read(stop - start)
+
+    def _value(self, record: bytes) -> Any:
+        if not self.keyed:
+            return _parse(record)
+        if not (pair := _parse(b"{%s}" % record)):
+            raise ValueError("bad JSON: there is nothing between two commas")
+        ((key, row),) = pair.items()
+        return {"__key__": key, **(row if isinstance(row, dict) else {"value": row})}
+
+    def _values(self, records: Records) -> list[Any]:
+        if self.keyed:
+            return records.parsed(self._value)
+        try:
+            return parse_lines(records, _decoder(self.columns))
+        except (ValueError, RecursionError):
+            return records.parsed(partial(_parse, names=self.columns))
+
+    def parse(self, records: Records) -> Block:
+        names, rows = self.columns, self._values(records)
+        if self.folders:
+            rows = list(map(self._add, rows, records.numbers.tolist()))
+        if not names:
+            return Objects(rows, made_of=records.nbytes)
+        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in names})
+
+    def _add(self, row: Any, number: int) -> Any:
+        """The row with the values of its file's folders, where it has none of its own."""
+        if not (own := self.folders[number]):
+            return row
+        if not isinstance(row, dict):
+            raise ValueError(
+                f"the folders give the columns {[*own]}, which need an object for each row, got "
+                f"{row!r:.60}; read each folder by its own path, and concat()"
+            )
+        for key, value in own.items():
+            row.setdefault(key, value)
+        return row
+
+    def check_lines(self) -> Self:
+        for file, info in zip(self.spans.files, self.spans.index.info, strict=True):
+            if info:
+                what = "one JSON array" if info == "items" else "indented JSON"
+                raise ValueError(f"{file.path} is {what}, not JSON Lines; use read_json")
+        return self
+
+    def check_only_row(self) -> None:
+        """Raise if all the data is one object that looks as if it held the rows."""
+        number = int(self.spans.place(np.zeros(1, np.int64))[0][0])
+        file, index = self.spans.files[number], self.spans.index
+        if index.info[number] == "items" or _is_jsonl(file):
+            return
+        if (size := int(index.array(number, "stops")[0])) > _PARSED_BYTES:
+            what = f"of {size >> 20} MB"
+        else:
+            with closing(self._records()) as records:
+                try:
+                    row = _parse(next(records))
+                except ValueError:  # which is raised when the row is due
+                    return
+            if not isinstance(row, dict) or not _holds_rows(list(row.values())):
+                return
+            what = f"with the keys {list(row)[:8]}"
+        raise ValueError(
+            f"{file.path} is one JSON object {what}. Pass field= if the rows lie under a key, "
+            'orient="index" if each key names a row, or orient="records" if it is one row. If '
+            "each key names a column, use from_table(pandas.read_json(path))"
+        )
+
+
+@lru_cache(maxsize=64)
+def _decoder(names: tuple[str, ...] | None) -> Callable[[bytes], Any]:
+    """Given names, it passes over the other keys' values without building them."""
+    row: Any = dict if names else Any
+    if names and "".join(names).isascii():  # msgspec finds no other key of a TypedDict
+        row = cast(Any, TypedDict)("Row", dict.fromkeys(names, Any), total=False)
+    return msgspec.json.Decoder(row).decode
+
+
+def _parse(line: bytes, names: tuple[str, ...] | None = None) -> Any:
+    with suppress(ValueError):
+        return _decoder(names)(line)
+    try:  # Python writes more than JSON allows: NaN, Infinity and lone surrogates
+        row = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{error}; the file is not UTF-8, so pass encoding=") from None
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        raise ValueError(
+            f"bad JSON at column {error.pos + 1}, in {near!r}: {error.msg}; "
+            "each row must be one whole value"
+        ) from None
+    if names and not isinstance(row, dict):
+        raise ValueError(f"columns= needs an object for each row, got {row!r:.60}")
+    return row
+
+
+def _holds_rows(values: list[Any]) -> bool:
+    lists = [value for value in values if isinstance(value, list)]
+    if any(isinstance(item, dict | list) for value in lists for item in value[:1]):
+        return True
+    columns = len(lists) == len(values) and len({*map(len, lists)}) == 1
+    return len(values) > 1 and (columns or all(isinstance(value, dict) for value in values))
+
+
+def json_source(
+    files: Sequence[File],
+    given: Sequence[str],
+    field: str | Sequence[str] | None,
+    orient: str | None,
+    columns: Sequence[str] | None,
+) -> JsonSource:
+    """`given` has the paths as the user spelled them."""
+    keys = (field,) if isinstance(field, str) else () if field is None else field
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(
+            f'read_json(field) is a key such as "data" or a list of keys, got {field!r}'
+        )
+    if orient not in (None, "records", "index"):
+        raise ValueError(
+            f'read_json(orient) is "records" or "index", got {orient!r}; read other shapes with '
+            "from_table(pandas.read_json(path, orient=...))"
+        )
+    keys, keyed = tuple(keys), orient == "index"
+    kind = f"{JsonSource.kind} {keys} {keyed}" if keys or keyed else JsonSource.kind
+    index = indexed(files, kind, partial(_scan, field=keys, keyed=keyed))
+    source = JsonSource(Spans(index), chosen("read_json", columns), field=keys, keyed=keyed)
+    if orient is None and len(source) == 1:
+        source.check_only_row()
+    return source.checked(given)
