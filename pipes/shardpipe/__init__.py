@@ -11,7 +11,7 @@ _HOMES = {
     "core.transform": "Transform",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
-    "readers.containers": "read_mds read_megatron read_tfrecord",
+    "readers.containers": "read_cache read_mds read_megatron read_tfrecord",
     "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from shardpipe.index import match_levels as match_levels
     from shardpipe.pipe import Pipe as Pipe
     from shardpipe.plan.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
+    from shardpipe.readers.containers import read_cache as read_cache
     from shardpipe.readers.containers import read_mds as read_mds
     from shardpipe.readers.containers import read_megatron as read_megatron
     from shardpipe.readers.containers import read_tfrecord as read_tfrecord

@@ -351,14 +351,20 @@ class Pipe(IterableDataset[T]):
         """Log and leave out up to `limit` rows a pass on which the stages so far fail."""
         return Pipe(SkipErrors((self._node,), integer(limit, "skip_errors(limit)", 0)))
 
-    def cache(self, path: str | os.PathLike[str], key: str) -> Pipe[T]:
+    def cache(
+        self,
+        path: str | os.PathLike[str],
+        key: str,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Pipe[T]:
         """Run the stages so far once, for all ranks, and read their outputs from `path`, indexed.
 
         `key` names the functions upstream: change it when they change.
         """
         from shardpipe.stages.cache import cached
 
-        return Pipe(cached(self._node, path, key))
+        return Pipe(cached(self._node, path, key, storage_options))
 
     def in_memory_cache(self, size: int | None = None) -> Pipe[T]:
         """Keep the outputs of the stages so far in memory, up to `size` MB, for later epochs."""

@@ -24,6 +24,7 @@ from torch.utils.data import TensorDataset
 
 import shardpipe as sp
 from reference import assert_resumes
+from shardpipe.formats.cache import parts
 from shardpipe.stages import cache
 
 SAMPLE = Path(__file__).parent / "cache_format_1"
@@ -56,7 +57,7 @@ class Counted:
 @pytest.fixture
 def small(monkeypatch):
     monkeypatch.setattr(cache, "_FEWEST_ROWS", 4)
-    monkeypatch.setattr(cache, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(parts, "PIECE_BYTES", 200)
     monkeypatch.setattr(cache, "_PART_BYTES", 200)
 
 
@@ -150,7 +151,7 @@ def test_ranks_share_the_work_and_finish_a_dead_ones(tmp_path):
                 print(x, file=file)
             while not (os.path.exists("calls0") and os.path.exists("calls1")):
                 time.sleep(0.01)
-            if rank == "1" and x == 330:
+            if rank == "1" and x == 266:
                 os.kill(os.getpid(), 9)
             return x
         pipe = sp.arange(640).map(step).filter(lambda x: x % 2).cache("cache", "v1")
@@ -158,7 +159,7 @@ def test_ranks_share_the_work_and_finish_a_dead_ones(tmp_path):
     envs = ({**os.environ, "RANK": rank, "WORLD_SIZE": "2"} for rank in "01")
     jobs = [subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, env=e) for e in envs]
     assert [job.wait() for job in jobs] == [0, -signal.SIGKILL]
-    assert (tmp_path / "calls1").read_text().split() == list(map(str, range(320, 331)))
+    assert (tmp_path / "calls1").read_text().split() == list(map(str, range(256, 267)))
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -223,7 +224,9 @@ def test_pack_after_it_is_indexed(tmp_path, small):
 
     cached = sp.arange(90).filter(lambda x: x % 4).map(tokens).cache(tmp_path, "v1")
     stored = sp.from_sequence(list(cached))
-    assert cached._node.source.lengths("input_ids").tolist() == [len(r["input_ids"]) for r in stored]
+    assert cached._node.source.lengths("input_ids").tolist() == [
+        len(r["input_ids"]) for r in stored
+    ]
     ours, theirs = (pipe.shuffle().pack(8) for pipe in (cached, stored))
     torch.testing.assert_close(ours[len(theirs) - 1], theirs[-1])
     torch.testing.assert_close(list(ours), list(theirs))
@@ -258,7 +261,7 @@ def test_a_state_and_a_pickle_outlive_the_process_and_the_path(tmp_path):
 def test_a_damaged_part_is_named(tmp_path):
     sp.arange(9).cache(tmp_path, "v1")
     os.truncate(next(tmp_path.glob("*/*.part")), 10)
-    with pytest.raises(OSError, match=r"00000\.part is missing or damaged; delete"):
+    with pytest.raises(OSError, match=r"0-9\.part is missing or damaged; delete"):
         sp.arange(9).cache(tmp_path, "v1")
 
 

@@ -84,6 +84,13 @@ class BlockSource:
         """What stands for its rows in the names of caches."""
         return self.fingerprint(), self.version()
 
+    def settings(self) -> Any:
+        """All that shapes a file's rows besides that file, so that `cache` can redo one alone.
+
+        None if other files may. Otherwise `files` and `file_offsets` must go together.
+        """
+        return None
+
     def files(self) -> Sequence[Any]:
         """The `File`s that it reads."""
         return ()

@@ -1,18 +1,18 @@
 """Running a plan into numbered parts, so that a rerun or another process does only what is left.
 
-`write` and `cache` differ only in their store. Processes share the work by locks, which a kill
-gives up.
+`write` and `cache` differ only in their store. Processes share the work by claims on parts,
+which a kill gives up.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
-
-from filelock import FileLock, Timeout
 
 from shardpipe.core.block import Block
 from shardpipe.core.chunk import Chunk, Cursor, joined
@@ -29,10 +29,12 @@ from shardpipe.plan.resume import Remainder
 from shardpipe.plan.topology import nested
 
 T = TypeVar("T")
+_BY_POSITION = ContextVar("by_position", default=False)
 
 
 class PartStore(Protocol):
-    def lock(self, name: object) -> FileLock: ...
+    def claim(self, number: int, wait: bool) -> AbstractContextManager[bool]:
+        """The turn to write a part, or the stream that it begins. False if it must wait."""
 
     def receipt(self, number: int) -> dict[str, Any] | None:
         """None until the part is finished. A stream's has the cursor after it, as "mark"."""
@@ -49,7 +51,24 @@ class Section(Streaming):
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         rows = cast(_PartRunner, context).rows
-        return context.open(Remainder(self.inputs, rows.start, stop=rows.stop), None)
+        for chunk in context.open(Remainder(self.inputs, rows.start, stop=rows.stop), None):
+            yield replace(chunk, where=partial(_where, chunk.where, chunk.cursor, rows.start - 1))
+
+
+def _where(where: Callable[[int], str], used: Callable[[int], int], before: int, row: int) -> Any:
+    return before + used(row + 1) if _BY_POSITION.get() else where(row)
+
+
+def find_positions(chunk: Chunk, rows: Iterable[int]) -> list[int]:
+    """Where in the input of a plan's `Section` these of its outputs come from.
+
+    Every stage passes `where` on, so that is asked. It is far quicker without making the text.
+    """
+    token = _BY_POSITION.set(True)
+    try:
+        return cast(list[int], list(map(chunk.where, rows)))
+    finally:
+        _BY_POSITION.reset(token)
 
 
 @dataclass(frozen=True)
@@ -59,24 +78,19 @@ class _PartRunner(StreamRunner):
     rows: range = range(0)
 
 
-def write_sections(
-    store: PartStore, plan: Node, epoch: int, numbers: Iterable[int], rows: int
-) -> None:
-    """Write each of these parts from its own `rows` positions of the plan's `Section`."""
+def write_sections(store: PartStore, plan: Node, epoch: int, sections: Mapping[int, range]) -> None:
+    """Write each of these parts from its own positions of the plan's `Section`."""
+    left = [number for number in sections if store.receipt(number) is None]
     with running(plan, epoch) as open_plan:
-        for timeout in 0, -1:  # then wait for others' parts, and write those of any that died
+        for wait in False, True:  # then wait for others' parts, and write those of any that died
             busy = []
-            for number in (number for number in numbers if store.receipt(number) is None):
-                try:
-                    turn = store.lock(number).acquire(timeout)
-                except Timeout:
-                    busy.append(number)
-                    continue
-                with turn:
-                    if store.receipt(number) is None:
-                        section = range(number * rows, (number + 1) * rows)
-                        store.write(number, open_plan(None, section), None)
-            numbers = busy
+            for number in left:
+                with store.claim(number, wait) as claimed:
+                    if not claimed:
+                        busy.append(number)
+                    elif store.receipt(number) is None:
+                        store.write(number, open_plan(None, sections[number]), None)
+            left = random.Random().sample(busy, len(busy))  # or all would wait for the same one
 
 
 def write_stream(
@@ -84,18 +98,17 @@ def write_stream(
     plan: Node,
     epoch: int,
     numbers: Iterator[int],
-    lock: object,
     *,
     rows: int = ENDLESS,
     nbytes: int = ENDLESS,
 ) -> int:
     """Go on after the first run of finished parts, and return the first number left unused."""
-    with running(plan, epoch) as open_plan, store.lock(lock):
+    with running(plan, epoch) as open_plan, store.claim(number := next(numbers), True):
         cursor = None
-        while receipt := store.receipt(number := next(numbers)):
+        while receipt := store.receipt(number):
+            cursor, number = receipt["mark"], next(numbers)
             if receipt.get("ended"):
-                return next(numbers)
-            cursor = receipt["mark"]
+                return number
         stream = ChunkReader(open_plan(cursor))
         while not stream.ended:
             store.write(number, stream.upto(rows, nbytes), stream)
@@ -126,25 +139,27 @@ def converted(
     chunks: Iterable[Chunk], convert: Callable[[Block], T], nbytes: int, doing: str
 ) -> Iterator[T]:
     """`convert` on about `nbytes` of rows at a time. An error names the first bad row."""
-    for chunk in _gather(chunks, nbytes):
-        try:
-            result = convert(chunk.block)
-        except Exception as error:
-            place = chunk.where(_find_bad_row(chunk.block, convert))
-            add_context(error, f"in {doing}, on {place}" if place else f"in {doing}")
-            raise
-        yield result
+    return (convert_rows(joined(group), convert, doing) for group in gather(chunks, nbytes))
 
 
-def _gather(chunks: Iterable[Chunk], nbytes: int) -> Iterator[Chunk]:
+def convert_rows(chunk: Chunk, convert: Callable[[Block], T], doing: str) -> T:
+    try:
+        return convert(chunk.block)
+    except Exception as error:
+        place = chunk.where(_find_bad_row(chunk.block, convert))
+        add_context(error, f"in {doing}, on {place}" if place else f"in {doing}")
+        raise
+
+
+def gather(chunks: Iterable[Chunk], nbytes: int) -> Iterator[list[Chunk]]:
     waiting, weight = [], 0
     for chunk in chunks:
         waiting.append(chunk)
-        if (weight := weight + chunk.block.nbytes() + len(chunk)) >= nbytes:
-            yield joined(waiting)
+        if (weight := weight + chunk.block.nbytes()) >= nbytes:
+            yield waiting
             waiting, weight = [], 0
     if waiting:
-        yield joined(waiting)
+        yield waiting
 
 
 def _find_bad_row(block: Block, convert: Callable[[Block], object]) -> int:

@@ -1,7 +1,8 @@
-"""Readers of the formats that other loaders convert data to."""
+"""Readers of the formats that loaders convert data to."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,3 +44,15 @@ def read_tfrecord(
     from shardpipe.formats.records.tfrecord import tfrecord_source
 
     return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options)))
+
+
+def read_cache(
+    path: str | os.PathLike[str], key: str | None = None, *, storage_options: Options = None
+) -> Pipe[Any]:
+    """The rows that `cache(path, key)` stored, without the files and functions that made them."""
+    from shardpipe.formats.cache.manifest import find_manifest
+    from shardpipe.formats.cache.source import open_cache
+    from shardpipe.storage.destinations import find_destination
+
+    found = find_manifest(find_destination(path, storage_options).absolute(), key)
+    return Pipe(Reading((), open_cache(*found)))

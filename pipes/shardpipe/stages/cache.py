@@ -1,115 +1,217 @@
 """`cache`: running a plan once into a folder, by whichever processes come.
 
-The manifest appears last.
+A folder is named by a digest of the key, the stages and the data. Where each file's outputs follow
+from that file alone, the name leaves the files out. Each part is then named by its file, and each
+set of files has a manifest of its own. A manifest appears last.
 """
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterator
+import re
+import time
+from bisect import bisect_right
+from collections import defaultdict
 from contextlib import suppress
-from itertools import count
-from pathlib import Path
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from typing import Any
 
-from filelock import FileLock
+import msgspec
+import numpy as np
+import torch
 
+from shardpipe.core.block import Ints
 from shardpipe.core.chunk import Chunk
-from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.fingerprint import content_of, digest, order_of
-from shardpipe.core.info import ENDLESS, PlanInfo
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Reading, readers_of
-from shardpipe.execution.sections import Section, converted, write_sections, write_stream
+from shardpipe.core.protocols import Applying, Positions, Reading, readers_of
+from shardpipe.execution.locate import locate
+from shardpipe.execution.sections import Section, find_positions, write_sections, write_stream
 from shardpipe.execution.simulate import simulate_rank
-from shardpipe.formats.cache.pieces import encoded, write_piece
-from shardpipe.formats.cache.source import FORMAT, MANIFEST, CacheSource, Folder, part_path
+from shardpipe.formats.cache import parts
+from shardpipe.formats.cache.manifest import (
+    FORMAT,
+    MANIFEST,
+    Manifest,
+    numbered_part,
+    read_manifest,
+)
+from shardpipe.formats.cache.parts import CacheParts, Overtaken, Turns
+from shardpipe.formats.cache.pieces import Origins
+from shardpipe.formats.cache.source import open_cache
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import find_ranks
 from shardpipe.stages.expand import Flatten
 from shardpipe.stages.filter import Filter
-from shardpipe.storage.atomic import atomic_write, remove_stale_temps, save, synced
+from shardpipe.storage.destinations import Destination, find_destination
+from shardpipe.storage.files import sample_content, version_of
+from shardpipe.storage.paths import Options
 
-_MOST_PARTS = 256
-_FEWEST_ROWS = 64  # of the source, in a part
-_PIECE_BYTES = 2**25
+_NAMING = 1  # a part of the names of folders, which are those of format 1
+_MOST_PARTS, _PARTS_PER_RANK = 256, 4  # but for one at each file's end
+_FEWEST_ROWS, _USUAL_ROWS = 64, 4096  # of the source in a part, each of which drains the pools
+_MOST_FILES = 2**15  # that get parts of their own, since each part takes a mapping
 _PART_BYTES = 2**28  # of a stream that cannot be shared out
+_SECTION = re.compile(r"(\w+)-(\d+)-(\d+)\.part")
 
 
-def cached(node: Node, path: str | os.PathLike[str], key: str) -> Node:
+def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options) -> Node:
     if not isinstance(key, str) or not key:
         raise TypeError(f'cache(key) must be text that names the functions, as "v1", got {key!r}')
-    if "://" in os.fspath(path):
-        raise ValueError("cache(path) must be a local folder, or one that all ranks have mounted")
     if not node.info.settled:
         late = next(each for each in node.walk() if not each.info.settled)
         raise ValueError(
             f"a cache holds the rows of all ranks, so {late!r} at {late.site} must come after "
             "cache(); the ranks share the work of building it by themselves"
         )
-    plan = Binding(node, simulate_rank(WHOLE), None).plan
-    if plan.info.size == ENDLESS:
+    builder = _Builder(Binding(node, simulate_rank(WHOLE), None).plan)
+    if builder.plan.info.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
-    folder = Path(path).expanduser().absolute() / digest(FORMAT, key, content_of(node))
-    if not (folder / MANIFEST).exists():
-        _build(plan, folder, key)
+    root = find_destination(path, options).absolute()
+    folder, name = root / digest(_NAMING, key, content_of(node)), MANIFEST
+    if not (manifest := read_manifest(folder, name)) and builder.reader:
+        folder, name = root / digest(FORMAT, key, builder.recipe()), f"cache-{folder.name}.json"
+        manifest = read_manifest(folder, name)
     files = [file for source in readers_of(node) for file in source.files]
-    upstream = digest(order_of(node))[:12]
-    return Reading((), CacheSource(Folder(folder), key, upstream, node.info.batch_axes, files))
+    upstream, axes = digest(order_of(node))[:12], node.info.batch_axes
+    if not manifest:
+        paths, sample = [file.path for file in files], sample_content(files) if files else ""
+        manifest = builder.build(
+            folder, name, Manifest(FORMAT, key, [], upstream, axes, paths, sample)
+        )
+    source = open_cache(folder, name, manifest)
+    return Reading((), replace(source, upstream=upstream, batch_axes=axes, made_from=files))
 
 
-class _Store:
-    """A part is its own receipt, but for a stream's, whose cursor is in a note beside it."""
+@dataclass
+class _Builder:
+    plan: Node
 
-    def __init__(self, folder: Path, streamed: bool) -> None:
-        self._folder, self._streamed = folder, streamed
+    @cached_property
+    def _stages(self) -> list[Node]:
+        """The plan's last stages, in which each row makes its outputs alone; then their input."""
+        stages = [self.plan]
+        while (last := stages[-1]).traits.one_to_one or isinstance(last, Filter | Flatten):
+            stages.append(last.input)
+        return stages
 
-    def lock(self, name: object) -> FileLock:
-        return FileLock(self._folder / "locks" / str(name))
+    @cached_property
+    def _indexed(self) -> Node | None:
+        """The node whose positions are shared out. With none, the plan is one stream."""
+        return next((node for node in self._stages if node.info.indexed), None)
 
-    def receipt(self, number: int) -> dict[str, Any] | None:
-        if (path := part_path(self._folder, number)).exists():
-            with suppress(FileNotFoundError):
-                return json.loads(path.with_suffix(".json").read_bytes()) if self._streamed else {}
+    @cached_property
+    def reader(self) -> Reading | None:
+        """The source, if each of its files can be done alone."""
+        if isinstance(source := self._stages[-1], Reading) and source.source.settings() is not None:
+            return source if len(source.files) <= _MOST_FILES else None
         return None
 
-    def write(self, number: int, chunks: Iterator[Chunk], stream: ChunkReader | None) -> None:
-        with atomic_write(path := part_path(self._folder, number)) as handle:
-            for piece in converted(chunks, encoded, _PIECE_BYTES, "cache()"):
-                write_piece(handle, piece)
-            synced(handle)
-            if stream:
-                note = {"mark": stream.cursor(), "ended": stream.ended}
-                save(path.with_suffix(".json"), json.dumps(note).encode())
+    def recipe(self) -> Any:
+        """What makes a file's outputs, besides the file."""
+        assert self.reader
+        stages = (node for node in self._stages[:-1] if not node.traits.transparent)
+        return self.reader.source.settings(), [content_of(node)[1:] for node in stages]
+
+    def build(self, folder: Destination, name: str, manifest: Manifest) -> Manifest:
+        folder.remove_drafts()
+        share = find_ranks().share
+        if indexed := self._indexed:
+            sections = self._cut(folder, indexed, share.total)
+            names, first = [own for own, _ in sections], len(sections) * share.id // share.total
+            own = {*names[first : len(names) * (share.id + 1) // share.total]}
+            turns = Turns(folder, own if share.id else {*own, name}, parts.PATIENCE_SECONDS)
+            store = CacheParts(folder, names.__getitem__, turns, self._trace, streamed=False)
+            order = *range(first, len(names)), *range(first)  # so that each rank reads a run
+            plan = _add_section(self.plan, indexed)
+            write_sections(store, plan, 0, {number: sections[number][1] for number in order})
+            total = len(names)
+        else:
+            own = set() if share.id else {name}
+            turns = Turns(folder, own, parts.STREAM_PATIENCE_SECONDS)
+            store, total = CacheParts(folder, numbered_part, turns, self._trace, streamed=True), 0
+        with turns.claim(name, wait=True):
+            if not turns.is_written(name):
+                while not (indexed or total):
+                    with suppress(Overtaken):
+                        total = write_stream(store, self.plan, 0, count(), nbytes=_PART_BYTES)
+                manifest.parts, manifest.finished = store.describe(total), time.time()
+                folder.save(name, msgspec.json.encode(manifest), keep=True)
+        return read_manifest(folder, name) or manifest
+
+    def _find_units(self, indexed: Node) -> list[tuple[str, range]]:
+        """The runs of positions that no part crosses, each with a name for its outputs."""
+        if not self.reader:
+            return [("rows", range(indexed.info.size or 0))]
+        assert self.reader.file_offsets is not None
+        # A row's random draws depend on its position, which other files move.
+        placed = any(
+            isinstance(node, Applying) and (node.key is not None or node.reads_positions)
+            for node in self._stages[:-1]
+        )
+        spans = pairwise(self.reader.file_offsets.tolist())
+        return [
+            (digest(version_of([file]), stop - start, placed and start), range(start, stop))
+            for file, (start, stop) in zip(self.reader.files, spans, strict=True)
+        ]
+
+    def _cut(self, folder: Destination, indexed: Node, ranks: int) -> list[tuple[str, range]]:
+        """Each part's name and positions. Those that are there stay, however they were cut."""
+        size, unit = indexed.info.size or 0, indexed.info.rows_per_output
+        wanted = max(min(size * unit // _USUAL_ROWS, _MOST_PARTS), _PARTS_PER_RANK * ranks)
+        step = 1 << (max(size // wanted, _FEWEST_ROWS // unit, 1) - 1).bit_length()
+        found = defaultdict[str, dict[int, int]](dict)
+        for match in filter(None, map(_SECTION.fullmatch, sorted(folder.list()))):
+            found[match[1]][int(match[2])] = int(match[3])
+        sections = []
+        for name, rows in self._find_units(indexed):
+            start, starts = 0, [*sorted(found[name]), len(rows)]
+            while start < len(rows):
+                free = min(start - start % step + step, starts[bisect_right(starts, start)])
+                stop = found[name].get(start, free)
+                sections.append((f"{name}-{start}-{stop}.part", rows[start:stop]))
+                start = stop
+        return sections
+
+    def _trace(self, chunks: list[Chunk]) -> Origins | None:
+        """The files and rows that these outputs come from, unless the plan reads no file."""
+        if not self._indexed:
+            first = getattr(chunks[0].where(0), "origin", {})
+            wheres = (chunk.where(row) for chunk in chunks for row in range(len(chunk)))
+            return (
+                _tabulate([getattr(w, "origin", {}) for w in wheres]) if first.get("file") else None
+            )
+        if not self._has_files:
+            return None
+        positions = np.concatenate(list(map(self._find_positions, chunks)))
+        if not self.reader:
+            return _tabulate(
+                locate(self._indexed, Positions(torch.from_numpy(positions), 0)).origins()
+            )
+        path, row = self.reader.origin(int(positions[0]))
+        return Origins([path or ""], np.zeros_like(positions), positions + (row - positions[0]))
+
+    @cached_property
+    def _has_files(self) -> bool:
+        sources = readers_of(self.plan)
+        return any(source.info.size and source.origin(0)[0] for source in sources)
+
+    def _find_positions(self, chunk: Chunk) -> Ints:
+        first, last = find_positions(chunk, (0, len(chunk) - 1))
+        if last - first == len(chunk) - 1 and not any(isinstance(n, Flatten) for n in self._stages):
+            return np.arange(first, last + 1)
+        return np.array(find_positions(chunk, range(len(chunk))))
 
 
-def _build(plan: Node, folder: Path, key: str) -> None:
-    (folder / "locks").mkdir(parents=True, exist_ok=True)
-    remove_stale_temps(folder)
-    sectioned = _add_section(plan)
-    store = _Store(folder, streamed=not sectioned)
-    if sectioned:
-        plan, source = sectioned
-        size, share = source.size or 0, find_ranks().share
-        rows = max(-(-size // _MOST_PARTS), -(-_FEWEST_ROWS // source.rows_per_output))
-        parts = -(-size // rows)
-        first = parts * share.id // share.total  # ranks start far apart, to each read a run
-        write_sections(store, plan, 0, (*range(first, parts), *range(first)), rows)
-    else:
-        parts = write_stream(store, plan, 0, count(), "stream", nbytes=_PART_BYTES)
-    with store.lock("all"):
-        if not (folder / MANIFEST).exists():
-            sizes = [part_path(folder, number).stat().st_size for number in range(parts)]
-            manifest = {"format": FORMAT, "key": key, "sizes": sizes}
-            save(folder / MANIFEST, json.dumps(manifest).encode())
+def _tabulate(origins: list[dict[str, Any]]) -> Origins:
+    numbers: dict[str, int] = {}
+    which = [numbers.setdefault(origin.get("file", ""), len(numbers)) for origin in origins]
+    return Origins(list(numbers), np.array(which), np.array([o.get("row", 0) for o in origins]))
 
 
-def _add_section(node: Node) -> tuple[Node, PlanInfo] | None:
-    """The plan over a section of its indexed part, if each row there makes its outputs alone."""
-    if node.info.indexed:
-        return Section((node,)), node.info
-    alone = node.traits.one_to_one or isinstance(node, Filter | Flatten)
-    inner = _add_section(node.input) if alone else None
-    return inner and (node.on(inner[0]), inner[1])
+def _add_section(node: Node, indexed: Node) -> Node:
+    return Section((node,)) if node is indexed else node.on(_add_section(node.input, indexed))

@@ -21,7 +21,7 @@ _TABLES = {
 }
 _WITHIN_TABLE = re.compile(r"(/data)?(/[^/=]+=[^/]*)*$")
 _PRIVATE = re.compile(r"(^|/)_[^/=]*/")  # as Spark and Hadoop name folders of logs
-_CACHE = re.compile(r"/[0-9a-f]{32}/(cache\.json|\d{5,}\.(part|json)|locks/.*)$")
+_CACHE = re.compile(r"/[0-9a-f]{32}/((cache(-\w{32})?|\d{5,})\.json|[\w-]+\.part|locks/.*)$")
 _PARTITION = re.compile(r"[^/=]+=[^/]*/")
 _WITH_PARTITIONS = {".parquet", ".arrow", ".csv", ".jsonl"}  # whose rows get a column for each
 _SAMPLES = "read_tar", "read_tfrecord"
@@ -97,7 +97,7 @@ class Folder:
             if not aside and not noted and not is_side(own, reader):
                 kept[name] = reader
         if not kept and any(_CACHE.search(f"{self.path}/{name}") for name in names):
-            raise ValueError(f"{self.path} holds a pipe's cache; read it by that pipe's cache()")
+            raise ValueError(f"{self.path} holds a pipe's cache; read it with read_cache()")
         return kept
 
     def _shards(self, readers: dict[str, str | None], suffixes: tuple[str, ...]) -> list[str]:

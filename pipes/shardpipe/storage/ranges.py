@@ -66,6 +66,10 @@ class RangeCache:
         order = np.argsort(needed)
         return found, order[np.searchsorted(needed, blocks, sorter=order)]
 
+    def fetch(self, block: int) -> Buffer:
+        """One block, which does not count against the rows that a pass has announced."""
+        return self._load(block)
+
     def finish(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit the threads have ended, and this module's names may be gone.
         if not exiting() and (reader := self._passes.pop(os.getpid(), None)):

@@ -239,7 +239,7 @@ class Store:
             raise changed(self.shown(name))
         return data
 
-    def call(self, name: str, request: Callable[[Any], T]) -> T:
+    def call(self, name: str, request: Callable[[Any], T], verb: str = "read") -> T:
         """`request(file system)`, tried again while the failure may pass."""
         hash(self)  # an archive's version is asked for with retries of its own
         tries, deadline = 0, 0.0
@@ -253,7 +253,7 @@ class Store:
             tries, deadline = tries + 1, deadline or time.monotonic() + RETRY_SECONDS
             place = redacted(name if "://" in name else f"{self.url.split('://')[0]}://{name}")
             place += f" in {redacted(self._archive.url)}" if self._archive else ""
-            problem = f"cannot read {place}: {self._scrubbed(cause)}"
+            problem = f"cannot {verb} {place}: {self._scrubbed(cause)}"
             if not passing or tries > len(WAITS) or time.monotonic() > deadline:
                 # Raised out here, it has no link to the first error, which may hold secrets.
                 raise store_fault(kind(problem + f" (tried {tries} times)" * passing))

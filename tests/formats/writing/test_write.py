@@ -240,7 +240,7 @@ def test_pools_and_skipped_rows(tmp_path):
     [
         ("a.xlsx", {}, r"end it in one of \.jsonl"),
         ("a.parquet.gz", {}, r"leave out the \.gz"),
-        ("memory://a.parquet", {}, "local path"),
+        ("zip://a.parquet::a.zip", {}, "in an archive"),
         ("a.jsonl", {"rows_per_file": 0}, "at least 1"),
         ("a.csv", {"dtype": "uint8"}, "no option 'dtype'"),
         ("a.parquet", {"compression": "zip"}, "zip"),

@@ -1,7 +1,8 @@
 """Blocks in Arrow's IPC format, which come back with the very types that they had.
 
-A piece is one stream with one column. Its `form`, in the schema's metadata, says which kinds of
-block the column stands for. Values that fit no column are tagged MessagePack; nothing is pickled.
+A piece is one stream, with the rows in its first column. Its `form`, in the schema's metadata, says
+which kinds of block that stands for. Values that fit no column are tagged MessagePack; nothing is
+pickled. Two more columns may hold each row's file, as a number, and its row there.
 """
 
 from __future__ import annotations
@@ -21,9 +22,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged, offsets_of
+from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
 from shardpipe.core.nullable import ListWithNulls, Nullable, nullable
 from shardpipe.core.typed import bytes_of, interleaved, on_host, typed
 from shardpipe.formats.tables.arrow_columns import list_lengths, to_block
@@ -35,9 +37,32 @@ _PANDAS = "Timestamp", "Timedelta"
 KINDS = {"dict": dict, "tuple": tuple, "list": list}
 
 
+_NARROW = "uint8", "int8", "uint16", "int16", "uint32", "int32"
+
+
+class Origins(NamedTuple):
+    paths: list[str]
+    which: NDArray[Any]  # (rows,): its path
+    rows: NDArray[Any]  # (rows,): its number in that file
+
+
 class Piece(NamedTuple):
     array: pa.Array
     form: str
+    origins: Origins | None = None
+
+    def lengths(self) -> dict[str, Ints]:
+        """Each row's length, for the columns of lists and arrays."""
+        found = {}
+        match json.loads(self.form):
+            case ["columns", "dict", names, forms]:
+                for number, name in enumerate(names):
+                    match forms[number]:
+                        case ["ragged", *_]:
+                            found[name] = list_lengths(self.array.field(number))
+                        case ["dense", _, [length, *_], *_]:
+                            found[name] = np.full(len(self.array), length)
+        return found
 
 
 def encoded(block: Block) -> Piece:
@@ -46,9 +71,13 @@ def encoded(block: Block) -> Piece:
 
 
 def write_piece(handle: BinaryIO, piece: Piece) -> None:
-    schema = pa.schema({"rows": piece.array.type}, {"form": piece.form})
-    with pa.ipc.new_stream(handle, schema) as writer:
-        writer.write_batch(pa.record_batch([piece.array], schema=schema))
+    columns, metadata = {"rows": piece.array}, {"form": piece.form}
+    if origins := piece.origins:
+        columns |= {"file": _narrow(origins.which), "row": _narrow(origins.rows)}
+        metadata["files"] = json.dumps(origins.paths)
+    batch = pa.record_batch(columns, metadata=metadata)
+    with pa.ipc.new_stream(handle, batch.schema) as writer:
+        writer.write_batch(batch)
 
 
 def read_pieces(data: pa.Buffer) -> Iterator[Piece]:
@@ -58,22 +87,38 @@ def read_pieces(data: pa.Buffer) -> Iterator[Piece]:
             reader = pa.ipc.open_stream(source)
             (batch,) = reader
             batch.validate()
-            yield Piece(batch.column(0), reader.schema.metadata[b"form"].decode())
+            (array, *places), metadata, origins = batch.columns, reader.schema.metadata, None
+            if places:
+                origins = Origins(json.loads(metadata[b"files"]), *(p.to_numpy() for p in places))
+            yield Piece(array, metadata[b"form"].decode(), origins)
 
 
-def _encoded(block: Block) -> tuple[pa.Array, Any]:
+def _narrow(values: NDArray[Any]) -> NDArray[Any]:
+    """Integers in the narrowest type that holds them."""
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    for limits in (np.iinfo(np.dtype(name)) for name in _NARROW):
+        if limits.bits < 8 * values.itemsize and limits.min <= low and high <= limits.max:
+            return values.astype(limits.dtype)
+    return values
+
+
+def _encoded(block: Block, listed: bool = False) -> tuple[pa.Array, Any]:
+    """A dense form names the rows' dtype, and last the one that is stored, if that is narrower."""
     match block:
         case Dense() if block.tensor.numel() or block.tensor.ndim == 1:
             tensor = on_host(block.tensor)
+            form = ["dense", _dtype(tensor), tensor.shape[1:]]
+            if (listed or tensor.ndim > 1) and form[1] in ("int64", *_NARROW):
+                tensor = torch.from_numpy(_narrow(tensor.numpy()))
+                form += [_dtype(tensor)] if _dtype(tensor) != form[1] else []
             width = tensor.shape[1:].numel() * tensor.element_size()
             data = pa.py_buffer(bytes_of(tensor))
-            array = pa.Array.from_buffers(pa.binary(width), len(block), [None, data])
-            return array, ["dense", _dtype(tensor), tensor.shape[1:]]
+            return pa.Array.from_buffers(pa.binary(width), len(block), [None, data]), form
         case Columns() if {*map(type, block.columns)} <= {str, int}:
             arrays, forms = zip(*map(_encoded, block.columns.values()), strict=True)
             return _struct(arrays), ["columns", block.kind.__name__, list(block.columns), forms]
         case Ragged():
-            array, form = _encoded(block.values)
+            array, form = _encoded(block.values, listed=True)
             if form[0] == "dense" or not block.stacked:
                 return lists(block.offsets, array), ["ragged", block.stacked, form]
         case Nullable():
@@ -101,10 +146,10 @@ def _struct(arrays: Sequence[pa.Array]) -> pa.Array:
 def decoded(array: pa.Array, form: Any) -> Block:
     """It shares no memory with the array. `form` is a piece's, parsed."""
     match form:
-        case ["dense", dtype, shape]:
+        case ["dense", *_]:
             width = array.type.byte_width
             data = memoryview(array.buffers()[1] or b"")[array.offset * width :]
-            return Dense(_tensor(dtype, [len(array), *shape], data[: len(array) * width]))
+            return decode_dense(np.frombuffer(data, np.uint8, len(array) * width).copy(), form)
         case ["columns", kind, names, forms]:
             columns = map(decoded, array.flatten(), forms)
             return Columns(dict(zip(names, columns, strict=True)), KINDS[kind])
@@ -121,6 +166,15 @@ def decoded(array: pa.Array, form: Any) -> Block:
         case ["plain", _]:
             return to_block(array)
     return Objects([_value(msgspec.msgpack.decode(row)) for row in array.to_pylist()])
+
+
+def decode_dense(data: NDArray[np.uint8], form: Any) -> Block:
+    """The rows of a dense form in these bytes, which it may keep."""
+    _, dtype, shape, *stored = form
+    if not data.size:
+        return Dense(_tensor(dtype, [0, *shape], b""))
+    data = data.view(stored[0]).astype(dtype) if stored else data
+    return Dense(torch.from_numpy(data).view(vars(torch)[dtype]).view(-1, *shape))
 
 
 def _dtype(tensor: Tensor) -> str:

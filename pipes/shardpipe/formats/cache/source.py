@@ -1,188 +1,195 @@
-"""The source that reads a finished `cache` folder."""
+"""The source that reads a finished cache: mapped if it is local, and else a piece at a time."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from shardpipe.core.block import Block, Columns, Dense, Ints, offsets_of
+from shardpipe.core.block import Block, Ints, offsets_of
 from shardpipe.core.faults import store_fault
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import stage
+from shardpipe.core.node import Transient, stage
+from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.core.typed import interleaved
-from shardpipe.formats.cache.pieces import KINDS, Piece, decoded, read_pieces
-from shardpipe.formats.tables.arrow_columns import list_lengths
-from shardpipe.formats.tables.gathering import Groups, pick
+from shardpipe.formats.cache.manifest import Manifest
+from shardpipe.formats.cache.mapped import MappedPieces
+from shardpipe.formats.cache.pieces import Origins, Piece, decoded, read_pieces
+from shardpipe.storage.cache import Buffer
+from shardpipe.storage.destinations import Destination, RemoteFolder
 from shardpipe.storage.files import File, version_of
-from shardpipe.storage.mapped import MappedFiles
-from shardpipe.storage.paths import find_files
+from shardpipe.storage.ranges import RangeCache, fetching
 
-FORMAT = 1
-MANIFEST = "cache.json"
-_SLICED_BYTES = 512  # runs of rows this long are copied whole, faster than Arrow gathers them
-_SLICED_RUNS = 12  # and so are this many from an array, since each gather costs as much
+_MOST_OPEN = 256  # pieces whose origins stay at hand
 
 
-def part_path(folder: Path, number: int) -> Path:
-    return folder / f"{number:05d}.part"
+class FetchedPieces:
+    """The pieces of a cache in a store. Each is a block of a shuffle."""
 
-
-class _Column:
-    """Arrays of one form, whose first rows have the positions `starts`."""
-
-    def __init__(
-        self, mapped: MappedFiles, arrays: list[pa.Array], form: Any, starts: Ints
-    ) -> None:
-        self._mapped, self._arrays, self._form, self._starts = mapped, arrays, form, starts
-        self._row_bytes = arrays[0].nbytes / max(len(arrays[0]), 1)
-        if form[0] == "columns":
-            self._fields = {
-                name: _Column(mapped, [array.field(number) for array in arrays], own, starts)
-                for number, (name, own) in enumerate(zip(form[2], form[3], strict=True))
-            }
-        elif form[0] == "dense":  # position p is at `_bases[its array] + p * _width` in `mapped`
-            self._width, base = arrays[0].type.byte_width, pa.py_buffer(mapped.memory()).address
-            firsts = [a.buffers()[1].address - base + a.offset * self._width for a in arrays]
-            self._bases = np.array(firsts) - starts * self._width
-
-    def read(self, positions: Ints) -> Block:
-        if self._form[0] == "columns":
-            columns = {name: field.read(positions) for name, field in self._fields.items()}
-            return Columns(columns, KINDS[self._form[1]])
-        numbers = self._starts.searchsorted(positions, "right") - 1
-        if self._form[0] == "dense":
-            data = self._mapped.gather(self._bases[numbers] + positions * self._width, self._width)
-            values = torch.from_numpy(data).view(vars(torch)[self._form[1]])
-            return Dense(values.view(len(positions), *self._form[2]))
-        return decoded(self._gather(positions, numbers), self._form)
-
-    def _gather(self, positions: Ints, numbers: Ints) -> pa.Array:
-        breaks = (np.diff(positions, prepend=-2) != 1) | (np.diff(numbers, prepend=-1) != 0)
-        firsts, arrays = np.flatnonzero(breaks), self._arrays
-        sparse = len(firsts) < _SLICED_RUNS * len(arrays)
-        if sparse or len(positions) * self._row_bytes >= len(firsts) * _SLICED_BYTES:
-            own, counts = numbers[firsts], np.diff(firsts, append=len(positions))
-            runs = np.stack([own, positions[firsts] - self._starts[own], counts], 1).tolist()
-            return pa.concat_arrays([arrays[n].slice(at, count) for n, at, count in runs])
-        groups = Groups(self._starts, positions)
-        batches = (pa.record_batch([arrays[n]], ["rows"]) for n in groups.counts())
-        return groups.restored(list(map(pick, batches, groups.rows()))).column(0)
-
-
-class Folder:
-    """The pieces of all parts, mapped. Copies of a node share one."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, manifest = path, json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
-            raise ValueError(f"{path} has format {manifest['format']}, not {FORMAT}; delete it")
-        self._sizes: list[int] = manifest["sizes"]  # of the parts, in bytes
-        self._manifest = find_files(path / MANIFEST, ("",))
-        self.version = version_of(self._manifest)
-        self.starts = offsets_of(np.array([len(piece.array) for piece in self.pieces]))
-        self._forms = np.unique([piece.form for piece in self.pieces], return_inverse=True)[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        mapped = "_mapped", "pieces", "_columns"
-        return {name: value for name, value in vars(self).items() if name not in mapped}
-
-    @cached_property
-    def _mapped(self) -> MappedFiles:
-        self._manifest[0].check()
-        paths = [part_path(self.path, number) for number in range(len(self._sizes))]
-        for path, size in zip(paths, self._sizes, strict=True):
-            if not path.exists() or path.stat().st_size != size:
-                problem = f"{path} is missing or damaged; delete {self.path} to build it anew"
-                raise store_fault(OSError(problem))
-        return MappedFiles(find_files(paths, ("",)))
-
-    @cached_property
-    def pieces(self) -> list[Piece]:
-        if not self._sizes:
-            return []
-        memory = pa.py_buffer(self._mapped.memory())
-        parts = map(memory.slice, self._mapped.starts[:-1].tolist(), self._sizes)
-        return [piece for part in parts for piece in read_pieces(part) if len(piece.array)]
-
-    @cached_property
-    def _columns(self) -> list[_Column]:
-        """One for each form."""
-        groups = (np.flatnonzero(self._forms == form) for form in np.unique(self._forms))
-        return [
-            _Column(
-                self._mapped,
-                [self.pieces[number].array for number in numbers],
-                json.loads(self.pieces[numbers[0]].form),
-                self.starts[numbers],
-            )
-            for numbers in groups
+    def __init__(self, files: Sequence[File], manifest: Manifest) -> None:
+        parts = [part.pieces or [] for part in manifest.parts]
+        self.infos = [piece for part in parts for piece in part]
+        self.starts = offsets_of(np.array([piece.rows for piece in self.infos]))
+        spans = [
+            (number, *span)
+            for number, part in enumerate(parts)
+            for span in pairwise(offsets_of(np.array([piece.nbytes for piece in part])).tolist())
         ]
+        numbers, starts, stops = np.array(spans, np.int64).reshape(-1, 3).T
+        self.ranges = RangeCache(files, numbers, starts, stops)
+
+    def numbers_of(self, positions: Ints) -> Ints:
+        return self.starts.searchsorted(positions, "right") - 1
+
+    def piece(self, number: int) -> Piece:
+        return _parse(self.ranges.fetch(number))
 
     def read(self, positions: Ints) -> Block:
-        self._mapped.memory()  # which checks the parts
-        if len(self._columns) == 1:
-            return self._columns[0].read(positions)
-        forms = self._forms[self.starts.searchsorted(positions, "right") - 1]
-        parts = [self._columns[form].read(positions[forms == form]) for form in np.unique(forms)]
-        return interleaved(parts, forms)
+        numbers = self.numbers_of(positions)
+        buffers, which = self.ranges.get(numbers)
+        rows, parts = positions - self.starts[numbers], []
+        for number, piece in enumerate(map(_parse, buffers)):
+            parts.append(decoded(piece.array.take(rows[which == number]), json.loads(piece.form)))
+        return interleaved(parts, which)
 
-    def lengths(self, column: str) -> Ints | None:
-        found = [np.zeros(0, np.int64)]
-        for array, text in self.pieces:
-            match json.loads(text):
-                case ["columns", "dict", names, forms] if column in names:
-                    array, form = array.field(names.index(column)), forms[names.index(column)]
-                case _:
-                    return None
-            match form:
-                case ["ragged", *_]:
-                    found.append(list_lengths(array))
-                case ["dense", _, [length, *_]]:
-                    found.append(np.full(len(array), length))
-                case _:
-                    return None
-        return np.concatenate(found)
+
+def _parse(buffer: Buffer) -> Piece:
+    return next(read_pieces(pa.py_buffer(buffer)))
 
 
 @stage
 class CacheSource(BlockSource):
-    folder: Folder
+    """Make one with `open_cache`."""
+
+    folder: str
     key_name: str  # the user's key
     upstream: str  # a digest of the order that it stored
-    batch_axes: int = 0
+    batch_axes: int
+    stamp: str  # the manifest's version
+    pieces: MappedPieces | FetchedPieces
     made_from: Sequence[File] = ()
+    raw_sample: str = ""  # of those files, for when they are not at hand
 
     def describe(self) -> str:
-        return f"cache({str(self.folder.path.parent)!r}, {self.key_name!r})"
+        return f"cache({self.folder.rpartition('/')[0]!r}, {self.key_name!r})"
 
     def fingerprint(self) -> str:
         return f"cache({self.key_name!r}; {len(self)} rows, digest {self.upstream})"
 
     def version(self) -> str:
-        return self.folder.version
+        return self.stamp
 
     def __len__(self) -> int:
-        return int(self.folder.starts[-1])
-
-    def lengths(self, column: str) -> Ints | None:
-        return self.folder.lengths(column)
+        return int(self.pieces.starts[-1])
 
     def files(self) -> Sequence[File]:
         return self.made_from
 
-    def read(self, rows: Ints) -> Block:
-        return self.folder.read(rows)
+    @property
+    def sampled(self) -> bool:
+        return bool(self.raw_sample)
+
+    def sample(self) -> str:
+        return self.raw_sample
 
     def origin(self, row: int) -> tuple[str, int]:
-        return str(self.folder.path), row
+        number = int(self.pieces.starts.searchsorted(row, "right")) - 1
+        if not (origins := self._origins(number)):
+            return self.folder, row
+        row -= int(self.pieces.starts[number])
+        return origins.paths[origins.which[row]], int(origins.rows[row])
+
+    def _origins(self, piece: int) -> Origins | None:
+        raise NotImplementedError
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info._replace(batch_axes=self.batch_axes)
+
+
+@stage
+class LocalCache(CacheSource):
+    pieces: MappedPieces
+    lent: tuple[str, ...] = ()
+
+    def read(self, rows: Ints) -> Block:
+        return self.pieces.read(rows, self.lent)
+
+    def lending(self, columns: Sequence[str]) -> LocalCache | None:
+        return replace(self, lent=tuple(columns)) if self.pieces.can_lend(columns) else None
+
+    def lengths(self, column: str) -> Ints | None:
+        found = [piece.lengths().get(column) for piece in self.pieces.pieces]
+        known = [own for own in found if own is not None]
+        return np.concatenate([np.zeros(0, np.int64), *known]) if len(known) == len(found) else None
+
+    def _origins(self, piece: int) -> Origins | None:
+        return self.pieces.pieces[piece].origins
+
+
+@stage
+class RemoteCache(CacheSource):
+    pieces: FetchedPieces
+
+    reads_ahead = True
+
+    def row_groups(self) -> RowGroups:
+        return RowGroups(self.pieces.starts, self.pieces.ranges.largest)
+
+    def expect(self, at: Positions) -> None:
+        self.pieces.ranges.expect(self.pieces.numbers_of(at.positions.numpy()))
+
+    def finish(self) -> None:
+        self.pieces.ranges.finish()
+
+    def read(self, rows: Ints) -> Block:
+        return fetching(self.pieces.read, rows)
+
+    def block_totals(self, column: str) -> Ints | None:
+        totals = [piece.totals.get(column) for piece in self.pieces.infos]
+        return None if None in totals else np.array(totals, np.int64)
+
+    def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
+        for piece in map(self.pieces.piece, numbers):
+            yield decoded(piece.array, json.loads(piece.form))
+
+    @cached_property
+    def _known_origins(self) -> dict[int, Origins | None]:
+        return Transient()
+
+    def _origins(self, piece: int) -> Origins | None:
+        known = self._known_origins
+        if (origins := known.get(piece)) is None:
+            if len(known) > _MOST_OPEN:
+                known.clear()
+            with suppress(OSError):  # the error that says so asks for a row's origin
+                origins = known[piece] = self.pieces.piece(piece).origins
+        return origins
+
+
+def open_cache(folder: Destination, name: str, manifest: Manifest) -> CacheSource:
+    """`name` is the manifest's."""
+    find = folder.files().get if isinstance(folder, RemoteFolder) else folder.find
+    files = []
+    for own, size in (*((part.name, part.size) for part in manifest.parts), (name, None)):
+        if not (file := find(own)) or size not in (None, file.size):
+            problem = f"{folder / own} is missing or damaged; delete {folder} to build it anew"
+            raise store_fault(OSError(problem))
+        files.append(file)
+    stamp, upstream = version_of([files.pop()]), manifest.upstream or folder.name[:12]
+    facts = str(folder), manifest.key, upstream, manifest.batch_axes, stamp
+    if not folder.remote:
+        sizes = [
+            part.size if part.pieces is None else sum(piece.nbytes for piece in part.pieces)
+            for part in manifest.parts
+        ]
+        return LocalCache(*facts, MappedPieces(files, sizes), raw_sample=manifest.sample)
+    if manifest.format == 1:
+        raise ValueError(f"{folder} is a cache of format 1, which must be local; download it")
+    return RemoteCache(*facts, FetchedPieces(files, manifest), raw_sample=manifest.sample)

@@ -6,16 +6,16 @@ import gzip
 import inspect
 import io
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, BinaryIO
+from typing import Any
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.execution.sections import converted
 from shardpipe.formats.writing.sink import Sink
-from shardpipe.storage.atomic import atomic_write, remove_stale_temps, synced
+from shardpipe.storage.destinations import find_destination
 from shardpipe.storage.streams import COMPRESSIONS, codec
 
 _SINKS = {
@@ -38,56 +38,70 @@ class OutputFile:
     """A path and its format's options, checked."""
 
     def __init__(self, path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-        if "://" in (text := os.fspath(path).removeprefix("file://")):
-            scheme = text.partition("://")[0]
-            raise ValueError(f"write takes a local path, got a {scheme} URL; copy the files after")
-        self.path, self.options = Path(text).expanduser(), options
-        name = self.path.name.lower()
+        self.options = dict(options)
+        target = find_destination(path, self.options.pop("storage_options", None))
+        self.folder, self.name, self.path = target.parent, target.name, str(target)
+        name = self.name.lower()
         self._compression = COMPRESSIONS.get(last := os.path.splitext(name)[1])
         stem, suffix = os.path.splitext(name.removesuffix(last) if self._compression else name)
         if suffix not in _SINKS:
             raise ValueError(
-                f"cannot tell a format by the name {text!r}; end it in one of {', '.join(_SINKS)}"
+                f"cannot tell a format by the name {self.path!r}; end it in one of "
+                f"{', '.join(_SINKS)}"
             )
-        self.stem, self.suffix = self.path.name[: len(stem)], self.path.name[len(stem) :]
+        self.stem, self.suffix = self.name[: len(stem)], self.name[len(stem) :]
         self._kind: type[Sink] = resolve_name(f"shardpipe.formats.{_SINKS[suffix]}")
         if self._compression and not self._kind.compressible:
             raise ValueError(f"a {suffix} file is read in place; leave out the {last}")
-        known = list(inspect.signature(self._kind).parameters)[1:]
-        if odd := [name for name in options if name not in known]:
+        files = len(self.name_files(self.stem))
+        known = list(inspect.signature(self._kind).parameters)[files:]
+        if odd := [name for name in self.options if name not in known]:
             raise TypeError(f"a {suffix} file has no option {odd[0]!r}; it has {known or 'none'}")
-        self._kind(io.BytesIO(), **options).close()
+        self._kind(*(io.BytesIO() for _ in range(files)), **self.options).close()
 
-    def fill(self, handle: BinaryIO, chunks: Iterable[Chunk], known: bytes = b"") -> Sink:
-        """Write a whole file. `known` is what the data set's other parts agree on."""
-        with ExitStack() as stack:
-            out: Any = handle
-            if self._compression == "gzip":  # with no name or time, so that reruns are equal
-                out = stack.enter_context(gzip.GzipFile("", "wb", 6, handle, mtime=0))
-            elif self._compression:
-                out = stack.enter_context(codec(self._compression).open(handle, "wb"))
-            sink = stack.enter_context(closing(self._kind(out, **self.options)))
-            if known:
-                sink.adopt(known)
-            for encoded in converted(chunks, sink.encode, _GATHERED_BYTES, f"writing {self.path}"):
-                sink.put(encoded)
-            sink.finish()
-        synced(handle)
-        return sink
+    def name_files(self, stem: str) -> list[str]:
+        """The file of this stem, and any that its format keeps beside it."""
+        return [stem + suffix for suffix in (self.suffix, *self._kind.companions)]
+
+    def locate(self, name: str) -> str:
+        return str(self.folder / name) if self.folder.remote else str(Path(self.folder.path, name))
+
+    @contextmanager
+    def writing(self, stem: str, chunks: Iterable[Chunk], known: bytes = b"") -> Iterator[Sink]:
+        """Write a file, which appears when the block ends. `known` is what other parts agree on."""
+        names = self.name_files(stem)
+        with ExitStack() as files:
+            handles: list[Any] = [files.enter_context(self.folder.writing(name)) for name in names]
+            with ExitStack() as stack:
+                if self._compression == "gzip":  # with no name or time, so that reruns are equal
+                    handles[0] = stack.enter_context(gzip.GzipFile("", "wb", 6, handles[0], 0))
+                elif self._compression:
+                    handles[0] = stack.enter_context(
+                        codec(self._compression).open(handles[0], "wb")
+                    )
+                sink = stack.enter_context(closing(self._kind(*handles, **self.options)))
+                if known:
+                    sink.adopt(known)
+                doing = f"writing {self.path}"
+                for encoded in converted(chunks, sink.encode, _GATHERED_BYTES, doing):
+                    sink.put(encoded)
+                sink.finish()
+            yield sink
+            if names[1:]:  # they come first, and a kill must not leave them beside an old file
+                self.folder.remove(names[0])
 
     def write(self, chunks: Iterable[Chunk], overwrite: bool) -> str:
         """Write the one file, which appears whole or not at all."""
-        path = self.path
-        if path.exists() and not path.is_file():
-            raise FileExistsError(f"{path} is there, and is no plain file; choose another name")
         self._check_free(overwrite)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove_stale_temps(path.parent, path.name)
-        with atomic_write(path) as handle:
-            self.fill(handle, chunks)
+        self.folder.remove_drafts(self.stem)
+        with self.writing(self.stem, chunks):
             self._check_free(overwrite)
-        return str(path)
+        return self.path
 
     def _check_free(self, overwrite: bool) -> None:
-        if not overwrite and os.path.lexists(self.path):
-            raise FileExistsError(f"{self.path} exists; choose another name, or ask to overwrite")
+        for name in self.name_files(self.stem):
+            path, remote = self.locate(name), self.folder.remote
+            if not remote and os.path.exists(path) and not os.path.isfile(path):
+                raise FileExistsError(f"{path} is there, and is no plain file; choose another name")
+            if not overwrite and (self.folder.find(name) if remote else os.path.lexists(path)):
+                raise FileExistsError(f"{path} exists; choose another name, or ask to overwrite")

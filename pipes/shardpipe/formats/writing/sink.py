@@ -16,6 +16,7 @@ class Sink(ABC):
     """Writes one file. Its options are the keyword-only arguments of `__init__`."""
 
     compressible: ClassVar[bool] = False  # it only appends, so a compressor can stand between
+    companions: ClassVar[tuple[str, ...]] = ()  # the suffixes of more files, whose handles follow
 
     def __init__(self, handle: BinaryIO) -> None:
         self.handle = handle

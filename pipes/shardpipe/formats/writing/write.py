@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from shardpipe.core.errors import integer
@@ -44,7 +44,7 @@ def write(
         raise ValueError("this pipe is endless; write a header(n) of it")
     share = max((node.share for node in plan.walk() if isinstance(node, Shard)), default=WHOLE)
     if rows is None and share.total == 1:
-        check_not_input(plan, [target.path])
+        check_not_input(plan, map(target.locate, target.name_files(target.stem)))
         with running(plan, epoch) as open_plan:
             return [target.write(open_plan(), overwrite)]
 
@@ -52,8 +52,9 @@ def write(
     # By position in the whole, the parts are the same for any number of ranks.
     facts = content_of(whole) if whole else (content_of(session.plan), share.total)
     code = digest(key) if key is not None else None if has_functions(plan) else digest([])
-    parts = Parts(target, share, digest(facts, epoch, rows, repr(sorted(options.items()))), code)
-    check_not_input(plan, parts.existing())
+    facts = digest(facts, epoch, rows, repr(sorted(target.options.items())))
+    parts = Parts(target, share, facts, code)
+    check_not_input(plan, parts.list_paths())
     kept, withdrawn = parts.begin(overwrite)
     if withdrawn:
         message = "write: writing %d parts of %s again; a rerun keeps parts only under key="
@@ -63,13 +64,12 @@ def write(
         _log.warning(message, kept, target.path)
     if whole and rows:
         stop = -(-(whole.info.size or 0) // rows)
-        write_sections(parts, Section((whole,)), epoch, range(share.id, stop, share.total), rows)
+        sections = {n: range(n * rows, (n + 1) * rows) for n in range(share.id, stop, share.total)}
+        write_sections(parts, Section((whole,)), epoch, sections)
     else:
         own = count(share.id, share.total)
-        stop = write_stream(parts, plan, epoch, own, share.id, rows=rows or ENDLESS)
-    parts.end()
-    paths = map(parts.path, range(share.id, stop, share.total))
-    return [str(path) for path in paths if path.exists()]
+        stop = write_stream(parts, plan, epoch, own, rows=rows or ENDLESS)
+    return parts.end(range(share.id, stop, share.total))
 
 
 def _allow_uneven(node: Node) -> Node:
@@ -89,16 +89,19 @@ def _remove_split(node: Node) -> Node | None:
     return node if node.info.ranks == 1 else None
 
 
-def check_not_input(plan: Node, paths: Iterable[Path]) -> None:
+def check_not_input(plan: Node, paths: Iterable[str | os.PathLike[str]]) -> None:
     """Refuse to replace a file that the plan reads, under any of its names."""
-    if not (targets := {_inode(path): path for path in paths if path.exists()}):
+    if not (targets := {found: path for path in paths if (found := _identify(os.fspath(path)))}):
         return
     for source in readers_of(plan):
         for name in source.source.paths():
-            if os.path.exists(name) and (path := targets.get(_inode(name))):
+            if path := targets.get(_identify(name)):
                 raise FileExistsError(f"{path} is an input of this pipe; choose another name")
 
 
-def _inode(path: str | Path) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
+def _identify(path: str) -> Hashable:
+    if "://" in path:
+        return path
+    with suppress(OSError):
+        return (status := os.stat(path)).st_dev, status.st_ino
+    return None
