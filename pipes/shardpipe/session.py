@@ -7,10 +7,11 @@ import copy
 import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from multiprocessing.context import get_spawning_popen
+from time import perf_counter
 from typing import Any
 from weakref import WeakSet
 
@@ -25,14 +26,16 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import Remembering, positions
 from shardpipe.core.transfer import deliver
 from shardpipe.execution import transport
+from shardpipe.execution.next_epoch import NextEpoch
 from shardpipe.execution.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
+from shardpipe.execution.read_ahead import bytes_ahead
 from shardpipe.execution.run import Pass, fetch, prepare
 from shardpipe.integrations import checkpoints, dataloader, lightning
 from shardpipe.integrations.callers import split_by_accelerate, trail
 from shardpipe.integrations.guard import guard
 from shardpipe.plan.bind import Binding
-from shardpipe.plan.sharding import WHOLE
+from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import NESTED, WORKER_POSES, Ranks, find_ranks, find_worker, nested
 from shardpipe.state import format as state
@@ -43,6 +46,7 @@ from shardpipe.state.epochs import BEFORE_BIRTH, EpochTracker, Launch, LaunchId
 from shardpipe.state.format import Record, ResumePoint, restore_histories, save_histories
 from shardpipe.state.resharding import ReshardedStream
 from shardpipe.state.resize import is_shared, warn_if_tied, with_ranges
+from shardpipe.state.stats import Stats
 from shardpipe.storage.files import sample_content
 from shardpipe.tools.explain import explain
 
@@ -64,7 +68,7 @@ class Session(PlanHolder):
         self.plan, self.epochs = plan, tracker or EpochTracker(ResumePoint())
         self._parents_ranks, self._pid = parents_ranks, os.getpid()
         self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
-        self._saved = False
+        self._saved, self._next_epoch, self._stats = False, NextEpoch(), Stats()
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,6 +80,12 @@ class Session(PlanHolder):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Session:
         return Session(copy.deepcopy(self.plan, memo), EpochTracker(self.epochs.peek()))
+
+    def running(self, plan: Node) -> Session:
+        """A session with this one's epoch, state and totals, for a plan with the same outputs."""
+        other = Session(plan, self.epochs)
+        other._stats = self._stats
+        return other
 
     def find_ranks(self) -> Ranks:
         # A worker that was forked from a spawned rank has that rank's group, and not its parent's.
@@ -158,6 +168,13 @@ class Session(PlanHolder):
             )
         return None if get_worker_info() else self._agreement.objection(start)
 
+    def _make_pass(
+        self, start: ResumePoint, worker: ShardSpec | None = None, rows: int = 1
+    ) -> Pass:
+        run = Pass(self.plan, start, self.find_ranks, worker, rows)
+        run.stats = self._stats
+        return run
+
     def _outputs(self, number: int, objection: str | None) -> Generator[Any, None, None]:
         tracker, worker = self.epochs, find_worker()
         start, launch = tracker.take(number), tracker.launch if worker else Launch()
@@ -165,7 +182,7 @@ class Session(PlanHolder):
             # First, so that the other ranks hear of this pass even if it cannot run.
             if objection := objection or launch.objection or self._objection(start):
                 raise RuntimeError(objection)
-            run = Pass(self.plan, start, self.find_ranks, worker, launch.rows)
+            run = self._next_epoch.replace(self._make_pass(start, worker, launch.rows))
         except Exception:
             if not worker:
                 tracker.put(start)  # a pass that is refused costs no epoch
@@ -178,14 +195,18 @@ class Session(PlanHolder):
         _running.add(chunks)
         pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
         try:
+            asked = perf_counter()
             while chunk := pull():
+                self._next_epoch.consider(run, self._make_pass)
                 rows = chunk.block.rows()
+                run.stats.add_wait(perf_counter() - asked)
                 rows = list(map(transport.marked, rows)) if launch.as_is else rows
                 tracker.delivered = (tracker.delivered or 0) + run.used
                 run.before, run.cursor, run.used = (run.cursor, run.used), chunk.cursor, 0
                 for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
                     tracker.latest = run
                     yield row
+                asked = perf_counter()
                 del chunk, rows  # as in `StreamRunner`
         finally:
             chunks.close()
@@ -193,6 +214,17 @@ class Session(PlanHolder):
                 bar.close()
         # A worker that ends early stays in the epoch that its siblings are still in.
         run.ended = not worker
+
+    def stats(self) -> dict[str, float]:
+        totals, run = self._stats, self.epochs.latest
+        queue = run.overlap if run else None
+        found = asdict(totals) | {
+            "queued_outputs": queue.outputs if queue else 0,
+            "queued_bytes": queue.nbytes if queue else 0,
+            "read_ahead_bytes": bytes_ahead(),
+        }
+        totals.longest_wait_seconds = 0
+        return found
 
     def set_epoch(self, epoch: int) -> None:
         epoch, coming = integer(epoch, "set_epoch(epoch)", 0), self.epochs.peek()
@@ -262,7 +294,9 @@ class Session(PlanHolder):
         record = state.record_of(place, self.order)
         if content := self._content.save():
             record["content"] = content
-        return record | saving.save_iterables(self.plan, place.epoch, run and run.iterables)
+        return record | saving.save_iterables(
+            self.plan, place.epoch, run.iterables if run else None
+        )
 
     def load_state_dict(self, saved: Any) -> None:
         records, listed = saving.read_records(saved, self.find_ranks)

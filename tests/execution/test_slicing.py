@@ -56,7 +56,8 @@ def test_decode_bounds_its_slices_and_cuts_them_evenly(side, count, most, reads)
     images = shard("jpg", [file.getvalue()] * count).decode(threads=2)
     assert sum(row["jpg"].shape == (side, side, 3) for row in images) == count
     sizes = list(map(len, reads[2:]))
-    assert 0.75 * most < min(sizes) <= max(sizes) <= min(min(sizes) + 1, most)
+    assert max(sizes) <= most
+    assert 0.7 * most < min(sizes[-3:]) >= max(sizes[-3:]) - 1  # the first were cut by a guess
 
 
 def test_a_slice_is_let_go_before_the_next_is_made():

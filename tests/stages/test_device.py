@@ -79,7 +79,8 @@ def test_large_columns_are_staged_on_threads_and_copied_no_more(bus, monkeypatch
         return tensor.to(device)
 
     monkeypatch.setattr(transfer, "_uploaded", upload)
-    assert len(list(sp.from_arrays(x=x, n=np.arange(64)).batch(4).collate().to("meta"))) == 16
+    pipe = sp.from_arrays(x=x, n=np.arange(64)).broadcast_map(torch.neg, "x")  # on the caller
+    assert len(list(pipe.batch(4).collate().to("meta"))) == 16
     assert total(bus) == {torch.int64: 64}
     assert torch.equal(torch.cat([each for each in uploads if each.dtype == x.dtype]), x)
 

@@ -33,12 +33,6 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return whole.reshape(shape)
 
 
-def widened(values: NDArray[Any]) -> NDArray[np.int64]:
-    wide = empty(values.shape, np.int64)
-    wide[...] = values
-    return wide
-
-
 def _keep(memory: NDArray[np.uint8]) -> None:
     _spare.append(memory)
     with suppress(IndexError):

@@ -29,6 +29,12 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
         yield
 
 
+def on_default_stream() -> bool:
+    """Whether another thread's kernels would be queued behind this one's."""
+    idle = not torch.cuda.is_initialized()
+    return idle or torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
 def pinned(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A page-locked buffer. torch reuses it only once the copies that read it are done."""
     with torch.cuda.device(device):  # or a new thread would make a context on the first GPU

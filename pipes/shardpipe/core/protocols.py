@@ -145,6 +145,16 @@ class Applying(Prepared):
         """The outputs. Raise `Interrupted` to have the ones before a bad row delivered."""
         raise NotImplementedError
 
+    @property
+    def movable(self) -> bool:
+        """Whether `apply` may run ahead of its time, on any thread. A user's function may not."""
+        return self.traits.cost != "python"
+
+    @property
+    def releases_gil(self) -> bool:
+        """Whether most of its time is outside Python, so that threads can share its work."""
+        return False
+
     @cached_property
     def key(self) -> int | None:
         """Its own part of `context.keys`, if `apply` reads them."""
@@ -222,7 +232,7 @@ class Reading(Applying, Stored, Sizing, OnDevice):
 
     source: BlockSource
 
-    only_copies, reads_ahead = map(forward, ["only_copies", "reads_ahead"])
+    releases_gil, reads_ahead = map(forward, ["only_copies", "reads_ahead"])
     fingerprint, describe, content = map(forward, ["fingerprint", "describe", "content"])
     prepare, expect, finish = map(forward, ["prepare", "expect", "finish"])
     origin, where, weight = map(forward, ["origin", "where", "weight"])
@@ -230,6 +240,10 @@ class Reading(Applying, Stored, Sizing, OnDevice):
     @cached_property
     def traits(self) -> Traits:
         return Traits("source", "python" if self.source.calls_user else "nogil")
+
+    @property
+    def movable(self) -> bool:
+        return self.source.only_copies or not self.source.calls_user
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return self.source.derive(info)

@@ -19,7 +19,7 @@ class SliceSizer:
     ) -> None:
         self._bytes, self.multiple = nbytes or _BYTES, multiple
         self.size, self._most, self._burst, self._made = multiple, most, burst, 0
-        self.measured = False
+        self.measured, self.nbytes = False, 0  # the latter is about that of the next slice
 
     def record(self, rows: int, nbytes: int) -> None:
         nbytes = max(nbytes, 1)
@@ -29,3 +29,4 @@ class SliceSizer:
             tiny = min(rows * _BURST_BYTES // nbytes, self._made // 16)
             size = min(size, 2 * self.size, max(self._burst, tiny))
         self.size, self.measured = max(size // self.multiple, 1) * self.multiple, True
+        self.nbytes = nbytes * self.size // rows

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import compress
 from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe import kernels
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Ints, offsets_of, part_order
 
-# Runs at a time. They stay in the cache, and too few views are alive to start the collector.
-_JOINED = 256
-
 
 class Store(NamedTuple):
-    """A flat array. A memoryview is several times quicker to cut and copy."""
+    """A flat array, and its address."""
 
-    data: memoryview  # of bytes
-    dtype: np.dtype[Any]
+    array: NDArray[Any]
+    address: int
 
     @staticmethod
     def of(array: NDArray[Any]) -> Store:
-        return Store(np.ascontiguousarray(array).view(np.uint8).data, array.dtype)
+        array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        return Store(array, array.ctypes.data)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.array.dtype
 
 
 @final
@@ -61,7 +64,7 @@ class Views(Block):
         return len(self.which)
 
     def rows(self) -> list[Any]:
-        arrays = [np.frombuffer(*store) for store in self.stores]
+        arrays = [store.array for store in self.stores]
         runs = zip(self.which.tolist(), self.starts.tolist(), self.counts.tolist(), strict=True)
         return [arrays[i][start : start + count] for i, start, count in runs]
 
@@ -72,6 +75,9 @@ class Views(Block):
         return Views(self.stores, self.which[index], self.starts[index], self.counts[index])
 
     def nbytes(self) -> int:
+        return int(self.counts.sum()) * self.stores[0].dtype.itemsize if self.stores else 0
+
+    def weight(self) -> int:
         # The runs are not copied, but they keep their stores alive: each item counts for a byte.
         return 3 * self.which.nbytes + int(self.counts.sum())
 
@@ -109,13 +115,16 @@ class Views(Block):
 
     def laid(self, wide: np.dtype[Any]) -> NDArray[Any]:
         """The rows, which have one dtype, end to end as `wide`."""
-        (dtype,), offsets = self.dtypes(), offsets_of(self.counts)
-        result = buffers.empty((int(offsets[-1]),), wide)
-        lows, highs = self.starts * dtype.itemsize, (self.starts + self.counts) * dtype.itemsize
-        runs = zip(self.which.tolist(), lows.tolist(), highs.tolist(), strict=True)
-        data = [store.data for store in self.stores]
-        for start in offsets[:-1:_JOINED].tolist():
-            joined = b"".join([data[i][low:high] for i, low, high in islice(runs, _JOINED)])
-            values = np.frombuffer(joined, dtype)
-            result[start : start + len(values)] = values
+        (dtype,), which = self.dtypes(), self.which
+        bases, sizes = np.array([(own.address, own.array.size) for own in self.stores]).T
+        inside = (
+            (self.starts >= 0) & (self.counts >= 0) & (self.starts + self.counts <= sizes[which])
+        )
+        if not inside.all():
+            raise ValueError("a document lies outside its file, which is cut short or damaged")
+        result = buffers.empty((int(self.counts.sum()),), wide)
+        # The kernel knows no float16, so what needs no conversion is copied as plain words.
+        source, target = [np.dtype(f"i{wide.itemsize}")] * 2 if dtype == wide else (dtype, wide)
+        addresses, counts = bases[which] + self.starts * dtype.itemsize, self.counts.copy()
+        kernels.packs.copy_runs(addresses, counts, np.empty(0, source), result.view(target))
         return result

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch.utils.data import get_worker_info
 
 from shardpipe.execution.threads import Pool, Threads
@@ -20,34 +21,7 @@ from shardpipe.execution.threads import Pool, Threads
 T = TypeVar("T")
 U = TypeVar("U")
 REQUESTS = 16  # at a time
-_MOST_THREADS = 8  # by default; beyond it they mostly wait for the interpreter
-_PID, _FORKED_FLAG = os.getpid(), 0x40  # PF_FORKNOEXEC
-_started = False
-
-
-def start_openmp() -> bool:
-    """Whether torch's threads may be used here, which the caller is then taken to do.
-
-    They hang after a fork, and each of a pool's threads would start a team of its own.
-    """
-    global _started
-    allowed = not _forked(os.getpid()) and threading.current_thread() is threading.main_thread()
-    _started |= allowed
-    return allowed
-
-
-def join_openmp() -> bool:
-    """The same for work that gains little. A user's fork would be safe until they have run."""
-    return _started and torch.get_num_threads() > 1 and start_openmp()
-
-
-@cache
-def _forked(pid: int) -> bool:
-    with suppress(OSError):  # Linux knows even of a fork that came before this module's import
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-        if int(flags) & _FORKED_FLAG:
-            return True
-    return pid != _PID or multiprocessing.parent_process() is not None
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def default_threads() -> int:
@@ -55,16 +29,65 @@ def default_threads() -> int:
     info = get_worker_info()
     if info is None and multiprocessing.current_process().daemon:
         return 1  # one of a pool's processes, whose number the user chose
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(min((cores or 1) // ranks // (info.num_workers if info else 1), _MOST_THREADS), 1)
+    own = _count_cores(0)
+    # A launcher that binds each rank to its own cores has divided them already.
+    shared = min(max(own, _count_cores(os.getppid())), _read_quota(_CGROUPS, _OWN_CGROUPS))
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+    return max(int(min(own, shared / int(ranks))) // (info.num_workers if info else 1), 1)
 
 
-# One more than the cores, since a gather may be waiting for a block that another thread decodes.
-COMPUTE = Pool("shardpipe-compute", lambda: default_threads() + 1)
-IO = Pool("shardpipe-io", lambda: REQUESTS)
-for _pool in COMPUTE, IO:
-    os.register_at_fork(before=_pool.end_idle_threads, after_in_child=_pool.reset)
+def _count_cores(pid: int) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    with suppress(OSError):  # the parent may have gone
+        return len(os.sched_getaffinity(pid))
+    return 1
+
+
+@cache
+def _read_quota(root: Path, memberships: Path) -> float:
+    """The cores' worth of time that a container allows: the least of any cgroup above it."""
+    least = math.inf
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        for group in (own := Path(path.lstrip("/"))), *own.parents:
+            with suppress(OSError, ValueError):  # it has no such limit, or the limit is "max"
+                texts = [(root / controllers / group / name).read_text() for name in names]
+                quota, period = map(int, " ".join(texts).split())
+                least = min(least, math.ceil(quota / period)) if quota > 0 else least
+    return least
+
+
+@cache
+def _find_openmp() -> list[Any]:
+    return ThreadpoolController().select(user_api="openmp").lib_controllers  # type: ignore[no-any-return]
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's torch calls on this thread. Other threads keep the user's setting.
+
+    OpenMP's threads spin while they wait, which is ruinous on a busy core, and hang after a fork.
+    """
+    threads = torch.get_num_threads()
+    runtimes = _find_openmp() if threads > 1 else []
+    for runtime in runtimes:
+        runtime.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for runtime in runtimes:
+            runtime.set_num_threads(threads)
+
+
+# One more than the cores, since a thread may be waiting for the work of the others.
+COMPUTE = Pool("shardpipe-compute", lambda: default_threads() + 1, around=single_threaded)
+IO = Pool("shardpipe-io", lambda: REQUESTS, around=single_threaded)
+os.register_at_fork(before=IO.end_idle_threads, after_in_child=IO.reset)
+os.register_at_fork(
+    before=COMPUTE.hold, after_in_parent=COMPUTE.release, after_in_child=COMPUTE.reset
+)
 
 
 def for_each(request: Callable[[T], U], items: Sequence[T], remote: bool = True) -> list[U]:

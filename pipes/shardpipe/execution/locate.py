@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import final
 
@@ -31,7 +31,7 @@ class Routed(Task):
     inputs: dict[int, Task]  # those in use, in order
 
     def run(self) -> Outcome:
-        blocks, weights, failures = zip(*(task.run() for task in self.inputs.values()), strict=True)
+        blocks, weights, failures, read = zip(*(task.run() for task in self.parts()), strict=True)
         count, failure = self.count, None
         for number, block, failed in zip(self.inputs, blocks, failures, strict=True):
             if failed and (row := int(np.flatnonzero(self.which == number)[len(block)])) < count:
@@ -43,7 +43,7 @@ class Routed(Task):
         block = join_holed(blocks)
         if len(blocks) > 1:
             block = block.take(part_order(which))
-        return Outcome(block, sum(weights), failure)
+        return Outcome(block, sum(weights), failure, sum(read))
 
     def cut(self, start: int, stop: int) -> Task:
         which = self.which[start:stop]
@@ -60,12 +60,11 @@ class Routed(Task):
         place = self.inputs[number].where(int(np.count_nonzero(self.which[:row] == number)))
         return Where.within(place, label) if (label := self.node.labels[number]) else place
 
-    def announce(self) -> None:
-        for task in self.inputs.values():
-            task.announce()
+    def parts(self) -> Iterable[Task]:
+        return self.inputs.values()
 
-    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        inputs = {number: task.launched(submit) for number, task in self.inputs.items()}
+    def rebuilt(self, change: Callable[[Task], Task]) -> Task:
+        inputs = {number: change(task) for number, task in self.inputs.items()}
         return Routed(self.node, self.count, self.which, inputs)
 
 
@@ -81,18 +80,18 @@ class SkipErrorsTask(Task):
 
     def run(self) -> Outcome:
         parts: list[Block] = []
-        done = weight = failures = 0
+        done = weight = failures = read = 0
         while done < self.count:
             task = self.task.cut(done, self.count)
-            block, heaviest, failure = (task if parts else self.begun or task).run()
+            block, heaviest, failure, nbytes = (task if parts else self.begun or task).run()
             parts.append(block)
-            done, weight = done + len(block), max(weight, heaviest)
+            done, weight, read = done + len(block), max(weight, heaviest), read + nbytes
             if not failure:
                 continue
             if failure.spent:
-                return Outcome(join_holed(parts), weight, failure)
+                return Outcome(join_holed(parts), weight, failure, read)
             if task.count > 1:  # the fault may pass, or lie with the rows beside it
-                block, _, failure = self.task.cut(done, done + 1).run()
+                block, _, failure, _ = self.task.cut(done, done + 1).run()
             if failure:
                 skip = Skip(self.budget, failure)
                 block, failures = Holed(Objects([]), np.zeros(1, bool), [(skip,)]), failures + 1
@@ -100,8 +99,8 @@ class SkipErrorsTask(Task):
             done += 1
             if failure and failures > self.budget.limit and done < self.count:
                 failure = failure._replace(spent=self.budget.spent)
-                return Outcome(join_holed(parts), weight, failure)
-        return Outcome(join_holed(parts), weight)
+                return Outcome(join_holed(parts), weight, failure, read)
+        return Outcome(join_holed(parts), weight, None, read)
 
     def cut(self, start: int, stop: int) -> Task:
         begun = self.begun and self.begun.cut(start, stop)
@@ -110,11 +109,11 @@ class SkipErrorsTask(Task):
     def where(self, row: int) -> str:
         return self.task.where(row)
 
-    def announce(self) -> None:
-        self.task.announce()
+    def parts(self) -> Iterable[Task]:
+        return [self.begun or self.task]
 
-    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        return SkipErrorsTask(self.budget, self.count, self.task, self.task.launched(submit))
+    def rebuilt(self, change: Callable[[Task], Task]) -> Task:
+        return SkipErrorsTask(self.budget, self.count, self.task, change(self.begun or self.task))
 
 
 def locate(node: Node, at: Positions, skipping: SkipErrors | None = None) -> Task:

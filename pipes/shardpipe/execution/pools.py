@@ -18,7 +18,9 @@ from shardpipe.core.chunk import Chunk
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import may_draw
+from shardpipe.execution.cores import COMPUTE, default_threads
 from shardpipe.execution.executors import Executor, ProcessExecutor, ThreadExecutor
+from shardpipe.execution.sharing import may_share
 from shardpipe.execution.stalls import TimedPrefetch, awaited
 from shardpipe.execution.task import Pending, Task
 from shardpipe.execution.threads import Threads
@@ -60,15 +62,19 @@ class Pool:
 class Pools:
     """A context. Copies of one `prefetch`, and those made by one line in a loop, share a pool."""
 
-    def __init__(self, plan: Node, epoch: int) -> None:
+    def __init__(self, plan: Node, epoch: int, share: bool) -> None:
         self._plan, self._pid = plan, os.getpid()
         self._seed = combine(torch.initial_seed(), plan.info.shard_id, epoch)
         self._pools: dict[Node, Pool] = {}
         self._readers: set[Threads] = set()
+        self.nodes = list(plan.walk())
+        # A DataLoader's worker with one core has no training step to work beside.
+        busy = multiprocessing.current_process().daemon and default_threads() == 1
+        self.shared = Threads(COMPUTE) if share and not busy and may_share(self.nodes) else None
 
     def __enter__(self) -> Pools:
         alike: dict[tuple[str, str], list[Prefetch]] = {}
-        for node in self._plan.walk():
+        for node in self.nodes:
             if isinstance(node, Prefetch) and node.workers:
                 if reason := why_inline(node, self._plan):
                     _log.info("%r at %s runs in the caller: %s", node, node.site, reason)
@@ -85,8 +91,10 @@ class Pools:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if not self._pools or os.getpid() != self._pid:  # a fork's copy of an unfinished pass
+        if os.getpid() != self._pid:  # a fork's copy of an unfinished pass
             return
+        if self.shared:
+            return self.shared.shutdown()
         closers = [pool.executor.close for pool in set(self._pools.values())]
         closers += [reader.shutdown for reader in self._readers]
         for wait in False, True:  # one's thread may be waiting for another's

@@ -32,6 +32,20 @@ def bytes_ahead() -> int:
     return sum(_readers.copy().values())
 
 
+def has_room(reader: object, nbytes: int) -> bool:
+    """Note that a reader holds so many bytes, and tell whether it may read on.
+
+    Readers get equal shares of the budget, and at most half.
+    """
+    _readers[id(reader)] = nbytes
+    return nbytes < AHEAD_BYTES // max(len(_readers), 2) and bytes_ahead() < AHEAD_BYTES
+
+
+def leave_budget(key: int) -> None:
+    """The reader with this `id` holds nothing now."""
+    _readers.pop(key, None)
+
+
 def count_rows(groups: Ints) -> dict[int, int]:
     """How often each group occurs, in order of first use."""
     unique, first, counts = np.unique(groups, return_index=True, return_counts=True)
@@ -42,8 +56,8 @@ def count_rows(groups: Ints) -> dict[int, int]:
 class ReadAhead(Generic[T]):
     """One reader's groups in one pass. Each is loaded once, and held while rows of it are due.
 
-    Readers get equal shares of the budget, and at most half. Each may always be one group ahead,
-    and a group that is asked for waits for neither room nor a thread, so none can starve.
+    It may always be one group ahead, and a group that is asked for waits for neither room nor a
+    thread, so no reader can starve.
     """
 
     def __init__(
@@ -56,7 +70,7 @@ class ReadAhead(Generic[T]):
         self._queue: OrderedDict[int, None] = OrderedDict()  # not begun, in order of need
         self._ahead: dict[int, int] = {}  # the bytes of those begun and not yet asked for
         self._held: dict[int, Call[T]] = {}
-        weakref.finalize(self, _readers.pop, id(self), None)
+        weakref.finalize(self, leave_budget, id(self))
 
     def expect(self, counts: Mapping[int, int]) -> None:
         """So many more rows of each group will be used, the groups first in this order."""
@@ -102,7 +116,7 @@ class ReadAhead(Generic[T]):
         """It takes no lock, since the collector may call it. `get` still works afterwards."""
         self._threads.shutdown(wait)
         self._held = {}
-        _readers.pop(id(self), None)
+        leave_budget(id(self))
 
     def _deserves_retry(self, group: int, call: Call[T]) -> bool:
         """A store that failed before the group was due may be back."""
@@ -122,16 +136,12 @@ class ReadAhead(Generic[T]):
                 table.pop(group, None)
 
     def _top_up(self) -> None:
-        key, own = id(self), sum(self._ahead.values())
-        _readers[key] = own
-        share = AHEAD_BYTES // max(len(_readers), 2)
-        while self._queue and len(self._ahead) < self._most:
-            if self._ahead and (own >= share or bytes_ahead() >= AHEAD_BYTES):
-                break
+        own = sum(self._ahead.values())
+        while (has_room(self, own) or not own) and self._queue and len(self._ahead) < self._most:
             self._begin(group := next(iter(self._queue)))
-            _readers[key] = own = own + self._ahead[group]
+            own += self._ahead[group]
         if not self._ahead or self._threads.closed.is_set():
-            _readers.pop(key, None)
+            leave_budget(id(self))
 
     def _begin(self, group: int, in_caller: bool = False) -> Call[T]:
         self._queue.pop(group, None)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from shardpipe.core.block import Block
 from shardpipe.core.chunk import Chunk, Cursor
@@ -17,7 +20,9 @@ from shardpipe.core.protocols import Positions, Prepared, preparing
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate
 from shardpipe.execution.lockstep import Evener
+from shardpipe.execution.overlap import Overlap, Timing
 from shardpipe.execution.pools import Pools, wait_for_readers
+from shardpipe.execution.sharing import is_movable, may_share
 from shardpipe.execution.stalls import watched
 from shardpipe.execution.stream import StreamRunner
 from shardpipe.execution.task import Outcome
@@ -37,15 +42,17 @@ from shardpipe.state.format import (
 from shardpipe.state.iterables import iterables_of
 from shardpipe.state.resharding import ready_for
 from shardpipe.state.resize import with_ranges
+from shardpipe.state.stats import Stats
 
 
 @contextmanager
-def run(
-    plan: Node, epoch: int, in_worker: bool = False, keep_step: bool = False
-) -> Iterator[StreamRunner]:
-    """A bound plan, prepared and with its pools started, to open at any cursor."""
-    with preparing(plan), Pools(plan, epoch) as pools:
-        yield StreamRunner(epoch, pools, in_worker, skips=Skips(keep_step))
+def run(plan: Node, epoch: int, share: bool = True) -> Iterator[StreamRunner]:
+    """A bound plan, prepared and with its pools started, to open at any cursor.
+
+    Unless it is to `share` them with the pool, built-in stages run on the caller's thread.
+    """
+    with preparing(plan), Pools(plan, epoch, share) as pools:
+        yield StreamRunner(epoch, pools)
 
 
 class Pass:
@@ -69,6 +76,8 @@ class Pass:
         self.before: tuple[Callable[[int], Cursor] | None, int] = None, 0
         self.held = False  # whether the consumer has yet to use the latest output
         self.ended = False
+        self.overlap: Overlap | None = None
+        self.stats = Stats()
         self._nested = NESTED.get()  # in another pass, which is watched
         # As they are now: a resume may run one from its start, though this pass has finished it.
         self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
@@ -100,7 +109,7 @@ class Pass:
             if (saved := start.worker["rows"]) != rows:
                 raise ValueError(f"this state holds only for a loader with batch_size={saved}")
 
-    def chunks(self) -> Generator[Chunk, None, None]:
+    def chunks(self, share: bool = True) -> Generator[Chunk, None, None]:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
         if not self.plan.info.shard_id:  # the first rank's first worker speaks for all
@@ -111,12 +120,30 @@ class Pass:
         wait_for_readers(self.plan)
         for iterable in iterables_of(self.plan):
             iterable.begin(self.start.epoch)
-        keep_step = self.plan.info.indexed and self.plan.info.strict
-        with run(self.plan, self.start.epoch, self.worker is not None, keep_step) as runner:
-            chunks = runner.open(self.plan, self.start.worker and self.start.worker["mark"])
+        with closing(iter(self.overlap) if self.overlap else self.begin(share)) as made:
             filler = next((node for node in self.plan.walk() if isinstance(node, Filler)), None)
-            chunks = self._evener.run(chunks, filler) if self._evener else chunks
+            chunks = self._evener.run(made, filler) if self._evener else made
             yield from chunks if self._nested else watched(chunks)
+
+    def begin(
+        self, share: bool = True, timing: Timing | None = None
+    ) -> Generator[Chunk, None, None]:
+        """Prepare the plan. With the `timing` of an earlier pass, begin to make chunks at once."""
+        next(made := self._make_chunks(share))
+        nodes, alone = list(self.plan.walk()), not (self._nested or get_worker_info())
+        if not (share and alone and may_share(nodes) and all(map(is_movable, nodes))):
+            return made
+        self.overlap = Overlap(made, timing or Timing())
+        self.overlap.top_up()
+        return iter(self.overlap)
+
+    def _make_chunks(self, share: bool) -> Generator[Any, None, None]:
+        """It first yields None, once the plan is prepared."""
+        skips = Skips(keep_step=self.plan.info.indexed and self.plan.info.strict)
+        with run(self.plan, self.start.epoch, share) as runner:
+            yield None
+            own = replace(runner, in_worker=bool(self.worker), skips=skips, stats=self.stats)
+            yield from own.open(self.plan, self.start.worker and self.start.worker["mark"])
 
     def place(self) -> ResumePoint:
         start = self.start
@@ -156,7 +183,7 @@ def prepare(plan: Node) -> None:
 def fetch(plan: Node, at: Positions) -> Block:
     """Some outputs of a bound, prepared and indexed plan, outside any pass."""
     outcome: Outcome = nested()(locate(plan, at).run)
-    block, _, failure = outcome
+    block, _, failure, _ = outcome
     if isinstance(block, Holed):
         if not block.present.all():
             failure = block.skipped[block.present.argmin()][0].failure

@@ -47,10 +47,10 @@ def alone(plan: Node, ranks: Callable[[], Ranks]) -> tuple[Node, str | None]:
     return rewrite(plan, change), asking.uneven
 
 
-def first_chunks(run: Pass, steps: int | None) -> Generator[Chunk, None, None]:
+def first_chunks(run: Pass, steps: int | None, share: bool = True) -> Generator[Chunk, None, None]:
     """The chunks that hold a pass's first `steps` outputs; the last may hold more."""
     call, count = nested(), 0
-    with closing(run.chunks()) as chunks:
+    with closing(run.chunks(share)) as chunks:
         while (steps is None or count < steps) and (chunk := call(next, chunks, None)):
             count += len(chunk)
             yield chunk

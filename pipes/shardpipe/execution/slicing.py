@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
 from shardpipe.core.slice_size import BURST_ROWS, SliceSizer
+from shardpipe.execution.cores import default_threads
 from shardpipe.execution.locate import SkipErrorsTask
 from shardpipe.execution.pools import Pools
+from shardpipe.execution.read_ahead import AHEAD_BYTES
+from shardpipe.execution.sharing import is_heavy, is_movable, share
 from shardpipe.execution.task import Handoff, Task
 from shardpipe.plan.directives import Prefetch, SkipErrors
 
 T = TypeVar("T")
 _HOST_ROWS, _DEVICE_ROWS = 2**15, 2**18
+_SHARED_BYTES = 2**18  # a lighter slice is not worth waking a thread for
+_Slices = Iterator[tuple[Task, T, int]]  # each with its job's label, and its start there
 
 
 def located_rows(nodes: Iterable[Node]) -> int:
@@ -60,6 +66,8 @@ class Slicer:
         # A process has its next job waiting, and a user's function varies in its time.
         self._jobs_ahead = 2 * workers if calls_user or any(processes) else workers + 1
         self._buffered = 0  # outputs
+        self._nodes, self._shared = nodes, pools.shared
+        self._attended, self._threads = not all(map(is_movable, pools.nodes)), default_threads()
 
         most = (limit if calls_user else located_rows(nodes)) // self._rows_per_output
         burst = BURST_ROWS * self._pieces // self._rows_per_output
@@ -86,11 +94,22 @@ class Slicer:
             slice_multiple(nodes),
         )
 
-    def slices(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
-        """Each slice, with its job's label and its start there."""
-        return self._ahead(self._cut(jobs)) if self._pools else self._cut(jobs)
+    def slices(self, jobs: Iterable[tuple[Task, T]]) -> _Slices[T]:
+        slices = self._cut(jobs)
+        if self._pools:
+            return _begin_early(slices, self._launch, self._enough)
+        if self._shared:
+            own = set(self._nodes)
+            waits = {
+                not all(map(is_movable, own.intersection(node.walk())))
+                for node in filter(is_heavy, own)
+            }
+            # First what precedes users' functions. Those run a little later, and then the rest.
+            for eager in sorted(waits):
+                slices = _begin_early(slices, partial(self._share, eager), self._enough_shared)
+        return slices
 
-    def _cut(self, jobs: Iterable[tuple[Task, T]]) -> Iterator[tuple[Task, T, int]]:
+    def _cut(self, jobs: Iterable[tuple[Task, T]]) -> _Slices[T]:
         for whole, label in jobs:
             start = 0
             while start < whole.count:
@@ -102,28 +121,47 @@ class Slicer:
                     task = Handoff(self._outer, task.count, task)
                 if self._skipping:
                     task = SkipErrorsTask(self._skipping.budget, task.count, task)
-                yield task.launched(self._submit) if self._pools else task, label, start
+                yield task, label, start
                 start += task.count
 
-    def _submit(self, node: Node, task: Task) -> Task:
-        pool = self._pools.get(node)
-        return pool.submit(task, min(self._pieces, pool.workers)) if pool else task
+    def _launch(self, task: Task) -> Task:
+        """Hand what lies upstream of each `prefetch` to its pool."""
+        task = task.rebuilt(self._launch)
+        if not isinstance(task, Handoff):
+            return task
+        pool = self._pools.get(task.node)
+        return pool.submit(task.task, min(self._pieces, pool.workers)) if pool else task.task
 
-    def _ahead(self, slices: Iterator[tuple[Task, T, int]]) -> Iterator[tuple[Task, T, int]]:
-        """Stay ahead of the consumer. An error upstream waits for its turn."""
-        waiting: deque[tuple[Task, T, int]] = deque()
-        try:
-            for item in slices:
-                waiting.append(item)
-                while waiting and self._enough([task.count for task, _, _ in waiting][1:]):
-                    yield waiting.popleft()
-        except Exception:
-            yield from waiting
-            raise
-        yield from waiting
+    def _share(self, eager: bool, task: Task) -> Task:
+        worthwhile = self.sizer.nbytes >= _SHARED_BYTES
+        return share(task, self._shared, eager) if self._shared and worthwhile else task
+
+    def _enough_shared(self, counts: list[int]) -> bool:
+        if self.sizer.nbytes < _SHARED_BYTES:
+            return True
+        # When a user's function is called must not depend on the machine: it may draw numbers.
+        most = 2 if self._attended else self._threads
+        return len(counts) >= min(most, max(AHEAD_BYTES // self.sizer.nbytes, 1))
 
     def _enough(self, counts: list[int]) -> bool:
         if not (self._calls_user or self.sizer.measured):
             return True  # or all the pool's first slices would be tiny
         split = sum(min(self._pieces, outputs * self._rows_per_output) for outputs in counts)
         return sum(counts) >= self._buffered and len(counts) > 1 and split >= self._jobs_ahead
+
+
+def _begin_early(
+    slices: _Slices[T], begin: Callable[[Task], Task], enough: Callable[[list[int]], bool]
+) -> _Slices[T]:
+    """Yield a slice once `enough` have begun after it. An error upstream waits for its turn."""
+    waiting: deque[tuple[Task, T, int]] = deque()
+    try:
+        for task, label, start in slices:
+            waiting.append((begin(task), label, start))
+            while waiting and enough([task.count for task, _, _ in waiting][1:]):
+                yield waiting.popleft()
+    except Exception:
+        yield from waiting
+        raise
+    while waiting:
+        yield waiting.popleft()

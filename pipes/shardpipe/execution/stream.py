@@ -12,6 +12,7 @@ from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.holes import Holed
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, positions
+from shardpipe.execution.cores import single_threaded
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate, over, row_keys
 from shardpipe.execution.pools import Pools
@@ -21,6 +22,7 @@ from shardpipe.index.hashing import combine
 from shardpipe.plan.directives import Prefetch, SkipErrors
 from shardpipe.plan.split import WorkerShard
 from shardpipe.plan.topology import as_every_worker
+from shardpipe.state.stats import Stats
 
 # A task, and a chunk with no rows that can say where its outputs stand.
 _Job = tuple[Task, Chunk]
@@ -38,6 +40,7 @@ class StreamRunner:
     skipping: SkipErrors | None = None  # likewise
     skips: Skips = field(default_factory=Skips)
     listener: Callable[[Cursor], None] = lambda cursor: None
+    stats: Stats = field(default_factory=Stats)
 
     def listening(self, listener: Callable[[Cursor], None]) -> StreamRunner:
         return replace(self, listener=listener)
@@ -77,7 +80,8 @@ class StreamRunner:
             if start >= size:
                 break
             at = positions(start, min(stop, size), self.epoch)
-            task = locate(node, at, self.skipping)
+            with single_threaded():
+                task = locate(node, at, self.skipping)
             task.announce()
             keys = cache(partial(row_keys, node, at))
             waiting.append((task, Chunk(NOTHING.block, start.__add__, task.where, keys)))
@@ -88,7 +92,8 @@ class StreamRunner:
     def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node]) -> Iterator[Chunk]:
         slicer = Slicer(nodes, self.pools, self.limit, self.prefetch, self.skipping)
         for task, places, start in slicer.slices(jobs):
-            block, weight, failure = task.run()
+            block, weight, failure, read = task.run()
+            self.stats.add_read(read)
             if isinstance(block, Holed):
                 yield from self.skips.passed(places.part(block, start), block)
             elif len(block):
@@ -96,7 +101,7 @@ class StreamRunner:
             if failure:
                 fail(failure, failure.place or places.where(start + len(block)))
             slicer.sizer.record(task.count, weight)
-            del block  # the next slice can have its memory, which is still in the cache
+            del block, task  # the next slice can have its memory, which is still in the cache
 
     def _repeated(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         for number in count():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple, final
@@ -17,9 +18,9 @@ from shardpipe.core.block import Block, Ints, Objects, join, offsets_of
 from shardpipe.core.errors import Interrupted, Where
 from shardpipe.core.faults import is_store_fault
 from shardpipe.core.holes import Holed, join_holed
-from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Reading
 from shardpipe.core.seeds import DrawError, drawing_nothing
+from shardpipe.execution.cores import single_threaded
 from shardpipe.plan.directives import ErrorBudget, Prefetch
 
 
@@ -41,6 +42,7 @@ class Outcome(NamedTuple):
     block: Block  # after a failure, the outputs before it
     weight: int = 0  # bytes in the largest block on the way
     failure: Failure | None = None
+    read: int = 0  # bytes in the rows that sources gave
 
 
 class Task(ABC):
@@ -61,12 +63,18 @@ class Task(ABC):
     def origins(self) -> list[dict[str, Any]]:
         return [dict(getattr(self.where(row), "origin", {})) for row in range(self.count)]
 
-    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        """The same task, with what lies upstream of each `prefetch` handed to `submit`."""
+    def parts(self) -> Iterable[Task]:
+        """The tasks whose outputs it needs."""
+        return ()
+
+    def rebuilt(self, change: Callable[[Task], Task]) -> Task:
+        """The same task, with `change` applied to each of its `parts`."""
         return self
 
-    def announce(self) -> None:  # noqa: B027
+    def announce(self) -> None:
         """Tell the sources that this process will read which rows are coming."""
+        for task in self.parts():
+            task.announce()
 
 
 @final
@@ -101,7 +109,7 @@ class Pending(Task):
     task: Task
     pieces: list[Future[Outcome]]
     count: int
-    wait: Callable[[Future[Outcome]], Outcome]
+    wait: Callable[[Any], Outcome]  # for one of the pieces
 
     def run(self) -> Outcome:
         outcomes = []
@@ -109,14 +117,17 @@ class Pending(Task):
             outcomes.append(self.wait(piece))
             if outcomes[-1].failure:
                 break
-        blocks, weights, failures = zip(*outcomes, strict=True)
-        return Outcome(join_holed(blocks), max(weights), failures[-1])
+        blocks, weights, failures, read = zip(*outcomes, strict=True)
+        return Outcome(join_holed(blocks), max(weights), failures[-1], sum(read))
 
     def cut(self, start: int, stop: int) -> Task:
         return self if stop - start == self.count else _Part(self, start, stop - start)
 
     def where(self, row: int) -> str:
         return self.task.where(row)
+
+    def origins(self) -> list[dict[str, Any]]:
+        return self.task.origins()
 
 
 @final
@@ -127,7 +138,7 @@ class _Part(Task):
     count: int
 
     def run(self) -> Outcome:
-        block, weight, failure = self.whole.run()
+        block, weight, failure, _ = self.whole.run()
         start, stop = (min(row, len(block)) for row in (self.start, self.start + self.count))
         return Outcome(
             block.cut(start, stop), weight, failure if stop - start < self.count else None
@@ -180,25 +191,26 @@ class Step(Task):
         return spans, offsets
 
     def run(self) -> Outcome:
-        blocks, weight, failure, count = [], 0, None, self.count
+        blocks, weight, failure, count, read = [], 0, None, self.count, 0
         for task, bounds in zip(self.inputs, self.offsets, strict=True):
-            block, upstream, failed = task.run()
+            block, upstream, failed, nbytes = task.run()
             blocks.append(block)
-            weight = max(weight, upstream)
+            weight, read = max(weight, upstream), read + nbytes
             if failed:
                 done = len(block) if bounds is None else _owner(bounds, len(block))
                 if done < count:
                     count, failure = done, failed
         if not count:
-            return Outcome(NOTHING.block, weight, failure)
+            return Outcome(NOTHING.block, weight, failure, read)
         work = self.cut(0, count)
         if failure:
             blocks = [b.cut(0, task.count) for b, task in zip(blocks, work.inputs, strict=True)]
         holed = Holed in map(type, blocks)
-        block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
+        with single_threaded() if self.node.movable else nullcontext():
+            block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
         if self.node.weighed:
             weight = max(weight, self.node.weight(block))
-        return Outcome(block, weight, failed or failure)
+        return Outcome(block, weight, failed or failure, read if self.inputs else block.nbytes())
 
     def _apply(self, blocks: Sequence[Block]) -> tuple[Block, Failure | None]:
         try:
@@ -289,11 +301,13 @@ class Step(Task):
     def announce(self) -> None:
         if isinstance(self.node, Reading):
             self.node.expect(self.at)
-        for task in self.inputs:
-            task.announce()
+        Task.announce(self)
 
-    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        inputs = [task.launched(submit) for task in self.inputs]
+    def parts(self) -> Iterable[Task]:
+        return self.inputs
+
+    def rebuilt(self, change: Callable[[Task], Task]) -> Task:
+        inputs = list(map(change, self.inputs))
         return Step(self.node, self.count, inputs, self.offsets, self.at, self.keys, self.fused)
 
 
@@ -322,8 +336,8 @@ class Handoff(Task):
         if not self.node.processes:
             self.task.announce()
 
-    def launched(self, submit: Callable[[Node, Task], Task]) -> Task:
-        return submit(self.node, self.task.launched(submit))
+    def rebuilt(self, change: Callable[[Task], Task]) -> Task:
+        return Handoff(self.node, self.count, change(self.task))
 
 
 def _owner(offsets: Ints, row: int) -> int:

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -45,6 +45,14 @@ class Call(Future[T]):
                 if not isinstance(error, Exception) and not _current_worker():
                     raise  # Ctrl-C
 
+    def get(self) -> T:
+        """Its result. The caller runs it, if no thread has begun to."""
+        self.run()
+        try:
+            return self.result()
+        finally:
+            del self  # the traceback holds this frame
+
     def result(self, timeout: float | None = None) -> T:
         if not self.owner.pool.pinned and _current_worker():
             self.run()  # all of the pool's threads may be waiting, as this one is about to
@@ -67,11 +75,18 @@ class Pool:
     """A queue of calls, and up to `size()` threads that start as they are needed.
 
     If `pinned`, its calls run on its own threads alone, and those stay until it is shut down:
-    a user's code may keep state in them, such as a database's connection.
+    a user's code may keep state in them, such as a database's connection. Each thread spends its
+    life inside `around()`.
     """
 
-    def __init__(self, name: str, size: Callable[[], int], pinned: bool = False) -> None:
-        self.name, self._size, self.pinned = name, size, pinned
+    def __init__(
+        self,
+        name: str,
+        size: Callable[[], int],
+        pinned: bool = False,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self.name, self._size, self.pinned, self.around = name, size, pinned, around
         self.reset()
 
     def reset(self) -> None:
@@ -80,9 +95,27 @@ class Pool:
         self._calls: deque[Call[Any]] = deque()
         self._workers: set[_Worker] = set()
         self._idle: dict[_Worker, None] = {}
+        self._holds: list[None] = []
 
     def end_idle_threads(self) -> None:
         Threads(self).shutdown()
+
+    def hold(self) -> None:
+        """Begin no call until `release`, and let those that have begun end.
+
+        A fork in the middle of one would leave the child with its locks taken for ever.
+        """
+        self._holds.append(None)
+        with self._lock:
+            workers = list(self._workers)
+            for worker in workers:
+                self._retire(worker)
+        _join(workers, _GRACE_SECONDS)
+
+    def release(self) -> None:
+        self._holds.pop()
+        for _ in range(min(len(self._calls), self._size())):
+            self._wake()
 
     def put(self, call: Call[Any]) -> None:
         with self._lock:
@@ -95,7 +128,7 @@ class Pool:
         with self._lock:
             with suppress(KeyError):
                 return self._idle.popitem()[0].alarm.put(None)
-            if len(self._workers) >= self._size():
+            if self._holds or len(self._workers) >= self._size():
                 return
             self._workers.add(worker := _Worker(self))
         worker.start()  # without the lock, which the collector may want on the new thread
@@ -152,8 +185,12 @@ class _Worker(threading.Thread):
     began: float | None = None  # when that call did
 
     def __init__(self, pool: Pool) -> None:
-        super().__init__(target=pool.serve, args=(self,), name=pool.name, daemon=True)
-        self.alarm: SimpleQueue[None] = SimpleQueue()
+        super().__init__(name=pool.name, daemon=True)
+        self._pool, self.alarm = pool, SimpleQueue[None]()
+
+    def run(self) -> None:
+        with self._pool.around():
+            self._pool.serve(self)
 
 
 class Threads(Executor):
@@ -180,10 +217,14 @@ class Threads(Executor):
 
     def join(self, grace: float | None = None) -> None:
         """Wait for the calls that `shutdown` left behind."""
-        start = time.monotonic()
-        for worker in self._leaving:
-            if worker.is_alive() and worker is not threading.current_thread():
-                worker.join(grace and (worker.began or start) + grace - time.monotonic())
+        _join(self._leaving, grace)
+
+
+def _join(workers: Sequence[_Worker], grace: float | None) -> None:
+    start = time.monotonic()
+    for worker in workers:
+        if worker.is_alive() and worker is not threading.current_thread():
+            worker.join(grace and (worker.began or start) + grace - time.monotonic())
 
 
 def _current_worker() -> _Worker | None:

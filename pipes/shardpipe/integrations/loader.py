@@ -14,7 +14,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from shardpipe.core.errors import integer
 from shardpipe.execution.stalls import TimedPrefetch
-from shardpipe.session import Session
 from shardpipe.stages.device import check_on_host
 
 if TYPE_CHECKING:
@@ -91,7 +90,6 @@ def _loader(
             method = method.get_start_method()
         ahead = prefetch_factor and workers * integer(prefetch_factor, "loader(prefetch_factor)", 1)
         check_on_host(node := TimedPrefetch((node,), ahead, None, workers, method, timeout))
-    # One tracker, so that the pipe and its loader have one epoch and one state.
     dataset = copy.copy(pipe)
-    dataset.__setstate__(Session(node, pipe._session.epochs))
+    dataset.__setstate__(pipe._session.running(node))
     return Loader(dataset, batch_size=None, num_workers=workers, pin_memory=pin_memory)

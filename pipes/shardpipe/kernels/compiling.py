@@ -34,7 +34,7 @@ def kernel(fn: F) -> F:
     return cast(F, call)
 
 
-def _type_of(value: Any) -> Hashable:
+def _type_of(value: Any) -> Any:
     return (value.dtype, value.ndim, value.flags.num) if type(value) is np.ndarray else type(value)
 
 

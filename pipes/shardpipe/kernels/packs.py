@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import numba
 import numpy as np
+from numba import carray  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from shardpipe.kernels.compiling import kernel, pointer_at
@@ -16,7 +16,7 @@ def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray
     """Put runs of items, which have the dtype of `like`, end to end."""
     start = 0
     for run in range(len(counts)):
-        source = numba.carray(pointer_at(addresses[run]), counts[run], like.dtype)
+        source = carray(pointer_at(addresses[run]), counts[run], like.dtype)
         target = result[start : start + counts[run]]
         for item in range(len(target)):
             target[item] = source[item]

@@ -48,6 +48,10 @@ class Apply(KeyedMap):
         return kind("map", self.fn.cost, True, shares_cursor=True, random=self.fn.random)
 
     @property
+    def releases_gil(self) -> bool:
+        return self.movable
+
+    @property
     def _built_in(self) -> bool:
         return type(self.fn).__module__.startswith("shardpipe.")
 

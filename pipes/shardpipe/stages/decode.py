@@ -33,6 +33,8 @@ class Decode(RowStage):
     mode: str | None
     threads: int | None = field(metadata=INCIDENTAL)
 
+    releases_gil = True
+
     def describe(self) -> str:
         return format_call("decode", repr(self.mode), threads=self.threads)
 

@@ -12,9 +12,8 @@ from torch.utils.data import get_worker_info
 from shardpipe.core.block import Block
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import TRANSPARENT, Node, stage
-from shardpipe.core.protocols import Applying, Context, OnDevice, RowStage, readers_of
+from shardpipe.core.protocols import Applying, Context, OnDevice, RowStage
 from shardpipe.core.transfer import DeviceTarget, send_all, staged, with_tensors
-from shardpipe.execution.cores import default_threads
 from shardpipe.formats.memory import DEVICE_SLICE_BYTES
 from shardpipe.plan.directives import Prefetch
 from shardpipe.stages.apply import Apply
@@ -23,8 +22,6 @@ from shardpipe.stages.collate import Collate
 from shardpipe.stages.shapes.broadcast import BroadcastMap
 from shardpipe.stages.shapes.samples import ShapeStage
 from shardpipe.stages.widen import Widen
-
-_THREADS = 7  # each keeps a slice of pinned memory
 
 
 @stage
@@ -41,6 +38,10 @@ class Move(RowStage, OnDevice):
     @cached_property
     def slice_bytes(self) -> int:
         return 0 if self.target.given.type == "cpu" else DEVICE_SLICE_BYTES
+
+    @property
+    def releases_gil(self) -> bool:
+        return self.target.given.type != "cpu"
 
     def notes(self, ranks: int) -> list[str]:
         early = [node for node in self.walk() if getattr(node, "target", None) is self.target]
@@ -70,7 +71,7 @@ class Staging(RowStage):
     target: DeviceTarget
 
     traits = TRANSPARENT
-    weighed = False
+    weighed, releases_gil = False, True
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return with_tensors(partial(staged, device=self.target.device), blocks[0])  # type: ignore[no-any-return]
@@ -86,7 +87,7 @@ def moved(node: Node, device: torch.device | str | int) -> Node:
         count = torch.cuda.device_count()
         raise RuntimeError(f'to({device!r}): torch finds {count} CUDA devices; use to("cpu")')
     if target.given.type != "cpu":
-        node = _sunk(node, target) or _read_ahead(node, target)
+        node = _sunk(node, target) or node
     return Move((node,), target)
 
 
@@ -95,7 +96,8 @@ def _sunk(node: Node, target: DeviceTarget) -> Node | None:
     if isinstance(node, Widen | BroadcastMap | Apply) and (
         not isinstance(node, Apply) or node.traits.cost == "device"
     ):
-        source = _sunk(node.input, target) or _read_ahead(node.input, target)
+        source = _sunk(node.input, target)
+        source = source or (node.input if node.movable else _staged(node.input, target))
         return replace(node, inputs=(source,), target=target)
     inner = _sunk(node.input, target) if _follows_device(node) else None
     return inner and node.on(inner)
@@ -112,20 +114,13 @@ def _follows_device(node: Node) -> bool:
     return isinstance(node, ShapeStage | Batch)
 
 
-def _read_ahead(node: Node, target: DeviceTarget) -> Node:
-    """Gather the next slices on threads, unless a user's code or choice is upstream."""
-    for each in node.walk():
-        if (
-            each.traits.calls_user
-            or each.info.device
-            or isinstance(each, Prefetch | BroadcastMap | Move)
-        ):
-            return node
-    if not node.info.indexed:
-        return node
-    if not all(source.only_copies for source in readers_of(node)):
-        return Prefetch((node,), None, None, None, None)  # more threads would only take turns
-    return Prefetch((Staging((node,), target),), None, min(default_threads(), _THREADS), None, None)
+def _staged(node: Node, target: DeviceTarget) -> Node:
+    """Have arrays copied to pinned memory on the pool, though the move may wait for the caller."""
+    plain = all(
+        not (each.traits.calls_user or each.info.device or isinstance(each, Prefetch | Move))
+        for each in node.walk()
+    )
+    return Staging((node,), target) if plain and node.info.indexed else node
 
 
 def check_on_host(prefetch: Prefetch) -> None:

@@ -174,7 +174,7 @@ class MemoryCache(_MemoryCache, Indexed, Applying, Stored):
         return locate(self.input, Positions(torch.tensor([position], device="cpu"), 0)).where(0)
 
     def _again(self, positions: Ints) -> Block:
-        block, _, failure = locate(self.input, Positions(torch.from_numpy(positions), 0)).run()
+        block, _, failure, _ = locate(self.input, Positions(torch.from_numpy(positions), 0)).run()
         if failure:
             raise Interrupted(Objects([]), failure.error)
         self._rows.add(positions, block, self.limit)

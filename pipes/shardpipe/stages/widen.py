@@ -13,7 +13,6 @@ from shardpipe.core.block import Block, Columns, Dense, Ragged
 from shardpipe.core.node import INCIDENTAL, stage
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.transfer import DeviceTarget, sent
-from shardpipe.execution.cores import start_openmp
 
 
 @stage
@@ -40,6 +39,4 @@ class Widen(RowStage):
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if not ids.is_cpu:
             return Dense(ids.long())
-        if start_openmp():  # torch's kernel is the faster
-            return Dense(torch.from_numpy(buffers.empty(ids.shape, np.int64)).copy_(ids))
-        return Dense(torch.from_numpy(buffers.widened(ids.numpy())))
+        return Dense(torch.from_numpy(buffers.empty(ids.shape, np.int64)).copy_(ids))

@@ -14,14 +14,10 @@ from itertools import pairwise
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from shardpipe.core import buffers
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.faults import blaming_the_store, store_fault
-from shardpipe.execution.cores import join_openmp
 from shardpipe.storage.files import File, Patrol
 
 Memory: TypeAlias = mmap.mmap | bytes | memoryview
@@ -30,7 +26,6 @@ _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
 _MOST_IN_USE = 8  # files that are checked out of turn
 _WIDE = 256  # bytes; the misses of narrower rows overlap by themselves
-_SHARED_BYTES = 2**19  # less is not worth waking threads for
 
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -48,7 +43,6 @@ class MappedFiles:
         self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
         self._memory: mmap.mmap | None = None
         self._patrol = Patrol(files)
-        self._unfolded: dict[tuple[mmap.mmap, int], Tensor] = {}  # the key keeps it mapped
         self._disk_reads = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +58,7 @@ class MappedFiles:
                     f"{now.size} now; build the pipe again"
                 )
         if files != list(self.files):
-            self.files, self._patrol, self._memory, self._unfolded = files, Patrol(files), None, {}
+            self.files, self._patrol, self._memory = files, Patrol(files), None
         self.memory()
 
     def memory(self, offsets: Ints | None = None) -> mmap.mmap:
@@ -82,24 +76,8 @@ class MappedFiles:
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
         memory = self.memory(offsets)
-        large = width >= _WIDE and len(offsets) * width >= _SHARED_BYTES
-        if large and _can_unfold(memory, width) and join_openmp():
-            self._request(offsets, offsets + width)
-            rows, index = buffers.empty((len(offsets), width), np.uint8), torch.from_numpy(offsets)
-            # Each of torch's threads waits for its own cache misses and page faults.
-            torch.index_select(self._windows(memory, width), 0, index, out=torch.from_numpy(rows))
-            return rows
         (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
         return gather(memory, offsets, width)
-
-    def _windows(self, memory: mmap.mmap, width: int) -> Tensor:
-        """The `width` bytes at every offset. The caller holds `memory`, and writes nothing."""
-        if (windows := self._unfolded.get((memory, width))) is None:
-            # By address, because torch has no tensor over read-only memory.
-            whole = (ctypes.c_uint8 * len(memory)).from_address(_address(memory))
-            windows = torch.frombuffer(whole, dtype=torch.uint8).unfold(0, width, 1)
-            self._unfolded = {(memory, width): windows}
-        return windows
 
     def approach(self, starts: Ints, stops: Ints) -> None:
         """Make these spans quick to copy one by one."""

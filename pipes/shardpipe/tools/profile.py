@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.errors import integer
@@ -16,9 +19,12 @@ from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node, rewrite
 from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import kept_generators
+from shardpipe.execution.gil import probing_gil
 from shardpipe.execution.run import Pass
+from shardpipe.execution.sharing import is_movable
 from shardpipe.execution.simulate import alone, first_chunks
 from shardpipe.plan.directives import Prefetch
+from shardpipe.plan.topology import nested
 from shardpipe.pretty import text, vcat
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.decode import Decode
@@ -34,16 +40,22 @@ if TYPE_CHECKING:
 
 DELIVERY = "delivery"
 _WIDEST = 48
+_HEADER = "stage", "built at", "ms", "share", "GIL", "outputs", "a second"
+_WARM_STEPS, _LOOP_STEPS, _LEAST_STEP, _LOOP_SECONDS = 4, 40, 0.002, 2
 
 
 @dataclass
 class StageTime:
-    """`seconds` leaves out the stages upstream. `outputs` counts those made ahead too."""
+    """`seconds` leaves out the stages upstream. `outputs` counts those made ahead too.
+
+    `gil_seconds` estimates the part of them in which it held the GIL.
+    """
 
     stage: str
     site: str
     seconds: float = 0.0
     outputs: int = 0
+    gil_seconds: float = 0.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +68,8 @@ class Profile:
     first_seconds: float | None  # to the first output, timed apart if the pipe is indexed
     prefetched_seconds: float | None  # for the same steps, if the pipe has a `prefetch`
     advice: list[str]
+    step_seconds: float | None = None  # of a loop that sleeps, if the pipe is indexed
+    waited_seconds: float | None = None  # by that loop for each output after the first few
 
     @property
     def bottleneck(self) -> StageTime:
@@ -68,6 +82,7 @@ class Profile:
                 os.path.basename(own.site),
                 f"{own.seconds * 1e3:,.1f}",
                 f"{own.seconds / self.seconds:.0%}",
+                f"{own.gil_seconds / own.seconds:.0%}" if own.seconds else "",
                 f"{own.outputs:,}",
                 f"{own.outputs / own.seconds:,.0f}" if own.seconds else "",
             )
@@ -80,28 +95,49 @@ class Profile:
             rates += f" without prefetch and {self.steps / self.prefetched_seconds:,.0f} with it"
         if self.first_seconds:
             rates += f"; a cold start takes {self.first_seconds:.3f} s"
+        waits = []
+        if self.step_seconds and self.waited_seconds is not None:
+            waits.append(
+                f"waits: a loop whose step takes {self.step_seconds * 1e3:,.1f} ms waits "
+                f"{self.waited_seconds * 1e3:,.2f} ms for each output"
+            )
         return str(
-            table(("stage", "built at", "ms", "share", "outputs", "a second"), rows, "<<>>>>")
+            table(_HEADER, rows, "<<>>>>>")
             + ""
             + f"steps: {rates}"
+            + vcat(waits)
             + f"bottleneck: {shortened(slowest.stage, _WIDEST)}{site}"
             + vcat(text("try: ") >> line for line in self.advice)
         )
 
 
-class _Timers(threading.local):
-    """Charges each moment to the innermost timed call of its thread."""
+class _Timers:
+    """Charges each moment of the calling thread to its innermost timed call."""
 
-    inner = 0.0
+    def __init__(self, outside: StageTime) -> None:
+        self._thread = threading.get_ident()
+        self._times, self._owners = [perf_counter()], [outside]  # who has the time from each on
 
     def call(self, own: StageTime, fn: Callable[..., Any], *args: Any) -> Any:
-        outer, self.inner, start = self.inner, 0.0, perf_counter()
+        if threading.get_ident() != self._thread:
+            return fn(*args)
+        outer = self._switch(own)
         try:
             return fn(*args)
         finally:
-            elapsed = perf_counter() - start
-            own.seconds += elapsed - self.inner
-            self.inner = outer + elapsed
+            self._switch(outer)
+
+    def _switch(self, own: StageTime) -> StageTime:
+        self._times.append(perf_counter())
+        self._owners.append(own)
+        return self._owners[-2]
+
+    def settle(self, stop: float, held_until: Callable[[Any], Any]) -> None:
+        times = [*self._times, stop]
+        spans = np.diff(times).tolist(), np.diff(held_until(times)).tolist()
+        for own, seconds, held in zip(self._owners, *spans, strict=True):
+            own.seconds += seconds
+            own.gil_seconds += min(held, seconds)
 
     def attach(self, node: Node) -> StageTime:
         own = StageTime(repr(node), node.site)
@@ -153,14 +189,17 @@ def profile(session: Session, steps: int | None) -> Profile:
     run = begin(inline, steps)
     if steps is None and run.plan.info.size == ENDLESS:
         raise ValueError("profile(steps=None) would never end on an endless pipe; pass a number")
-    timers, whole = _Timers(), run.plan.input if run.plan.info.indexed else run.plan
-    times = {node: timers.attach(node) for node in dict.fromkeys(whole.walk())}
-    made, seconds = _timed(run, steps)
-    rest = max(seconds - sum(own.seconds for own in times.values()), 0)
+    delivery, whole = StageTime(DELIVERY, ""), run.plan.input if run.plan.info.indexed else run.plan
+    with probing_gil() as held_until:
+        start, timers = perf_counter(), _Timers(delivery)
+        times = {node: timers.attach(node) for node in dict.fromkeys(whole.walk())}
+        made = delivery.outputs = _timed(run, steps)[0]
+        seconds = perf_counter() - start
+    timers.settle(start + seconds, held_until)
     times = {
         n: own for n, own in times.items() if not isinstance(n, Prefetch | ReshardedStream | Tap)
     }
-    stages = [*times.values(), StageTime(DELIVERY, "", rest, made)]
+    stages = [*times.values(), delivery]
 
     pooled = {
         each.site
@@ -170,21 +209,38 @@ def profile(session: Session, steps: int | None) -> Profile:
     }
     prefetched = None
     if pooled and made:
-        again, elapsed = _timed(begin(plan, made), made)
+        again, elapsed = _timed(begin(plan, made), made, share=True)
         prefetched = elapsed * made / again if again else None
     slowest = max(times, key=lambda node: times[node].seconds)
-    advice = list(_advice(run.plan, slowest if times[slowest].seconds >= rest else None, pooled))
-    return Profile(stages, made, seconds, first, prefetched, advice)
+    culprit = slowest if times[slowest].seconds >= delivery.seconds else None
+    advice = list(_advice(run.plan, culprit, pooled))
+    found = Profile(stages, made, seconds, first, prefetched, advice)
+    step = max(2 * seconds / max(made, 1), _LEAST_STEP)
+    count = min(made, _LOOP_STEPS, int(_LOOP_SECONDS / step))
+    if not plan.info.indexed or count <= _WARM_STEPS:
+        return found
+    return replace(found, step_seconds=step, waited_seconds=_wait(begin(plan, count), step))
+
+
+def _wait(run: Pass, step: float) -> float:
+    """The mean wait of a loop that sleeps for each output, once it is under way."""
+    waits, asked = [], perf_counter()
+    with kept_generators(), closing(run.chunks()) as chunks:
+        for chunk in iter(partial(nested(), next, chunks, None), None):
+            waits += [perf_counter() - asked, *[0.0] * (len(chunk) - 1)]
+            sleep(step * len(chunk))
+            asked = perf_counter()
+    return float(np.mean(waits[_WARM_STEPS:] or [0]))
 
 
 def _inline(node: Node) -> Node:
     return replace(node, threads=0, processes=None) if isinstance(node, Prefetch) else node
 
 
-def _timed(run: Pass, steps: int | None) -> tuple[int, float]:
+def _timed(run: Pass, steps: int | None, share: bool = False) -> tuple[int, float]:
     with kept_generators():
         start = perf_counter()
-        made = sum(len(chunk.block.rows()) for chunk in first_chunks(run, steps))
+        made = sum(len(chunk.block.rows()) for chunk in first_chunks(run, steps, share))
         return made, perf_counter() - start
 
 
@@ -205,8 +261,8 @@ def _advice(plan: Node, slowest: Node | None, pooled: set[str]) -> Iterator[str]
     elif isinstance(slowest, Move):
         yield "smaller dtypes, widened by a broadcast_map just before to()"
     elif not slowest.inputs:
-        yield "columns= to read less, or prefetch(threads=N) to read while the model computes"
-    elif not pooled:
+        yield "columns= to read less" if is_movable(slowest) else "prefetch(threads=N) after it"
+    elif not pooled and not all(map(is_movable, plan.walk())):
         yield "prefetch() at the end, to run the pipe while the model computes"
     for node in plan.walk():
         costs = (note for note in node.notes(plan.info.ranks) if note.startswith("cost: "))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.execution import slicing
 from shardpipe.formats.tables import base as blocks
-from shardpipe.formats.tables import decoding, gathering
+from shardpipe.formats.tables import decoding
 from shardpipe.formats.tables.parquet import Parquet
 from webserver import serving
 
@@ -46,7 +46,6 @@ def decoded(monkeypatch, cache_folder):
     monkeypatch.setattr(Parquet, "decode", counted)
     monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
     monkeypatch.setattr(decoding, "_AHEAD_PIECES", 2)
-    monkeypatch.setattr(gathering, "_RUN_BYTES", 2**13)
     monkeypatch.setattr(slicing, "_HOST_ROWS", 256)
     return count
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.stages.shapes import planes
 
 C = torch.tensor([125.3, -0.1, 7e-3])
 
@@ -32,7 +31,6 @@ def bits(tensor):
 )
 def test_arithmetic_by_channel_is_the_same_bit_for_bit(shape, fn, constant):
     x = images(*shape)
-    assert planes.by_pixel(x.movedim(-1, 1))
     pipe = sp.from_arrays(x).broadcast_map(fn, ..., constant, dims="h w c, c -> c h w")
     (batch,) = pipe.batch(len(x)).collate()
     assert batch.is_contiguous()

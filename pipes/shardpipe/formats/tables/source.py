@@ -15,7 +15,7 @@ from shardpipe.core.source import BlockSource
 from shardpipe.formats.tables.arrow_columns import is_number_list, may_be_list
 from shardpipe.formats.tables.base import Tables
 from shardpipe.formats.tables.decoding import Decoder, Schedule
-from shardpipe.formats.tables.gathering import Gatherer, is_scan
+from shardpipe.formats.tables.gathering import count_pieces, is_scan
 from shardpipe.storage.files import File, Patrol, check_local
 from shardpipe.storage.mapped import sampled
 
@@ -24,7 +24,7 @@ from shardpipe.storage.mapped import sampled
 class TableSource(BlockSource):
     tables: Tables
 
-    reads_ahead = True
+    reads_ahead = only_copies = True
 
     def fingerprint(self) -> str:
         return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"
@@ -45,7 +45,7 @@ class TableSource(BlockSource):
         return None if self.tables.mapped else self.tables.blocks
 
     def slice_bytes(self) -> int:
-        return min(max(len(self.tables.schema) * 2**14, 2**21), 2**24)  # each column costs Python
+        return 2**23  # each slice costs Python for every column and every open block
 
     def lengths(self, column: str) -> Ints | None:
         return self.tables.lengths(column)
@@ -54,8 +54,8 @@ class TableSource(BlockSource):
         return self.tables.totals(column)
 
     def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
-        gatherer = self._passes.get(os.getpid())
-        schedule = gatherer.schedule if gatherer else Schedule(self.tables)
+        running = self._passes.get(os.getpid())
+        schedule = running or Schedule(self.tables)
         tables = schedule.tables
         try:
             needed = [range(*tables.pieces_of(number)) for number in numbers]
@@ -63,7 +63,7 @@ class TableSource(BlockSource):
             for own in needed:
                 yield join([tables.packing.block(each.batch) for each in islice(pieces, len(own))])
         finally:
-            if not gatherer:
+            if not running:
                 schedule.close()
 
     def lending(self, columns: Sequence[str]) -> TableSource:
@@ -81,7 +81,7 @@ class TableSource(BlockSource):
         return self.tables.files[number].path, row - int(self.tables.file_offsets[number])
 
     @cached_property
-    def _passes(self) -> dict[int, Gatherer]:
+    def _passes(self) -> dict[int, Schedule]:
         """Each pass runs its own copy of the source."""
         return Transient()
 
@@ -97,23 +97,22 @@ class TableSource(BlockSource):
             positions = at.positions.numpy()
             if os.getpid() not in self._passes:
                 tables = self.tables.scanned if is_scan(positions) else self.tables
-                self._passes[os.getpid()] = Gatherer(Schedule(tables))
-            self._passes[os.getpid()].expect(positions, _epoch(at))
+                self._passes[os.getpid()] = Schedule(tables)
+            schedule = self._passes[os.getpid()]
+            schedule.expect(count_pieces(schedule.tables.starts, positions), _epoch(at))
 
     def finish(self) -> None:
-        if gatherer := self._passes.pop(os.getpid(), None):
-            gatherer.close()
+        if schedule := self._passes.pop(os.getpid(), None):
+            schedule.close()
 
     def read_at(self, at: Positions) -> Block:
-        positions, gatherer = at.positions.numpy(), self._passes.get(os.getpid())
+        positions = at.positions.numpy()
         if self.tables.mapped and self._patrol.due:
             self._check(sampled(positions))
-        decoder = gatherer.schedule if gatherer else Decoder(self.tables)
+        decoder = self._passes.get(os.getpid()) or Decoder(self.tables)
         tables, epoch = decoder.tables, _epoch(at)
         if tables.lends and (views := tables.lend(positions, decoder, epoch)):
             return views
-        if gatherer and (ready := gatherer.take(positions)):
-            return tables.packing.unpack(ready)
         try:
             return tables.read(positions, decoder, epoch)
         except Exception:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe import kernels
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, spans
 from shardpipe.core.columns import IGNORED
@@ -52,12 +53,9 @@ class PackBuilder:
                 own = Views.of([row.astype(dtype) for row in own.rows()])
             flat[name] = (own.with_gaps(places, gaps) if len(padding) else own).laid(dtype)
             flat[name][padding] = np.array(pad).astype(dtype)
-        narrow = np.min_scalar_type(self.length)  # until the last write, to stay in the cache
-        firsts = (borders[:-1] % self.length).astype(narrow).repeat(counts).reshape(shape)
-        np.subtract(np.arange(self.length, dtype=narrow), firsts, out=firsts)
-        flat["position_ids"] = buffers.widened(firsts.ravel())
-        flat["position_ids"][padding] = 0
-        flat["segment_ids"] = buffers.widened(numbers.astype(narrow).repeat(counts))
+        places, segments = (buffers.empty((int(borders[-1]),), np.int64) for _ in range(2))
+        kernels.packs.number_tokens(counts.copy(), numbers, places, segments)
+        flat |= {"position_ids": places, "segment_ids": segments}
         if self.shift:
             tokens = flat["labels" if "labels" in flat else next(iter(flat))]
             labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)

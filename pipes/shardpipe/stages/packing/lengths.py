@@ -230,7 +230,7 @@ class Lengths:
                         positions(announced, announced := min(announced + _ROWS, stop), 0)
                     )
                 at = positions(start, min(start + sizer.size, stop), 0)
-                block, _, failed = locate(source, at).run()
+                block, _, failed, _ = locate(source, at).run()
                 failure = failed.error if failed else None
                 lengths = measure(block, self.name)
                 if isinstance(failure, ValueError) and not row_groups_of(source):
@@ -261,4 +261,4 @@ def place_of(node: Node, position: int) -> str:
             node = node.inputs[which[0]]
         else:
             node, at = node.input, requests_of(node, at)[0].at
-    return node.where(int(at.positions))
+    return node.source.where(int(at.positions))

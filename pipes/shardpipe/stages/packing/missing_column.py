@@ -36,7 +36,7 @@ class Presence:
         step = 1
         seen: set[str] = set()
         while start < stop and self.name not in seen:
-            block, _, failure = locate(whole, positions(start, min(start + step, stop), 0)).run()
+            block, _, failure, _ = locate(whole, positions(start, min(start + step, stop), 0)).run()
             rows = block.rows() + [None] * bool(failure)  # a bad row fails in its own turn
             seen.update(*(row for row in rows if isinstance(row, dict)))
             start, step = start + len(rows), min(2 * step, 256)

@@ -15,7 +15,7 @@ from shardpipe.core.node import Node, format_call, stage
 from shardpipe.index import Layout
 from shardpipe.index.int_tuple import modes_of
 from shardpipe.plan.sharding import ShardSpec
-from shardpipe.stages.shapes.planes import contiguous
+from shardpipe.stages.shapes.chains import contiguous
 from shardpipe.stages.shapes.samples import ShapeStage, arrays_of, label, written
 
 T = TypeVar("T")

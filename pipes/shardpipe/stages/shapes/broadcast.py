@@ -17,8 +17,7 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
 from shardpipe.core.transfer import DeviceTarget, sent, with_tensors
 from shardpipe.index import Dim, broadcast_args, match_levels
-from shardpipe.stages.shapes.chains import Chain, chain_of, recorded
-from shardpipe.stages.shapes.planes import contiguous
+from shardpipe.stages.shapes.chains import Chain, chain_of, contiguous, recorded
 from shardpipe.stages.shapes.samples import ROW, ShapeStage, label, tensor_of, written
 
 Axes = tuple[str, ...]
@@ -79,10 +78,18 @@ class BroadcastMap(ShapeStage):
         return format_call("broadcast_map", name_of(self.fn), *names, dims=self.dims)
 
     @cached_property
+    def movable(self) -> bool:
+        """Plain arithmetic on one column has no effects, so it does not matter where it runs."""
+        return len(self._places) == 1 and bool(recorded(self.fn, self.operands, self._places[0]))
+
+    @property
+    def releases_gil(self) -> bool:
+        return self.movable
+
+    @property
     def slice_bytes(self) -> int:
         """A chain has no temporaries, and keeps to the cache by itself."""
-        lone = len(self._places) == 1
-        return 2**25 if lone and recorded(self.fn, self.operands, self._places[0]) else 0
+        return 2**23 if self.movable else 0
 
     @cached_property
     def _columns(self) -> list[Hashable]:

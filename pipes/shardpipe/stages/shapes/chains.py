@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe import kernels
 from shardpipe.core import buffers
-from shardpipe.execution.cores import start_openmp
-from shardpipe.stages.shapes import planes
 
 Steps = tuple[tuple[Any, ...], ...]  # the name of a Tensor method, and its arguments
 _DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
-_PIECE_BYTES = 3 * 2**20  # for each thread
+_PIECE_BYTES = 2**19  # it stays in a core's cache from the first step to the last
+_KERNEL_BYTES, _MOST_CHANNELS = 2**18, 16  # less is not worth loading a kernel for
+_BYTES = torch.arange(256, dtype=torch.uint8, device="cpu")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,7 +48,7 @@ class Chain:
     dtype: torch.dtype
     steps: Steps
     promotes: bool  # whether the first step gives `dtype` with no cast before it
-    rescaled: Steps | None  # the steps after `planes.widened`
+    tables: Tensor | None  # (channels, 256): the results for bytes, if the channel decides them
 
     def __call__(self, samples: Tensor) -> Tensor:
         if samples.is_cpu and samples.numel() and not samples.requires_grad:
@@ -62,17 +63,34 @@ class Chain:
         return _in_place(result, steps)
 
     def _on_host(self, samples: Tensor) -> Tensor:
-        """In pieces that stay in the cores' caches from the first step to the last."""
-        start_openmp()  # these steps do, so the next gathers may join in
-        memory = buffers.empty(samples.shape, _DTYPES[self.dtype])
-        result = torch.from_numpy(memory)
-        count = -(-memory.nbytes // (_PIECE_BYTES * torch.get_num_threads()))
+        if self.tables is not None and _is_by_pixel(samples):
+            return _look_up(samples, self.tables)
+        result = torch.from_numpy(buffers.empty(samples.shape, _DTYPES[self.dtype]))
+        count = -(-result.nbytes // _PIECE_BYTES)
         for piece, out in zip(samples.chunk(count), result.chunk(count), strict=True):
-            if self.rescaled is not None and planes.by_pixel(piece):
-                _in_place(planes.widened(piece, out), self.rescaled)
-            else:
-                _in_place(out.copy_(piece), self.steps)
+            _in_place(out.copy_(piece), self.steps)
         return result
+
+
+def _is_by_pixel(images: Tensor) -> bool:
+    """Whether these are many bytes, of shape (images, channels, ...) but stored channels last."""
+    large = images.dtype == torch.uint8 and images.is_cpu and images.nbytes >= _KERNEL_BYTES
+    few = large and images.ndim > 2 and images.shape[1] <= _MOST_CHANNELS
+    return few and images.movedim(1, -1).is_contiguous()
+
+
+def _look_up(images: Tensor, tables: Tensor) -> Tensor:
+    planes = buffers.empty(images.shape, tables.numpy().dtype)
+    pixels = images.movedim(1, -1).flatten(1, -2).numpy()
+    kernels.pixels.look_up(pixels, tables.numpy(), planes.reshape(*images.shape[:2], -1))
+    return torch.from_numpy(planes)
+
+
+def contiguous(samples: Tensor) -> Tensor:
+    """As `samples.contiguous()`, which for images would move one byte at a time."""
+    if samples.is_contiguous() or not _is_by_pixel(samples):
+        return samples.contiguous()
+    return _look_up(samples, _BYTES.repeat(samples.shape[1], 1))
 
 
 def _in_place(tensor: Tensor, steps: Steps) -> Tensor:
@@ -108,20 +126,16 @@ def chain_of(fn: Callable[..., Any], values: Sequence[Any], number: int) -> Chai
     if result.dtype not in _DTYPES or forms != {(result.dtype, sample.shape)}:
         return None
     steps = tuple(step for step in trace if len(step) > 1)
-    images = result.dtype == torch.float32 and sample.is_cpu and sample.shape[:1] == (3,)
-    rescaled = _rescaled(steps, planes.SCALES.view(3, *[1] * (sample.ndim - 1))) if images else None
-    return Chain(result.dtype, steps, len(trace[0]) > 1, rescaled)
+    tables = _tabulate(steps, sample, result.dtype)
+    return Chain(result.dtype, steps, len(trace[0]) > 1, tables)
 
 
-def _rescaled(steps: Steps, scales: Tensor) -> Steps:
-    """Steps for samples that are too large by these powers of two, which change no rounding."""
-    done = []
-    for number, (method, other) in enumerate(steps):
-        constant = torch.as_tensor(other, dtype=torch.float32, device="cpu")
-        size = constant.abs()
-        if not ((size == 0) | ((size > 2**-60) & (size < 2**53))).all():  # or it might not be exact
-            break
-        done.append((method, constant / scales if method == "mul" else constant * scales))
-        if method in ("mul", "div"):
-            return *done, *steps[number + 1 :]
-    return *done, ("div", scales), *steps[len(done) :]
+def _tabulate(steps: Steps, sample: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The steps' results for each byte, if no constant varies along any axis but the first."""
+    if sample.dtype != torch.uint8 or not sample.is_cpu or sample.ndim < 2:
+        return None
+    shape = (len(sample), *[1] * (sample.ndim - 1))
+    constants = [other.shape for _, other in steps if isinstance(other, Tensor)]
+    if shape[0] > _MOST_CHANNELS or torch.broadcast_shapes(shape, *constants) != shape:
+        return None
+    return _in_place(_BYTES.to(dtype).repeat(*shape), steps).view(-1, 256)
