@@ -47,7 +47,9 @@ from shardpipe.stages.device import check_on_host, moved, moved_again
 from shardpipe.stages.expand import build_flatmap, build_map_batches, build_unbatch
 from shardpipe.stages.filter import Filter, Predicate
 from shardpipe.stages.holdout import Ends
+from shardpipe.stages.media.audio import build_load_audio
 from shardpipe.stages.media.load import Load
+from shardpipe.stages.media.video import build_load_video
 from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.length_batch import build_length_batch
@@ -338,6 +340,46 @@ class Pipe(IterableDataset[T]):
         """The bytes of the file at each row's path or URL. A relative path starts at `root`."""
         load = Load(Fetcher.at(root, storage_options))
         return Pipe(build_apply(self._node, [load], input_col, output_col, name="load"))
+
+    def load_audio(
+        self,
+        input_col: Hashable,
+        output_col: Hashable = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        sample_rate: int | None = None,
+        mono: bool = True,
+        offset: float | str | None = None,
+        duration: float | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Pipe[Any]:
+        """The sound at a path or in bytes, as float32 `[time]`, or `[channels, time]`.
+
+        `offset` and `duration` are seconds, or the names of columns that hold them.
+        """
+        options = Fetcher.at(root, storage_options), sample_rate, mono, offset, duration
+        return Pipe(build_load_audio(self._node, input_col, output_col, *options))
+
+    def load_video(
+        self,
+        input_col: Hashable,
+        output_col: Hashable = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        frames: int,
+        stride: int = 1,
+        fps: float | None = None,
+        start: int | str = 0,
+        size: int | Sequence[int] | None = None,
+        seed: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Pipe[Any]:
+        """A clip of the video at a path or in bytes, as uint8 `t h w c`.
+
+        `start` is a frame's number, the name of a column of them, "center" or "random".
+        """
+        options = Fetcher.at(root, storage_options), frames, stride, fps, start, size, seed
+        return Pipe(build_load_video(self._node, input_col, output_col, *options))
 
     def decode(self, mode: str | None = "RGB", *, threads: int | None = None) -> Pipe[Any]:
         """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors."""

@@ -1,0 +1,90 @@
+"""`load_audio`: the samples of the sound files that a column holds or names."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardpipe.core.errors import import_extra, integer
+from shardpipe.core.node import Node, format_call
+from shardpipe.core.transform import Transform
+from shardpipe.media.audio import decode_audio
+from shardpipe.stages.media.handles import Handle, build_loader, bytes_or_path, for_each_file
+from shardpipe.storage.fetch import Fetcher
+
+
+@dataclass(frozen=True, repr=False)
+class LoadAudio(Transform):
+    """Where `offset` or `duration` is a name, that column follows the files."""
+
+    fetcher: Fetcher
+    sample_rate: int | None
+    mono: bool
+    offset: float | str | None
+    duration: float | str | None
+
+    cost, random = "nogil", False
+
+    def __repr__(self) -> str:
+        options = {name: value for name, value in vars(self).items() if name != "fetcher"}
+        return format_call("", f"root={self.fetcher!r}", **options)[1:-1]
+
+    def __call__(self, files: Any, *columns: Any, seeds: Any) -> list[Tensor | None]:
+        files, given = list(map(bytes_or_path, files)), list(columns)
+        durations = given[-1] if isinstance(self.duration, str) else [self.duration] * len(files)
+        offsets = given[0] if isinstance(self.offset, str) else [self.offset] * len(files)
+
+        def load(row: int) -> Tensor:
+            offset = _seconds(offsets[row], "offset") or 0.0
+            return self._load(files[row], offset, _seconds(durations[row], "duration"))
+
+        return for_each_file(load, files, self.fetcher)
+
+    def _load(self, file: Any, offset: float, duration: float | None) -> Tensor:
+        def decode(source: Any) -> Tensor:
+            options = self.sample_rate, self.mono, offset, duration
+            return torch.from_numpy(decode_audio(source, *options))
+
+        if isinstance(file, bytes):
+            return decode(file)
+        if self.fetcher.any_remote([file]) and not offset and duration is None:
+            return decode(self.fetcher.read(file))
+        if (found := self.fetcher.find(file)).remote:
+            with Handle(found.read, found.size).lend() as handle:
+                return decode(handle)
+        with found.open() as handle:
+            return decode(handle.fileno())  # which libsndfile reads without the GIL
+
+
+def _seconds(value: Any, option: str) -> float | None:
+    value = value.item() if isinstance(value, Tensor) and not value.ndim else value
+    if value is None:
+        return None
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"load_audio({option}) must be seconds, 0 or more; got {value!r:.60}")
+    return float(value)
+
+
+def build_load_audio(
+    node: Node,
+    input_col: Any,
+    output_col: Any,
+    fetcher: Fetcher,
+    sample_rate: int | None,
+    mono: bool,
+    offset: Any,
+    duration: Any,
+) -> Node:
+    import_extra("soundfile", "audio")
+    if sample_rate is not None:
+        sample_rate = integer(sample_rate, "load_audio(sample_rate)", 1)
+    parts = {"offset": offset, "duration": duration}
+    names = [own for own in parts.values() if isinstance(own, str)]
+    offset, duration = (v if isinstance(v, str) else _seconds(v, k) for k, v in parts.items())
+    load = LoadAudio(fetcher, sample_rate, bool(mono), offset, duration)
+    return build_loader(node, "load_audio", load, input_col, names, output_col)

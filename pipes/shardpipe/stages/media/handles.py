@@ -1,0 +1,129 @@
+"""Sound and video files, as bytes in a row or at a path, for decoders that read parts of them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO, TypeVar, cast
+
+from shardpipe.core.errors import add_context
+from shardpipe.core.node import Node
+from shardpipe.core.transform import Transform
+from shardpipe.execution.cores import ThreadPool, for_each
+from shardpipe.stages.apply import build_apply
+from shardpipe.storage.fetch import Fetcher
+from shardpipe.storage.remote import redacted
+
+T = TypeVar("T")
+_FIRST_READ, _LARGEST_READ = 2**16, 2**23  # bytes
+
+
+def build_loader(
+    node: Node,
+    name: str,
+    load: Transform,
+    files: Any,
+    others: Sequence[str],
+    output_col: Any,
+    seed: int = 0,
+) -> Node:
+    """The results replace the column `files` by default. The `others` are only read."""
+    if isinstance(files, list | tuple) or (files is None and others):
+        raise TypeError(f"{name}(input_col) must be one column, got {files!r}")
+    inputs = [files, *others] if others else files
+    return build_apply(
+        node, [load], inputs, files if output_col is None else output_col, seed, name
+    )
+
+
+def bytes_or_path(value: Any) -> Any:
+    """A Hugging Face struct has either."""
+    if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():
+        value = value.get("path") if value.get("bytes") is None else value["bytes"]
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+
+
+def for_each_file(
+    fn: Callable[[int], T], values: Sequence[Any], fetcher: Fetcher
+) -> list[T | None]:
+    """`fn(row)` for the rows that are not None, side by side. An error names its row's file."""
+    paths = {
+        row: fetcher.resolve(value)
+        for row, value in enumerate(values)
+        if not isinstance(value, bytes | None)
+    }
+
+    def call(row: int) -> T | None:
+        try:
+            return None if values[row] is None else fn(row)
+        except ValueError as error:
+            if row in paths:
+                add_context(error, f"in {redacted(paths[row])}")
+            raise
+
+    if any("://" in path for path in paths.values()):
+        return for_each(call, range(len(values)))
+    pool = ThreadPool(None)
+    try:
+        return pool.map(call, range(len(values)))
+    finally:
+        pool.close()
+
+
+class Handle(io.RawIOBase):
+    """A file object over `fetch(start, stop)`. It fetches more at a time while reads go forward."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._at = fetch, size, 0
+        self._start, self._data, self._blank = 0, b"", range(0)
+        self._error: BaseException | None = None
+
+    def blank(self, start: int, stop: int) -> None:
+        """Give zeros for these bytes from now on."""
+        self._blank = range(start, stop)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        at, end = self._at, self._start + len(self._data)
+        stop = self._size if size < 0 else min(at + size, self._size)
+        if stop <= at or self._error:
+            return b""
+        if at in self._blank:
+            self._at = min(stop, self._blank.stop)
+            return bytes(self._at - at)
+        if not self._start <= at < stop <= end:
+            held = self._data[at - self._start :] if self._start <= at <= end else b""
+            onward = self._start <= at <= end + _FIRST_READ
+            ahead = min(max(2 * len(self._data) * onward, _FIRST_READ), _LARGEST_READ)
+            try:
+                self._data = held + self._fetch(at + len(held), max(stop, at + ahead))
+            except BaseException as error:  # a C library would lose it, and blame the file
+                self._error = error
+                return b""
+            self._start = at
+        self._at = stop
+        return self._data[at - self._start : stop - self._start]
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    @contextmanager
+    def lend(self) -> Iterator[BinaryIO]:
+        """Itself, for a decoder. A failure to fetch is raised afterwards, before any other."""
+        try:
+            yield cast(BinaryIO, self)
+        finally:
+            if self._error:
+                raise self._error from None
