@@ -324,3 +324,16 @@ def test_a_killed_write_goes_on_with_other_ranks(tmp_path):
     assert list(sp.read(tmp_path / "out")) == [{"x": i, "y": i * i} for i in range(100)]
     again = sorted(map(int, (tmp_path / "live").read_text().split()))
     assert again == [*range(50, 60), *range(70, 80), *range(90, 100)]
+
+
+def test_batches_are_full_after_a_filter():
+    def pipe():
+        kept = sp.arange(900).filter(lambda x: x % 3)
+        return kept.map_columns(lambda x: sizes.append(len(x)) or x, batch_size=250)
+
+    sizes, old, new = [], pipe(), pipe()
+    rows = list(pipe())
+    assert (rows, sizes) == ([x for x in range(900) if x % 3], [250, 250, 100])
+    first = [row for _, row in zip(range(260), old, strict=False)]
+    new.load_state_dict(old.state_dict())
+    assert first + list(new) == rows

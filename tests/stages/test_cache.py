@@ -273,3 +273,36 @@ def test_bad_plans_and_arguments(tmp_path):
     with pytest.raises(TypeError, match="names the functions"):
         sp.arange(9).cache(tmp_path, None)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ids", "width"),
+    [([0, 255], 1), ([-128, 127], 1), ([0, 65535], 2), ([-100, 50256], 4), ([0, 2**32 - 1], 4)],
+)
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_tokens_are_stored_in_the_narrowest_type(tmp_path, ids, width, kind):
+    source = sp.from_sequence([{"input_ids": kind(ids * (500 + n))} for n in range(20)])
+    cached = source.cache(tmp_path, "v1")
+    assert sum(part.stat().st_size for part in tmp_path.glob("*/*.part")) // 20_380 == width
+    assert repr(list(cached.shuffle())) == repr(list(source.shuffle()))
+    torch.testing.assert_close(*(list(pipe.shuffle().pack(700)) for pipe in (cached, source)))
+
+
+def test_lists_that_only_begin_as_tokens_keep_their_types(tmp_path):
+    for odd in True, 1.0, 2**31, -(2**63), None, "abcd", [], np.int32(1):
+        rows = [[1, 2], [], [3, odd, 4]]
+        assert repr(list(sp.from_sequence(rows).cache(tmp_path, "v1"))) == repr(rows)
+
+
+def test_packs_of_parts_of_unlike_widths(tmp_path, small):
+    rows = [{"input_ids": [n**3] * (n % 9), "mask": [n % 2] * (n % 9), "id": n} for n in range(60)]
+    cached = sp.from_sequence(rows).cache(tmp_path, "v1")
+    pipes = cached, sp.from_sequence(rows)
+    torch.testing.assert_close(*(list(p.shuffle().pack(16, ["input_ids", "mask"])) for p in pipes))
+    with pytest.raises(ValueError, match="would discard the list column 'mask'"):
+        list(cached.pack(16))
+
+
+def test_a_small_source_gets_few_parts(tmp_path):
+    sp.arange(5107).map(str).prefetch(processes=2).cache(tmp_path, "v1")
+    assert len(list(tmp_path.glob("*/*.part"))) == 3

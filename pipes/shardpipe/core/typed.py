@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,6 +30,7 @@ from shardpipe.core.block import (
 from shardpipe.core.nullable import Nullable
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
+_RECORD = np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
 def typed(block: Block) -> Block:
@@ -79,7 +81,9 @@ def _typed(values: list[Any]) -> Block:
         with suppress(OverflowError):
             return Dense(torch.from_numpy(np.array(values, _SCALARS[kind])))
     elif kind is list:
-        return Ragged(_typed(list(chain.from_iterable(values))), _offsets(values))
+        offsets = _offsets(values)
+        items = _tokens(values, offsets) or _typed(list(chain.from_iterable(values)))
+        return Ragged(items, offsets)
     elif kind is dict:
         return split(values, tuple, _dicts)
     elif kind is tuple:
@@ -87,6 +91,20 @@ def _typed(values: list[Any]) -> Block:
     elif kind is Tensor:
         return split(values, _tensor_form, _tensors)
     return Objects(values)
+
+
+def _tokens(lists: list[list[Any]], offsets: Ints) -> Block | None:
+    """Their items, if all are ints of 32 bits. It is several times faster than NumPy.
+
+    marshal writes five bytes for each list and each such int: a tag, then its length or its value.
+    """
+    if type(next(chain.from_iterable(lists), None)) is not int:
+        return None
+    with suppress(ValueError):  # some item is of another class
+        records = np.frombuffer(b"".join([marshal.dumps(own, 2)[5:] for own in lists]), _RECORD)
+        if len(records) == offsets[-1] and (records["tag"] == b"i"[0]).all():
+            return Dense(torch.from_numpy(records["value"].astype(np.int64)))
+    return None
 
 
 def split(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise, repeat
 
-from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.holes import Holed
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, positions
@@ -16,7 +16,7 @@ from shardpipe.execution.cores import single_threaded
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate, over, row_keys
 from shardpipe.execution.pools import Pools
-from shardpipe.execution.slicing import Slicer, located_rows
+from shardpipe.execution.slicing import Slicer, located_rows, slice_multiple
 from shardpipe.execution.task import NOTHING, Given, Task
 from shardpipe.index.hashing import combine
 from shardpipe.plan.directives import Prefetch, SkipErrors
@@ -65,6 +65,8 @@ class StreamRunner:
                 stages.insert(0, source)
             skip = next((stage for stage in stages if isinstance(stage, SkipErrors)), self.skipping)
             chunks = replace(self, skipping=skip).open(source, cursor)
+            if (multiple := slice_multiple(stages)) > 1:  # or a filter would thin their batches
+                chunks = regroup(chunks, multiple, flush=True)
             return self._run(_mapped(stages, chunks), stages)
         assert isinstance(node, Streaming)
         if isinstance(node, WorkerShard) and self.in_worker:

@@ -1,4 +1,4 @@
-"""NumPy's .npy files, and bare files of tokens."""
+"""NumPy's .npy files, bare files of tokens, and Megatron's pairs."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Mixed, Ragged, part_order
+from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Ragged, offsets_of, part_order
 from shardpipe.core.typed import numbers, typed
+from shardpipe.formats.records.megatron import DTYPES, HEADER, MAGIC
 from shardpipe.formats.writing.sink import Sink, chosen
+
+_WIDENED_TOKENS = 2**22  # at a time
 
 
 def _array(block: Block) -> NDArray[Any]:
@@ -95,7 +98,14 @@ class Npy(Sink):
         return own.encode()
 
 
+def _holds(dtype: DTypeLike, token: int) -> bool:
+    limits = np.iinfo(np.dtype(dtype).name)
+    return limits.min <= token <= limits.max
+
+
 class Tokens(Sink):
+    _wider: tuple[str, ...] = ("uint32",)
+
     def __init__(
         self, handle: BinaryIO, *, column: Hashable = None, dtype: DTypeLike = "uint16"
     ) -> None:
@@ -105,7 +115,7 @@ class Tokens(Sink):
         if self._dtype.kind not in "iu":
             raise ValueError(f'tokens need an integer dtype such as "uint32", got {dtype!r}')
 
-    def encode(self, block: Block) -> bytes:
+    def encode(self, block: Block) -> Any:
         return self._tokens(typed(chosen(block, self._column))).tobytes()
 
     def _tokens(self, block: Block) -> NDArray[Any]:
@@ -119,11 +129,71 @@ class Tokens(Sink):
         if not isinstance(block, Dense) and len(block) > 1:
             rows = (typed(block.cut(i, i + 1)) for i in range(len(block)))
             return np.concatenate(list(map(self._tokens, rows)))
-        tokens, limits = _array(block).ravel(), np.iinfo(self._dtype)
+        tokens = _array(block).ravel()
         if len(tokens) and tokens.dtype.kind not in "iu":
             raise TypeError(f"tokens are integers, got {tokens.dtype}")
         for end in (int(tokens.min()), int(tokens.max())) if len(tokens) else ():
-            if not limits.min <= end <= limits.max:
-                wider = "int64" if end < 0 or end >= 2**32 else "uint32"
+            if not _holds(self._dtype, end):
+                wider = next((own for own in self._wider if _holds(own, end)), "int64")
                 raise ValueError(f'token {end} does not fit {self._dtype}; pass dtype="{wider}"')
         return tokens.astype(self._dtype)
+
+
+class Megatron(Tokens):
+    """Each row is a document of one sequence. With no `dtype`, it is uint16 unless int32 is due."""
+
+    companions, _wider = (".bin",), ("int32",)
+
+    def __init__(
+        self, index: BinaryIO, tokens: BinaryIO, *, column: Hashable = None, dtype: Any = None
+    ) -> None:
+        super().__init__(tokens, column=column, dtype="int32" if dtype is None else dtype)
+        self._codes = {np.dtype(own): code for code, own in DTYPES.items()}
+        if self._dtype not in self._codes:
+            known = ", ".join(own.name for own in self._codes)
+            raise ValueError(f"Megatron's tokens are one of {known}, got {dtype!r}")
+        self._index, self._lengths = index, [np.zeros(0, "<i4")]
+        self._stored = np.dtype("uint16") if dtype is None else self._dtype
+
+    def encode(self, block: Block) -> tuple[NDArray[Any], Ints]:
+        block = typed(chosen(block, self._column))
+        return self._tokens(block), self._measure(block)
+
+    def _measure(self, block: Block) -> Ints:
+        match block:
+            case Columns():  # which has one column, or `_tokens` would have raised
+                return self._measure(*block.columns.values())
+            case Mixed():
+                return np.concatenate(list(map(self._measure, block.parts)))[
+                    part_order(block.which)
+                ]
+            case Ragged():
+                return np.diff(offsets_of(self._measure(block.values))[block.offsets])
+            case Dense():
+                return np.full(len(block), block.tensor.shape[1:].numel())
+        return np.array([np.size(row) for row in block.rows()], np.int64)
+
+    def put(self, encoded: tuple[NDArray[Any], Ints]) -> None:
+        tokens, lengths = encoded
+        if not np.array_equal(stored := tokens.astype(self._stored), tokens):
+            self._widen()
+            stored = tokens
+        self.handle.write(stored.data)
+        self._lengths.append(lengths.astype("<i4"))
+
+    def _widen(self) -> None:
+        """Rewrite the tokens so far in place, from the last to the first."""
+        count = self.handle.tell() // 2
+        for start in reversed(range(0, count, _WIDENED_TOKENS)):
+            self.handle.seek(2 * start)
+            data = self.handle.read(2 * min(_WIDENED_TOKENS, count - start))
+            self.handle.seek(4 * start)
+            self.handle.write(np.frombuffer(data, self._stored).astype(self._dtype).data)
+        self.handle.seek(4 * count)
+        self._stored = self._dtype
+
+    def finish(self) -> None:
+        lengths = np.concatenate(self._lengths)
+        count, starts = len(lengths), offsets_of(lengths)[:-1] * self._stored.itemsize
+        self._index.write(HEADER.pack(MAGIC, 1, self._codes[self._stored], count, count + 1))
+        self._index.writelines(own.data for own in (lengths, starts, np.arange(count + 1)))

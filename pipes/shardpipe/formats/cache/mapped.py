@@ -83,7 +83,7 @@ class _Column:
         bounds = self._mapped.gather(np.append(at, at + 8), 8).view(np.int64).reshape(2, -1)
         starts, stops = bounds + firsts[numbers]
         self._mapped.approach(starts * dtype.itemsize, stops * dtype.itemsize)
-        store = Store(memoryview(self._mapped.memory()), dtype)
+        store = Store.of(np.frombuffer(self._mapped.memory(), dtype))
         return Views([store], np.zeros_like(starts), starts, stops - starts)
 
     def _gather(self, positions: Ints, numbers: Ints) -> pa.Array:

@@ -22,9 +22,9 @@ from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
 
-_HEADER = struct.Struct("<9sQBQQ")
-_MAGIC = b"MMIDIDX\0\0"
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+HEADER = struct.Struct("<9sQBQQ")
+MAGIC = b"MMIDIDX\0\0"
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
 
 
 @stage
@@ -99,31 +99,31 @@ class MegatronSource(SpanSource):
 def _read_index(file: File) -> tuple[str, Ints, Ints, Ints]:
     """The tokens' dtype, each sequence's length and first byte, and each document's sequence."""
     data = file.read(0, file.size)
-    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+    if len(data) < HEADER.size or not data.startswith(MAGIC):
         raise ValueError(f"{file.path} is cut short or no Megatron index: it starts {data[:9]!r}")
-    _, version, code, sequences, documents = _HEADER.unpack_from(data)
-    if version != 1 or code not in _DTYPES:
+    _, version, code, sequences, documents = HEADER.unpack_from(data)
+    if version != 1 or code not in DTYPES:
         raise ValueError(
             f"{file.path} has version {version} and dtype code {code}; "
             "only version 1 with integer tokens can be read"
         )
-    size = _HEADER.size + 12 * sequences + 8 * documents
+    size = HEADER.size + 12 * sequences + 8 * documents
     if len(data) not in (size, size + sequences):  # multimodal data adds a byte for each
         raise ValueError(
             f"{file.path} has {len(data)} bytes, but its header describes {size}; "
             "it is cut short or damaged"
         )
-    lengths: Any = np.frombuffer(data, "<i4", sequences, _HEADER.size)
-    rest = np.frombuffer(data, "<i8", sequences + documents, _HEADER.size + 4 * sequences)
-    return _DTYPES[code], lengths, rest[:sequences], rest[sequences:]
+    lengths: Any = np.frombuffer(data, "<i4", sequences, HEADER.size)
+    rest = np.frombuffer(data, "<i8", sequences + documents, HEADER.size + 4 * sequences)
+    return DTYPES[code], lengths, rest[:sequences], rest[sequences:]
 
 
 def stated_dtype(tokens: File) -> np.dtype[Any] | None:
     """That of the index beside this file, if it has one."""
     with suppress(FileNotFoundError, struct.error):
-        magic, _, code, *_ = _HEADER.unpack(partner(tokens, ".idx").read(0, _HEADER.size))
-        if magic == _MAGIC and code in _DTYPES:
-            return np.dtype(_DTYPES[code])
+        magic, _, code, *_ = HEADER.unpack(partner(tokens, ".idx").read(0, HEADER.size))
+        if magic == MAGIC and code in DTYPES:
+            return np.dtype(DTYPES[code])
     return None
 
 

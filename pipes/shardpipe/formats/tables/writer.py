@@ -153,14 +153,15 @@ class _Table(Sink):
             others = pa.ipc.read_schema(pa.py_buffer(known))
             try:
                 common_schema([("", others), ("", schema)], None)
-            except ValueError:
+                # Our reader would widen a column, but other programs may not.
+                schema = pa.unify_schemas([others, schema])
+            except (ValueError, pa.ArrowTypeError):
                 odd = {field.name: str(field.type) for field in {*schema} - {*others}}
                 raise ValueError(
                     f"this part has the columns {odd or schema.names}, which do not go with the "
                     f"other parts' { {field.name: str(field.type) for field in others} }; state "
                     'the types, as in write(..., types={"score": "float64"}, overwrite=True)'
                 ) from None
-            schema = pa.unify_schemas([others, schema])
         return schema.serialize().to_pybytes()  # type: ignore[no-any-return]
 
 

@@ -28,6 +28,7 @@ _SINKS = {
     ".feather": "tables.writer:Arrow",
     ".npy": "arrays.writer:Npy",
     ".bin": "arrays.writer:Tokens",
+    ".idx": "arrays.writer:Megatron",
     ".tar": "records.tar_writer:Tar",
     ".png": "writing.sheet:Sheet",
 }

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.chunk_reader import ChunkReader
@@ -22,28 +22,10 @@ from shardpipe.execution.cores import for_each
 from shardpipe.formats.writing.output import OutputFile
 from shardpipe.formats.writing.sink import Sink
 from shardpipe.plan.sharding import ShardSpec
-from shardpipe.storage.progress import Progress, receipts_of
+from shardpipe.storage.progress import Mark, Progress, receipts_of
 
 _FORMAT = 1
 _ALL, _COLUMNS = "all.lock", "columns"
-_MARK = re.compile(r"(\w+)-(\d+)-ranks-(\d+)\.(begun|done)")
-
-
-class Mark(NamedTuple):
-    """An empty file that stands for a rank's part in `Progress`, in a store, which has no locks."""
-
-    plan: str
-    ranks: int
-    rank: int
-    done: bool
-
-    def __str__(self) -> str:
-        return f"{self.plan}-{self.ranks}-ranks-{self.rank}.{'done' if self.done else 'begun'}"
-
-    @staticmethod
-    def find(names: Iterable[str]) -> list[Mark]:
-        matches = filter(None, map(_MARK.fullmatch, names))
-        return [Mark(m[1], int(m[2]), int(m[3]), m[4] == "done") for m in matches]
 
 
 class Parts:

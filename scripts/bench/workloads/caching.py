@@ -1,0 +1,100 @@
+"""Raw text filtered, tokenised and cached, beside the tokenizer alone on all cores.
+
+Then packs from that cache, beside packs from the same tokens in Parquet.
+"""
+
+import itertools
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer
+
+import shardpipe as sp
+from bench.harness import Batches, Contender, epochs, race, require
+from bench.report import Result
+from bench.workloads.jsonl import documents
+
+FILES, BATCH, SHORTEST, LENGTH, COPIES = 2, 512, 200, 2048, 16
+
+
+def write(folder: Path, texts: list[str]) -> None:
+    for number in range(FILES):
+        own = texts[number::FILES]
+        pq.write_table(pa.table({"text": own}), folder / f"{number}.parquet")
+        with pa.output_stream(folder / f"{number}.jsonl.zst", compression="zstd") as file:
+            file.write("".join(f"{json.dumps({'text': text})}\n" for text in own).encode())
+
+
+def tokenise(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+
+
+def build(tokenizer: Tokenizer, pattern: Path, out: Path) -> sp.Pipe:
+    texts = sp.read(pattern, columns=["text"]).filter(lambda text: len(text) >= SHORTEST, "text")
+    tokens = texts.map_columns(
+        lambda rows: {"input_ids": tokenise(tokenizer, rows["text"])}, batch_size=BATCH
+    )
+    return tokens.prefetch(threads=2).cache(out, "gpt2")
+
+
+def ours(tokenizer: Tokenizer, pattern: Path, out: Path, total: int) -> Batches:
+    for run in itertools.count():
+        shutil.rmtree(out, ignore_errors=True)
+        cached = build(tokenizer, pattern, out)
+        yield range(total if run else sum(len(row["input_ids"]) for row in cached))
+
+
+def alone(tokenizer: Tokenizer, texts: list[str], size: int) -> Batches:
+    while True:
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        yield range(sum(sum(map(len, tokenise(tokenizer, batch))) for batch in batches))
+
+
+def packs(read: Callable[[], sp.Pipe]) -> Batches:
+    pipe: Any = read().shuffle().pack(LENGTH).batch(8).collate()
+    yield from (batch["input_ids"] for batch in epochs(pipe))
+
+
+def time_building(folder: Path, tokenizer: Tokenizer, kept: list[str]) -> list[Result]:
+    total = sum(map(len, tokenise(tokenizer, kept)))
+    first, second = (
+        Contender("shardpipe", partial(ours, tokenizer, folder / name, folder / "c", total), name)
+        for name in ("*.jsonl.zst", "*.parquet")
+    )
+    return race(
+        [first, replace(second, target=0.95)],
+        [Contender("the gpt2 tokenizer alone", partial(alone, tokenizer, kept, BATCH))],
+        check=lambda batches: require(len(next(batches)) == total, "every token once"),
+        target=0.95,
+        unit="tokens",
+        rounds=5,
+    )
+
+
+def time_packing(folder: Path) -> list[Result]:
+    table = pa.Table.from_pylist(list(sp.read_cache(folder / "c")))
+    table = table.cast(pa.schema({"input_ids": pa.list_(pa.int32())}))
+    pq.write_table(pa.concat_tables([table] * COPIES), path := folder / "tokens.pq", len(table))
+    sp.read(path).cache(folder / "many", "v1")
+    return race(
+        [Contender("shardpipe", partial(packs, partial(sp.read_cache, folder / "many")), "cache")],
+        [Contender("shardpipe from Parquet", partial(packs, partial(sp.read, path)))],
+        check=lambda batches: require(next(batches).shape == (8, LENGTH), "whole packs"),
+        target=1,
+        unit="packs",
+        rounds=3,
+    )
+
+
+def run(folder: Path) -> list[Result]:
+    tokenizer, texts = Tokenizer.from_pretrained("openai-community/gpt2"), documents()
+    write(folder, texts)
+    kept = [text for text in texts if len(text) >= SHORTEST]
+    return time_building(folder, tokenizer, kept) + time_packing(folder)
