@@ -517,10 +517,11 @@ class Pipe(IterableDataset[T]):
         return Pipe(build_unbatch(self._node, integer(unbatch_level, "unbatch(unbatch_level)", -1)))
 
     def batch_by_length(
-        self, budget: int, input_col: Hashable = None, *, dim: int | None = None
+        self, budget: float, input_col: Column = None, *, dim: int | None = None
     ) -> Pipe[list[T]]:
         """Lists of rows of similar length, each within `budget` once padded to its longest.
 
+        A column holds a sequence or a number, such as seconds; of several, the longest counts.
         `dim` is the axis that is the length. Without it, rows may differ only in their first.
         """
         return Pipe(build_length_batch(self._node, budget, input_col, dim))

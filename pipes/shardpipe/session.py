@@ -46,6 +46,7 @@ from shardpipe.state.epochs import BEFORE_BIRTH, EpochTracker, Launch, LaunchId
 from shardpipe.state.format import Record, ResumePoint, restore_histories, save_histories
 from shardpipe.state.resharding import ReshardedStream
 from shardpipe.state.resize import is_shared, warn_if_tied, with_ranges
+from shardpipe.state.revisions import FIRST, LATEST, at_revision, is_revised
 from shardpipe.state.stats import Stats
 from shardpipe.storage.files import sample_content
 from shardpipe.tools.explain import explain
@@ -94,7 +95,8 @@ class Session(PlanHolder):
 
     def bound(self, *, looking: bool = False) -> Node:
         """This rank's plan for a whole epoch. One that is only `looking` need not be split."""
-        return Binding(self.plan, self.find_ranks, None, looking=looking).plan
+        plan = at_revision(self.plan, self.epochs.peek().revision)
+        return Binding(plan, self.find_ranks, None, looking=looking).plan
 
     def _current(self) -> ResumePoint:
         """The coming pass's start. An endless pipe's pass is the whole run, so it stays there."""
@@ -292,6 +294,8 @@ class Session(PlanHolder):
         if not run and place.steps and place.layout is None:
             place = Pass(self.plan, place, self.find_ranks, None).place()
         record = state.record_of(place, self.order)
+        if self._revised and place.revision != FIRST:
+            record["revision"] = LATEST
         if content := self._content.save():
             record["content"] = content
         return record | saving.save_iterables(
@@ -301,12 +305,19 @@ class Session(PlanHolder):
     def load_state_dict(self, saved: Any) -> None:
         records, listed = saving.read_records(saved, self.find_ranks)
         places = [state.parse(record, self.order) for record in records]
-        place = saving.choose_place(self.plan, self.find_ranks, places, listed)
+        plan = at_revision(self.plan, revision := places[0].revision)
+        place = replace(
+            saving.choose_place(plan, self.find_ranks, places, listed), revision=revision
+        )
         own = records[self.find_ranks().share.id % len(records) if listed else 0]
         self._content.check(own.get("content", {}))
         saving.restore_iterables(self.plan, place.epoch, own)
         self.epochs.put(place)
         self.epochs.delivered, self.saved_length = None, records[0].get("length")
+
+    @cached_property
+    def _revised(self) -> bool:
+        return is_revised(self.plan)
 
     @cached_property
     def order(self) -> list[str]:

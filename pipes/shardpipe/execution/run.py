@@ -42,6 +42,7 @@ from shardpipe.state.format import (
 from shardpipe.state.iterables import iterables_of
 from shardpipe.state.resharding import ready_for
 from shardpipe.state.resize import with_ranges
+from shardpipe.state.revisions import at_revision
 from shardpipe.state.stats import Stats
 
 
@@ -83,6 +84,7 @@ class Pass:
         self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
 
         # A place that one process saved is in its order, so workers can only take turns at it.
+        plan = at_revision(plan, start.revision)
         binding = Binding(plan, find_ranks, None if start.begun else worker)
         self._found, self._evener = binding.found, binding.lockstep and Evener(binding.lockstep)
         self._whole = node = restore_histories(binding.plan, start)
@@ -171,7 +173,7 @@ class Pass:
     def _with_layout(self, place: ResumePoint) -> ResumePoint:
         layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
         memos = save_histories(self._whole) if place.begun or self.start.memos else []
-        return replace(place, layout=layout, memos=memos)
+        return replace(place, layout=layout, memos=memos, revision=self.start.revision)
 
 
 def prepare(plan: Node) -> None:

@@ -47,6 +47,7 @@ from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import find_ranks
 from shardpipe.stages.expand import Flatten
 from shardpipe.stages.filter import Filter
+from shardpipe.state.revisions import FIRST, at_revision
 from shardpipe.storage.destinations import Destination, find_destination
 from shardpipe.storage.files import sample_content, version_of
 from shardpipe.storage.paths import Options
@@ -68,7 +69,8 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
             f"a cache holds the rows of all ranks, so {late!r} at {late.site} must come after "
             "cache(); the ranks share the work of building it by themselves"
         )
-    builder = _Builder(Binding(node, simulate_rank(WHOLE), None).plan)
+    # It holds one epoch, in the order that its name has always stood for.
+    builder = _Builder(Binding(at_revision(node, FIRST), simulate_rank(WHOLE), None).plan)
     if builder.plan.info.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
     root = find_destination(path, options).absolute()

@@ -16,7 +16,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,8 +51,8 @@ class _Entry:
     launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
 
     def advance(self, claim: tuple[int, ...] | None) -> ResumePoint:
-        place, self.coming = self.coming, ResumePoint(self.coming.epoch + 1)
-        self.begun = place
+        place = self.begun = self.coming
+        self.coming = ResumePoint(place.epoch + 1, revision=place.revision)
         if claim:
             self.claims = dict([*self.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
         return place
@@ -215,8 +215,11 @@ class EpochTracker:
         """Set where the next pass starts; in a worker, only that worker's."""
         self.latest, self._steered = None, True
         with self._edit() as entry:
+            if place.revision is None:
+                place = replace(place, revision=entry.coming.revision)
             if self._claim(0):
-                self._own, place = {self._opened + 1: place}, ResumePoint(place.epoch + 1)
+                self._own = {self._opened + 1: place}
+                place = ResumePoint(place.epoch + 1, revision=place.revision)
             else:
                 entry.by_workers = False
             entry.coming, entry.begun = place, None

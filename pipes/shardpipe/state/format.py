@@ -13,6 +13,7 @@ from shardpipe.core.node import Node, format_call
 from shardpipe.core.protocols import Batching, Remembering
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard, WorkerShard
+from shardpipe.state.revisions import FIRST, LATEST
 
 FORMAT = 1
 # A place and its order; or a list of those under "shards" or "ranks".
@@ -40,6 +41,7 @@ class ResumePoint:
     layout: list[str] | None = None  # the splits and batches that it holds for; None if unsaved
     worker: dict[str, Any] | None = None  # one worker's `layout`, and its `cursor` from there on
     memos: list[Any] = field(default_factory=list)
+    revision: int | None = None  # of the orders; None leaves it as it has been in this run
     restored: bool = field(default=False, compare=False)  # whether its epoch is a loaded state's
 
     @property
@@ -163,4 +165,7 @@ def parse(record: Record, order: list[str]) -> ResumePoint:
                 f"the state is from other data or another order: it has {saved} where this pipe "
                 f"has {now}. Build the pipe as it was, or start afresh with set_epoch()"
             )
-    return ResumePoint(**{_FIELDS.get(key, key): record[key] for key in _KINDS}, restored=True)
+    if (revision := record.get("revision", FIRST)) not in range(LATEST + 1):
+        raise ValueError(f"the state's order is of revision {revision!r:.20}; upgrade shardpipe")
+    fields = {_FIELDS.get(key, key): record[key] for key in _KINDS}
+    return ResumePoint(**fields, revision=revision, restored=True)

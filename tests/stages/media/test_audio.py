@@ -1,14 +1,20 @@
 """`load_audio`, against soundfile and soxr."""
 
+import json
+import pickle
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 import soxr
 import torch
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
+from reference import assert_resumes
 from webserver import serving
 
 KINDS = {"wav": {}, "flac": {}, "mp3": {}, "opus": {"format": "OGG", "subtype": "OPUS"}}
@@ -50,6 +56,42 @@ def test_every_depth_and_number_of_channels(tmp_path, subtype, channels):
     samples, _ = soundfile.read(path, dtype="float32", always_2d=True)
     assert_same(load(path, mono=False), samples.T)
     assert_same(load(path), samples.mean(1))
+
+
+def test_a_manifest_is_batched_by_seconds_and_stays_indexed(tmp_path):
+    samples, rate = soundfile.read(record(tmp_path / "a.flac", channels=1), dtype="float32")
+    rows = [{"file": "a.flac", "offset": n / 20, "duration": (n % 5 + 1) / 10} for n in range(10)]
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def build():
+        pipe = sp.read(tmp_path / "m.jsonl").shuffle().sharding_filter()
+        pipe = pipe.load_audio("file", "audio", root=tmp_path, offset="offset", duration="duration")
+        return pipe.batch_by_length(1.0, "duration").collate(lengths=True)
+
+    epoch, *_ = assert_resumes(build, lambda batch: batch["audio"].tolist())
+    assert len(build()) == len(epoch)
+    for batch in build():
+        for i, length in enumerate(batch["audio_lengths"].tolist()):
+            assert length == round(batch["duration"][i].item() * rate)
+            start = round(batch["offset"][i].item() * rate)
+            assert_same(batch["audio"][i, :length], samples[start : start + length])
+    for loader in DataLoader(build(), None, num_workers=2), pickle.loads(pickle.dumps(build())):
+        assert [batch["audio"].tolist() for batch in loader] == epoch
+
+
+@pytest.mark.parametrize("stored", ["tar", "parquet"])
+def test_the_duration_in_a_files_header(tmp_path, stored):
+    files = [record(tmp_path / "a.flac", n / 10).read_bytes() for n in (1, 6, 2, 5)] + [b"junk"]
+    if stored == "tar":
+        rows = [{"__key__": str(i), "audio": data} for i, data in enumerate(files)]
+        sp.from_sequence(rows).write(tmp_path / "a.tar")
+    else:
+        structs = [{"bytes": data, "path": "a.flac"} for data in files]
+        pq.write_table(pa.table({"audio": structs}), tmp_path / "a.parquet")
+    rows = sp.read(tmp_path / f"a.{stored}").load_audio("audio", "wave", sample_rate=1000)
+    pipe = rows.batch_by_length(1.2, "audio.duration").collate(lengths=True).skip_errors(1)
+    assert len(pipe) == 2
+    assert [batch["wave_lengths"].tolist() for batch in pipe] == [[600, 500], [200, 100]]
 
 
 @pytest.mark.parametrize("kind", ["wav", "flac"])

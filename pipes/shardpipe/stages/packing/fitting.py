@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.core.block import Ints, offsets_of, spans
 
 _OPEN = 2**14  # pieces fitted at a time, which keeps the list of open packs short
+_BUCKET_BATCHES, _BUCKET_ROWS = 8, 64  # that a bucket of lengths should hold
+_NARROWEST, _WIDEST = 0.02, 0.12  # a bucket, as a part of its longest; about half becomes padding
 
 
 class Plan(NamedTuple):
@@ -82,22 +85,43 @@ def _fit(counts: Ints, pieces: Ints, length: int) -> Ints:
     return np.array(chosen, np.int64) & ((1 << bits) - 1)
 
 
-def _longest_first(lengths: Ints) -> Ints:
+def _longest_first(lengths: NDArray[Any]) -> Ints:
+    if lengths.dtype.kind == "f":
+        return np.argsort(-lengths, kind="stable")
     behind = lengths.max(initial=0) - lengths
     # NumPy sorts narrow integers by radix, several times faster.
     return np.argsort(behind.astype(np.min_scalar_type(behind.max(initial=0))), kind="stable")
 
 
-def by_length(lengths: Ints, budget: int, before: int = 0) -> Plan:
+def _widen(lengths: NDArray[Any], budget: float) -> NDArray[Any]:
+    """Each length raised to the longest of its bucket, whose rows may then trade places.
+
+    A bucket holds rows for several batches, if that takes no more than the widest allowed.
+    """
+    ordered, tops = np.sort(lengths), []
+    stop = len(ordered)
+    while stop:
+        tops.append(top := ordered.item(stop - 1))
+        enough = stop - max(_BUCKET_BATCHES * int(budget // (top or 1)), _BUCKET_ROWS)
+        least = np.clip(ordered[max(enough, 0)], top * (1 - _WIDEST), top * (1 - _NARROWEST))
+        stop = int(ordered.searchsorted(least))
+    bounds = np.array(tops[::-1], lengths.dtype)
+    return bounds[bounds.searchsorted(lengths)]
+
+
+def by_length(lengths: NDArray[Any], budget: float, before: int = 0, loose: bool = False) -> Plan:
     """Batches of neighbours in length, each within `budget` when padded to its longest.
 
+    If `loose`, rows of nearly one length stay in the order given, so a shuffle picks who meets.
     Ranks take batches in turn, so they come in runs of similar ones, which start at multiples of
     a power of two if `before` batches precede. Runs stand where their middle rows stood.
     """
-    order = _longest_first(lengths)
-    longest, ends = np.maximum(lengths[order], 1), [0]
+    bounds = _widen(lengths, budget) if loose else lengths
+    order = _longest_first(bounds)
+    longest, ends = bounds[order], [0]
     while ends[-1] < len(order):
-        ends.append(min(ends[-1] + max(budget // longest.item(ends[-1]), 1), len(order)))
+        fit = int(budget // (longest.item(ends[-1]) or 1))
+        ends.append(min(ends[-1] + max(fit, 1), len(order)))
     cuts, batches = np.array(ends), np.arange(len(ends) - 1)
     run = min(1 << math.isqrt(2 * len(batches)).bit_length() >> 1, 64) or 1
     head = min(-before % run, len(batches))
@@ -105,4 +129,6 @@ def by_length(lengths: Ints, budget: int, before: int = 0) -> Plan:
     runs[:] = runs[order[(cuts[runs[:, 0]] + cuts[runs[:, -1] + 1]) // 2].argsort()]
     offsets = offsets_of(np.diff(cuts)[batches])
     rows = order[spans(cuts[batches], offsets)]
+    if loose:  # longest first within each batch, too
+        rows = rows[np.lexsort((-lengths[rows], np.arange(len(batches)).repeat(np.diff(offsets))))]
     return Plan(rows, np.zeros_like(rows), lengths[rows], offsets)

@@ -168,6 +168,11 @@ class Grouped(Indexed, Applying, Stored):
         """The units in one output."""
         return 1
 
+    @property
+    def tally_name(self) -> str | None:
+        """What tells its totals from those of other stages, in the cache folder."""
+        return self.fingerprint()
+
     @cached_property
     def _below(self) -> Node:
         node = self.measured
@@ -230,7 +235,7 @@ class Grouped(Indexed, Applying, Stored):
                 type(self._below).__name__,
                 self.rows,
                 self.least,
-                self.fingerprint(),
+                self.tally_name,
             )
             found = next(count()) if None in versions else kept(key, "<i8", count)
             self.tables.totals[size] = found.reshape(-1, self.TALLIES)
@@ -240,7 +245,7 @@ class Grouped(Indexed, Applying, Stored):
     def sums(self) -> list[int]:
         return self.totals.sum(0).tolist()  # type: ignore[no-any-return]
 
-    def refuse_longer(self, limit: int, tally: int, error: Callable[[int], str]) -> None:
+    def refuse_longer(self, limit: float, tally: int, error: Callable[[float], str]) -> None:
         """Raise now, not hours into a job, if column `tally` of the totals counts any row."""
         if count := self.sums[tally]:
             groups, rows = self._arrangement(0)
@@ -250,7 +255,7 @@ class Grouped(Indexed, Applying, Stored):
             place = place_of(self.measured, int(rows[slot[0]]) + row)
             others = f" and {count - 1:,} more" * (count > 1)
             raise ValueError(
-                f"{error(int(lengths[row]))}\n  in {self!r} at {self.site}, on {place}{others}"
+                f"{error(lengths.item(row))}\n  in {self!r} at {self.site}, on {place}{others}"
             )
 
     def _order(self, epoch: int) -> Order:

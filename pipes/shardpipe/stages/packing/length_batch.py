@@ -2,52 +2,56 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import partial
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from shardpipe.core.block import Block, Dense, Ints, Ragged, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.columns import column_names
 from shardpipe.core.errors import Interrupted, add_context, each, integer
 from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
 from shardpipe.core.protocols import Context, Evening, StreamContext
 from shardpipe.plan.resume import Resumable
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.packing.fitting import Plan, by_length
 from shardpipe.stages.packing.groups import GroupCache, Grouped, Order, arranged, windows
-from shardpipe.stages.packing.lengths import (
-    Axis,
-    Lengths,
-    cell_of,
-    column_of,
-    keeps,
-    measure,
-    shape_of,
-)
+from shardpipe.stages.packing.lengths import Lengths, keeps
+from shardpipe.stages.packing.measure import Longest, cell_of, column_of, measure, shape_of
+from shardpipe.stages.shuffle import Shuffle
+from shardpipe.state.revisions import FIRST, Revised
 
 _GROUP = 2**16  # stored rows that are sorted together
 _LEAST = 2**13
 _WINDOW = 2**11  # streamed rows, which are held in memory
 
 
-def _shown(budget: int, name: Hashable) -> str:
-    name, dim = name if isinstance(name, Axis) else (name, 0)
-    return format_call(
-        "batch_by_length", budget, *[repr(name)] * (name is not None), dim=dim or None
-    )
+def _shown(budget: float, name: Hashable) -> str:
+    names, dim = Longest.of(name)
+    shown = [] if names == (None,) else [repr(list(names) if names[1:] else names[0])]
+    return format_call("batch_by_length", budget, *shown, dim=dim or None)
 
 
-def _checked(batches: Ragged, name: Hashable) -> Block:
+def _checked(batches: Ragged, measured: Hashable) -> Block:
     """With no `dim`, the budget holds only if a batch's rows differ in their first axis alone."""
+    names, dim = Longest.of(measured)
+    for name in names if dim is None else ():
+        _check_column(batches, name)
+    return batches
+
+
+def _check_column(batches: Ragged, name: Hashable) -> None:
     own = column_of(batches.values, name)
-    typed = isinstance(own.values if isinstance(own, Ragged) else own, Dense)
-    if typed or isinstance(name, Axis):
-        return batches
+    if isinstance(own.values if isinstance(own, Ragged) else own, Dense):
+        return
 
     def shapes_in(start: int, stop: int) -> list[tuple[int, ...]]:
         rows = own.cut(start, stop).rows()
@@ -68,24 +72,25 @@ def _checked(batches: Ragged, name: Hashable) -> Block:
         each(check, batches.offsets[:-1].tolist(), batches.offsets[1:].tolist())
     except Interrupted as stop:
         raise Interrupted(batches.cut(0, len(stop.done)), stop.cause) from None
-    return batches
 
 
-def _too_long(length: int, budget: int) -> str:
+def _too_long(length: float, budget: float) -> str:
+    length = int(length) if length % 1 == 0 else length
     return f"a row of length {length} is over the budget of {budget}; raise that, or crop the row"
 
 
 @stage
-class LengthBatch(Grouped, Resumable, Evening):
+class LengthBatch(Grouped, Resumable, Evening, Revised):
     """One order of batches for any number of ranks, which take them in turn.
 
     To make their number a multiple of the ranks, the last rows of the epoch become `extra` more
     batches of one. A position spells the batches delivered and that number.
     """
 
-    budget: int
+    budget: float
     sharers: int = 1
     start: int = 0  # the position that it resumed from
+    loose: bool = field(default=False, kw_only=True, metadata=INCIDENTAL)  # see `by_length`
 
     traits = Traits("batch", keeps_order=True, regroups=True)  # so a first row keys its batch
     TALLIES = 5
@@ -94,14 +99,24 @@ class LengthBatch(Grouped, Resumable, Evening):
     def fingerprint(self) -> str:
         return _shown(self.budget, self.tables.lengths.name)
 
+    @property
+    def tally_name(self) -> str:
+        return f"{self.fingerprint()}, {'loose' if self.loose else 'tight'}"
+
+    def at_revision(self, revision: int) -> Node:
+        if revision == FIRST and self.loose:
+            return replace(self, loose=False, tables=GroupCache(self.tables.lengths))
+        return self
+
     def tally(self, lengths: Ints) -> Sequence[int]:
         plan = self.plan(lengths, 0)
         sizes, longest = np.diff(plan.offsets), plan.counts[plan.offsets[:-1]]
-        counts = sizes == 1, lengths > self.budget, lengths, sizes * longest
+        # The last two are only for `notes`, in thousandths since lengths may be fractions.
+        counts = sizes == 1, lengths > self.budget, 1e3 * lengths, 1e3 * sizes * longest
         return plan.size, *(int(own.sum()) for own in counts)
 
     def plan(self, lengths: Ints, before: int) -> Plan:
-        return by_length(lengths, self.budget, before)
+        return by_length(lengths, self.budget, before, self.loose)
 
     def prepare(self) -> None:
         self.refuse_longer(self.budget, 2, partial(_too_long, budget=self.budget))
@@ -194,9 +209,10 @@ class LengthBatch(Grouped, Resumable, Evening):
 
 
 @stage
-class StreamedLengthBatch(Expanding):
-    budget: int
+class StreamedLengthBatch(Expanding, Revised):
+    budget: float
     name: Hashable
+    loose: bool = field(default=False, metadata=INCIDENTAL)
 
     traits = Traits("batch", streams=True, divisible=True, replays=True)
 
@@ -206,10 +222,13 @@ class StreamedLengthBatch(Expanding):
     def fingerprint(self) -> str:
         return f"{self!r}, streamed"
 
+    def at_revision(self, revision: int) -> Node:
+        return replace(self, loose=False) if revision == FIRST and self.loose else self
+
     def _plan(self, window: Chunk, before: int) -> Plan:
         try:
             lengths = measure(window.block, self.name)
-            if (longest := int(lengths.max())) > self.budget:
+            if (longest := lengths.max().item()) > self.budget:
                 done = window.block.cut(0, int(lengths.argmax()))
                 raise Interrupted(done, ValueError(_too_long(longest, self.budget)))
         except Interrupted as stop:
@@ -217,7 +236,7 @@ class StreamedLengthBatch(Expanding):
                 stop.cause, f"in {self!r} at {self.site}, on {window.where(len(stop.done))}"
             )
             raise stop.cause from None
-        return by_length(lengths, self.budget, before)
+        return by_length(lengths, self.budget, before, self.loose)
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         for window, plan, cursors in windows(context, self.input, cursor, _WINDOW, self._plan):
@@ -242,19 +261,26 @@ def _unsplit(node: Node, name: Hashable) -> tuple[Node, ShardingFilter | None]:
     return node.on(source), split
 
 
-def build_length_batch(
-    node: Node, budget: int, input_col: Hashable, dim: int | None = None
-) -> Node:
-    budget = integer(budget, "batch_by_length(budget)", 1)
-    if not isinstance(input_col, str | int | None):
-        raise TypeError(f"batch_by_length(input_col) must be one column, got {input_col!r}")
-    name = input_col if dim is None else Axis(input_col, integer(dim, "batch_by_length(dim)"))
-    whole, split = _unsplit(node, input_col)
-    if not (found := arranged(whole, input_col, _GROUP, _LEAST, _GROUP)):
-        return StreamedLengthBatch((node,), budget, name)
+def build_length_batch(node: Node, budget: Any, input_col: Any, dim: int | None = None) -> Node:
+    if isinstance(budget, bool) or not isinstance(budget, Real):
+        raise TypeError(f"batch_by_length(budget) must be a number, got {budget!r}")
+    if not 0 < float(budget) < math.inf:
+        raise ValueError(f"batch_by_length(budget) must be above 0 and finite, got {budget}")
+    budget = float(budget) if budget % 1 else round(budget)  # 60 and 60.0 give one fingerprint
+    names = column_names(input_col, "input_col") or (None,)
+    if not all(isinstance(name, str | int | None) for name in names):
+        raise TypeError(f"batch_by_length(input_col) must name columns, got {input_col!r}")
+    measured = Longest(names, None if dim is None else integer(dim, "batch_by_length(dim)"))
+    loose = any(isinstance(own, Shuffle) and own.traits.random for own in node.walk())
+    whole, split = _unsplit(node, measured)
+    if not (found := arranged(whole, measured, _GROUP, _LEAST, _GROUP)):
+        # The names of caches depend on this spelling of one column.
+        name = names[0] if measured == Longest(names[:1]) else measured
+        return StreamedLengthBatch((node,), budget, name, loose)
     if split and split.uneven == "pad":
         raise ValueError(
             f'batch_by_length evens the steps itself; remove uneven="pad" at {split.site}'
         )
-    batches = LengthBatch((found[0],), GroupCache(Lengths(name)), _GROUP, _LEAST, budget)
+    tables = GroupCache(Lengths(measured, dtype="<f8"))
+    batches = LengthBatch((found[0],), tables, _GROUP, _LEAST, budget, loose=loose)
     return split.on(batches) if split else batches

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sized
+import re
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise, zip_longest
-from numbers import Integral
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, BinaryIO, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged
-from shardpipe.core.columns import column
-from shardpipe.core.errors import Interrupted, add_context, each
+from shardpipe.core.block import Block, Ints
+from shardpipe.core.errors import Interrupted, add_context
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import (
     Applying,
@@ -30,95 +29,63 @@ from shardpipe.core.protocols import (
     row_groups_of,
 )
 from shardpipe.core.slice_size import SliceSizer
-from shardpipe.core.views import Views
 from shardpipe.execution.locate import locate
+from shardpipe.stages.apply import Apply, MapColumns
 from shardpipe.stages.combine import Concat, Cycle
+from shardpipe.stages.decode import Decode
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.packing.measure import Longest, measure, splits
 from shardpipe.stages.packing.missing_column import Presence
 from shardpipe.stages.packing.parsed import Parsed
-from shardpipe.stages.rows import Map, SeededMap
+from shardpipe.stages.rows import Map, RandomMap, SeededMap
 from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.cache import cached, shared
 from shardpipe.storage.mapped import map_file
 
 _FORMAT = 1
+_FIELD = re.compile(r"(^|\.)json\.(?!gz$)|\.duration$")
 _ROWS = 2**15  # that a scan announces, and reads at most, at a time
-
-
-class Axis(NamedTuple):
-    """One axis of a column. Where a column's name stands alone, its first is measured."""
-
-    name: Hashable
-    dim: int
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    """The shape of an array, or of nested lists once padded."""
-    if not isinstance(value, list | tuple):
-        return tuple(getattr(value, "shape", ()))
-    if not value or not shape_of(value[0]):
-        return (len(value),)
-    return len(value), *map(max, zip_longest(*map(shape_of, value), fillvalue=0))
-
-
-def column_of(block: Block, name: Hashable) -> Block:
-    return block.columns.get(name, block) if isinstance(block, Columns) else block
-
-
-def cell_of(row: Any, name: Hashable) -> Any:
-    if name is None and isinstance(row, Mapping):
-        raise TypeError(f"say which of the columns {list(row)} to measure, with input_col=")
-    whole = not isinstance(row, Mapping) and isinstance(name, str | None)
-    return row if whole else column(row, name)
-
-
-def measure(block: Block, name: Hashable) -> Ints:
-    """The length of each row's `name`. A number is a length already, and None is empty."""
-    name, dim = name if isinstance(name, Axis) else (name, 0)
-    own = column_of(block, name)
-    if isinstance(own, Views) and not dim:
-        return own.counts
-    if isinstance(own, Ragged) and not dim:
-        return np.diff(own.offsets)
-    if isinstance(own, Dense) and own.tensor.ndim > 1 and not dim:
-        return np.full(len(own), own.tensor.shape[1])
-
-    def length(row: Any) -> int:
-        row = cell_of(row, name) if own is block else row
-        if dim and row is not None and (shape := shape_of(row)) != (0,):
-            if not -len(shape) <= dim < len(shape):
-                raise IndexError(f"a row of shape {shape} has no axis dim={dim}")
-            return shape[dim]
-        if getattr(row, "ndim", None) == 0:
-            row = row.item()
-        if row is None or isinstance(row, Sized):
-            return 0 if row is None else len(row)
-        if not isinstance(row, Integral) or row < 0:
-            raise TypeError(f"expected a sequence or its length, got {row!r:.80}")
-        return int(row)
-
-    return np.array(each(length, own.rows()), np.int64)
 
 
 def keeps(node: Node, name: Hashable) -> bool:
     """Whether it is a one-to-one stage that is sure to leave the column's lengths alone."""
-    if type(node) in (Map, SeededMap):
+    if isinstance(name, Longest):
+        return all(keeps(node, own) for own in name.names)
+    if type(node) in (Map, SeededMap, RandomMap, MapColumns) or isinstance(node, Apply):
         selection = cast(Map, node).selection
         written = selection.inputs if selection.output is None else (selection.output,)
-        return bool(selection.inputs) and isinstance(name, str) and name not in written
+        written = node.outputs if isinstance(node, Apply) else written
+        read = name, *(outer for outer, _ in splits(name))
+        return bool(selection.inputs) and isinstance(name, str) and {*read}.isdisjoint(written)
+    if isinstance(node, Decode):  # these are measured alike before and after it
+        return isinstance(name, str) and bool(_FIELD.search(name))
     if isinstance(node, WithOrigin):
         return name is not None
     return node.traits.one_to_one and (isinstance(node, Widen) or not isinstance(node, Applying))
 
 
+def _plain_names(name: Hashable) -> list[str]:
+    """The columns whose first axes are measured; none if anything else is."""
+    names, dim = Longest.of(name)
+    plain = [own for own in names if isinstance(own, str)]
+    return plain if len(plain) == len(names) and not dim else []
+
+
+def _known(source: Reading, name: Hashable) -> NDArray[Any] | None:
+    """The lengths, if the source has them without reading the rows."""
+    names = _plain_names(name)
+    known = [own for own in map(source.source.lengths, names) if own is not None]
+    return np.maximum.reduce(known) if names and len(known) == len(names) else None
+
+
 def stored(node: Node, name: Hashable) -> bool:
     """Whether it only picks stored rows, the same ones in the same order in every epoch."""
     if not node.inputs:
-        if isinstance(node, Reading) and node.traits.calls_user and isinstance(name, str):
-            return node.source.lengths(name) is not None
+        if isinstance(node, Reading) and node.traits.calls_user:
+            return _known(node, name) is not None
         return not node.traits.calls_user
     if isinstance(node, Shuffle) and not node.pinned:
         return False
@@ -158,10 +125,15 @@ class Lengths:
 
     name: Hashable
     presence: Presence | None = None  # if an empty row would vanish
+    dtype: str = "<u4"  # as they are stored
     _sources: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lengths, (self.name, self.presence)
+        return Lengths, (self.name, self.presence, self.dtype)
+
+    @property
+    def _wide(self) -> np.dtype[Any]:
+        return np.promote_types(self.dtype, np.int64)
 
     def of(self, node: Node, at: Positions, path: tuple[int, ...] = ()) -> Ints:
         if isinstance(node, Reading):
@@ -169,13 +141,13 @@ class Lengths:
                 node = replace(node, source=node.source.source)
             if (key := (path, node.info.size)) not in self._sources:
                 self._sources[key] = self._all(node)
-            lengths: Ints = self._sources[key][at.positions.numpy()].astype(np.int64, copy=False)
+            lengths: Ints = self._sources[key][at.positions.numpy()].astype(self._wide, copy=False)
             if self.presence:
                 self.presence.check(node, at.positions.numpy()[lengths == 0])
             return lengths
         if not isinstance(node, Choice):
             return self.of(node.input, requests_of(node, at)[0].at, path)
-        lengths = np.empty(len(at.positions), np.int64)
+        lengths = np.empty(len(at.positions), self._wide)
         for number, (rows, own) in node.routes(at)[1].items():
             lengths[rows] = self.of(node.inputs[number], own, (*path, number))
         return lengths
@@ -183,12 +155,12 @@ class Lengths:
     def _all(self, source: Reading) -> NDArray[Any]:
         def build() -> Iterator[Ints]:
             source.prepare()
-            known = source.source.lengths(self.name) if isinstance(self.name, str) else None
+            known = _known(source, self.name)
             return self._scan(source) if known is None else iter([known])
 
         if source.version is None:
             return np.concatenate(list(build()))
-        return kept((source.version, self.name), "<u4", build)
+        return kept((source.version, self.name), self.dtype, build)
 
     def of_blocks(self, node: Node, at: Positions) -> Ints:
         """`of`, for rows of a `Counted` source, a block's together. No other block is measured."""
@@ -219,7 +191,7 @@ class Lengths:
         return lengths
 
     def _scan(self, source: Reading) -> Iterator[Ints]:
-        lending = source.source.lending([self.name]) if isinstance(self.name, str) else None
+        lending = source.source.lending(names) if (names := _plain_names(self.name)) else None
         source = source if lending is None else replace(source, source=lending)
         source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
         start, announced, stop = 0, 0, source.info.size or 0
