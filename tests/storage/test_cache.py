@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.formats.records.lines import TextSource
 from shardpipe.storage import cache, indexes
+from shardpipe.storage.indexes import cached, scanning
 from shardpipe.storage.paths import find_files
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -133,8 +134,8 @@ def test_the_cache_is_listed_and_cleared_under_a_live_pipe(data, cache_folder):
     copy = pickle.dumps(pipe)
     assert texts(pipe) == LINES
     assert cache_folder.stat().st_mode & 0o077 == 0
-    assert sorted(path for path, _, _ in indexes.listed()) == sorted(map(str, data.iterdir()))
-    assert cache.usage()["indexes"] == sum(size for _, _, size in indexes.listed())
+    assert sorted(path for path, _, _ in cached.listed()) == sorted(map(str, data.iterdir()))
+    assert cache.usage()["indexes"] == sum(size for _, _, size in cached.listed())
     (cache_folder / "notes").write_text("the user's")
     cache.clear()
     assert os.listdir(cache_folder) == ["notes"]
@@ -144,7 +145,7 @@ def test_the_cache_is_listed_and_cleared_under_a_live_pipe(data, cache_folder):
 def test_a_slow_scan_shows_progress(data, monkeypatch, capsys):
     sp.read_text(data / "0*")
     assert not capsys.readouterr().err
-    monkeypatch.setattr(indexes, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(scanning, "_QUIET_SECONDS", 0)
     sp.read_text(data)
     assert "Indexing: 100%" in capsys.readouterr().err
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,15 +15,21 @@ from shardpipe.formats.records.megatron import MegatronSource, megatron_files
 from shardpipe.formats.records.spans import chosen, require_columns
 from shardpipe.pipe import Pipe
 from shardpipe.stages.widen import Widen
+from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.paths import Options, Paths
 
 
 def read_megatron(
-    prefix: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+    prefix: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    index: Index = None,
+    storage_options: Options = None,
 ) -> Pipe[dict[str, Tensor]]:
     """Documents `{"input_ids": int64[n]}` of `prefix.bin` and `prefix.idx`, or of many pairs."""
     require_columns(chosen("read_megatron", columns), ["input_ids"], "Megatron's format")
-    source = MegatronSource.over(megatron_files(prefix, storage_options))
+    find = partial(megatron_files, options=storage_options)
+    source = MegatronSource.over(data_files("read_megatron", prefix, index, storage_options, find))
     return Pipe(Widen((Reading((), source),), "input_ids"))
 
 
@@ -38,12 +45,13 @@ def read_tfrecord(
     *,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
     from shardpipe.formats.records.tfrecord import tfrecord_source
 
-    return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options)))
+    return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options, index)))
 
 
 def read_cache(

@@ -16,9 +16,8 @@ from shardpipe.formats.memory import by_name
 from shardpipe.formats.records.spans import chosen
 from shardpipe.formats.records.tar import TarSource
 from shardpipe.pipe import Pipe
-from shardpipe.readers.suffix import suffixes
 from shardpipe.stages.widen import Widen
-from shardpipe.storage.files import in_encoding
+from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 
 
@@ -37,6 +36,7 @@ def read_tokens(
     dtype: DTypeLike | None = None,
     stride: int | None = None,
     *,
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[dict[str, Tensor]]:
     """Windows `{"input_ids": int64[length]}`, `stride` tokens apart, each within one file.
@@ -46,7 +46,7 @@ def read_tokens(
     """
     length = integer(length, "read_tokens(length)", 1)
     stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
-    windows = token_windows(path, length, dtype, stride, storage_options)
+    windows = token_windows(path, length, dtype, stride, storage_options, index)
     return Pipe(Widen((Reading((), TokenSource(windows)),), "input_ids"))
 
 
@@ -55,6 +55,7 @@ def read_jsonl(
     *,
     columns: Sequence[str] | None = None,
     encoding: str = "utf-8",
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[Any]:
     """The JSON value on each line that is not blank, as parsed.
@@ -63,9 +64,8 @@ def read_jsonl(
     """
     from shardpipe.formats.records.json_rows import JsonSource
 
-    files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
-    source = JsonSource.over(in_encoding(files, encoding), columns).check_lines()
-    return Pipe(Reading((), source.checked(given)))
+    files = data_files("read_jsonl", given := entries(path), index, storage_options, None, encoding)
+    return Pipe(Reading((), JsonSource.over(files, columns).check_lines().checked(given)))
 
 
 def read_json(
@@ -75,6 +75,7 @@ def read_json(
     orient: str | None = None,
     columns: Sequence[str] | None = None,
     encoding: str = "utf-8",
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[Any]:
     """The items of each file's array, or of the array under the key or keys in `field`.
@@ -84,9 +85,8 @@ def read_json(
     """
     from shardpipe.formats.records.json_rows import json_source
 
-    files = find_files(given := entries(path), suffixes("read_jsonl"), storage_options)
-    source = json_source(in_encoding(files, encoding), given, field, orient, columns)
-    return Pipe(Reading((), source))
+    files = data_files("read_jsonl", given := entries(path), index, storage_options, None, encoding)
+    return Pipe(Reading((), json_source(files, given, field, orient, columns)))
 
 
 def read_text(
@@ -94,23 +94,28 @@ def read_text(
     *,
     columns: Sequence[str] | None = None,
     encoding: str = "utf-8",
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[dict[str, str]]:
     """`{"text": line}` for each line, blank or not, without its end."""
     from shardpipe.formats.records.lines import TextSource
 
-    files = find_files(path, suffixes("read_text"), storage_options)
-    return Pipe(Reading((), TextSource.over(in_encoding(files, encoding), columns)))
+    files = data_files("read_text", path, index, storage_options, None, encoding)
+    return Pipe(Reading((), TextSource.over(files, columns)))
 
 
 def read_tar(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    index: Index = None,
+    storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """WebDataset samples, `{"__key__": str, extension: bytes}`: a shard's members with one key.
 
     With `columns`, a row has just those keys, and None for a member that it lacks.
     """
-    files = find_files(path, suffixes("read_tar"), storage_options)
+    files = data_files("read_tar", path, index, storage_options)
     return Pipe(Reading((), TarSource.over(files, columns)))
 
 

@@ -13,21 +13,18 @@ from shardpipe.constructors import from_source
 from shardpipe.formats.records.megatron import partner
 from shardpipe.pipe import Pipe
 from shardpipe.storage.files import File
-from shardpipe.storage.names import PAPER, SUFFIXES, added_readers, is_side, reader_for
+from shardpipe.storage.indexes.finding import open_index
+from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for, suffixes
 from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed
-
-
-def suffixes(reader: str) -> tuple[str, ...]:
-    """Those of the files that it takes from a folder."""
-    if reader not in SUFFIXES:
-        return tuple(f".{suffix}" for suffix, own in added_readers().items() if own == reader)
-    return tuple(f".{suffix}" for suffix in SUFFIXES[reader].split())
 
 
 def read(path: Paths, **options: Any) -> Pipe[Any]:
     """Read with the reader that the files' suffixes call for, which gets the `options`."""
     paths = entries(path)
-    name = reader_of(paths, options.get("storage_options"))
+    if catalog := open_index(options.get("index"), paths, options.get("storage_options")):
+        name, options["index"] = catalog.facts["reader"], catalog
+    else:
+        name = reader_of(paths, options.get("storage_options"))
     if name == "read_npy" and "length" in options:
         name = "read_tokens"
     elif name == "read_jsonl":
@@ -45,7 +42,8 @@ def read(path: Paths, **options: Any) -> Pipe[Any]:
         # A signed URL needs its query.
         made = reader([f.address if f.store and f.store.web else f.path for f in files], **options)
         return made if isinstance(made, Pipe) else from_source(made)
-    papered = name in ("read_text", "read_files")  # the others' suffixes keep papers out
+    # The others' suffixes keep papers out.
+    papered = name in ("read_text", "read_files") and not catalog
     given = _without_papers(paths, name, options.get("storage_options")) if papered else paths
     pipe: Pipe[Any] = reader(given, **options)
     return pipe
@@ -57,7 +55,7 @@ def _without_papers(paths: list[str], reader: str, options: Options) -> Found:
     spelled = named(paths)
     names = (posixpath.basename(file.path) for file in files)
     kept = list(compress(files, (n in spelled or not PAPER.fullmatch(n) for n in names)))
-    return Found(kept or files)
+    return Found(kept or files, paths)
 
 
 def reader_of(paths: list[str], options: Options = None) -> str:

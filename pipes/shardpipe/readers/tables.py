@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from shardpipe.core.protocols import Reading
 from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
-from shardpipe.readers.suffix import suffixes
-from shardpipe.storage.paths import Options, Paths, entries, find_files
+from shardpipe.storage.indexes.finding import Index, data_files
+from shardpipe.storage.paths import Options, Paths, entries
 
 
 def read_parquet(
@@ -17,6 +18,7 @@ def read_parquet(
     *,
     columns: Sequence[str] | None = None,
     filters: Any = None,
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The rows of Parquet files, with a column for each `key=value` folder.
@@ -27,19 +29,24 @@ def read_parquet(
     from shardpipe.formats.tables.source import TableSource
 
     given, names = entries(path), chosen("read_parquet", columns)
-    files = find_files(given, suffixes("read_parquet"), storage_options)
+    files = data_files("read_parquet", given, index, storage_options)
     return Pipe(Reading((), TableSource(Parquet(files, given, names, filters))))
 
 
 def read_arrow(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    index: Index = None,
+    storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
     from shardpipe.formats.tables.arrow import Arrow, arrow_files
     from shardpipe.formats.tables.source import TableSource
 
-    given, names, known = entries(path), chosen("read_arrow", columns), suffixes("read_arrow")
-    files = [file for entry in given for file in arrow_files(entry, known, storage_options)]
+    given, names = entries(path), chosen("read_arrow", columns)
+    find = partial(arrow_files, options=storage_options)
+    files = data_files("read_arrow", given, index, storage_options, find)
     return Pipe(Reading((), TableSource(Arrow(files, given, names))))
 
 
@@ -58,6 +65,7 @@ def read_csv(
     skip_spaces: bool | None = None,
     skip: int = 0,
     encoding: str = "utf-8",
+    index: Index = None,
     storage_options: Options = None,
 ) -> Pipe[dict[str, Any]]:
     """The rows of CSV or TSV files, after `skip` lines and a header unless `names` are given.
@@ -84,5 +92,5 @@ def read_csv(
         decimal=decimal,
         skip_spaces=skip_spaces,
     )
-    files = find_files(given := entries(path), suffixes("read_csv"), storage_options)
+    files = data_files("read_csv", given := entries(path), index, storage_options)
     return Pipe(Reading((), TableSource(Csv(files, given, wanted, types, dialect))))

@@ -15,7 +15,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from shardpipe.core.faults import NO_ROOM, blaming_the_store
 from shardpipe.storage.atomic import atomic_write, remove_stale_temps, synced
@@ -62,34 +62,36 @@ def cached(key: str, build: Callable[[Path], object]) -> Path:
     return path
 
 
-def shared(key: str, build: Callable[[BinaryIO], object]) -> Buffer:
+def shared(
+    key: str, build: Callable[[BinaryIO], object], mapper: Callable[[Any, int], Any] = map_file
+) -> Buffer:
     """The bytes for `key`, mapped, which `build(handle)` writes unless someone has.
 
     The entries least recently asked for make room for new ones. A mapping holds no descriptor,
-    and stays good after its entry has gone.
+    and stays good after its entry has gone. `mapper(handle, size)` makes it.
     """
     path = entry("blocks", key)
-    if (found := _mapped(path)) is not None:
+    if (found := _mapped(path, mapper)) is not None:
         return found
     with locked(path):
-        if (found := _mapped(path)) is None:
+        if (found := _mapped(path, mapper)) is None:
             with atomic_write(path, PRIVATE) as handle:
                 build(handle)
                 size = handle.seek(0, os.SEEK_END)
                 handle.write(size.to_bytes(8))  # shows a write that a power cut undid
                 handle.flush()
-                found = map_file(handle, size)
+                found = mapper(handle, size)
                 _make_room(path.parent, size + 8)
     return found
 
 
-def _mapped(path: Path) -> Buffer | None:
+def _mapped(path: Path, mapper: Callable[[Any, int], Buffer]) -> Buffer | None:
     with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb", buffering=0) as handle:
         size = handle.seek(0, os.SEEK_END) - 8
         if size >= 0 and os.pread(handle.fileno(), 8, size) == size.to_bytes(8):
             with suppress(OSError):  # the folder may be read-only
                 os.utime(handle.fileno())
-            return map_file(handle, size)
+            return mapper(handle, size)
     return None
 
 

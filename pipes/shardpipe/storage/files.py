@@ -5,13 +5,18 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import re
 import stat
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, BinaryIO, cast
 
+import numpy as np
+
+from shardpipe.core.block import Ints
 from shardpipe.core.faults import Waited, blaming_the_store, changed
 from shardpipe.execution.cores import for_each
 from shardpipe.storage.remote import Store, same_version
@@ -30,6 +35,13 @@ _SAMPLED_FILES, _SAMPLE_BYTES = 8, 2**15  # part of the state format
 _STREAMED_BYTES = 2**23  # in one request
 _CHECK_SECONDS = 0.002  # of one round of checks
 _CHECK_SHARE = 0.005  # of the time that goes to them
+# The parameters of signed URLs in S3, CloudFront, GCS and Azure.
+_SIGNING = re.compile(
+    r"(x-amz-[^=]*|x-goog-[^=]*|signature|expires|awsaccesskeyid|googleaccessid|policy|key-pair-id"
+    r"|token|sig|s[eiprstv]|sip|spr|srt|sk(oid|tid|[estv]))=",
+    re.I,
+)
+_COMMIT = re.compile("@[0-9a-f]{40}/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +59,12 @@ class File(Waited):
     link: str = field(default="", repr=False, compare=False)  # a URL without its archive's
     inode: int = field(default=0, repr=False, compare=False)
     encoding: str | None = field(default=None, repr=False)  # of text, if not UTF-8
+    # Set for a file that an index lists. It finds the file, and raises if that is another one.
+    resolve: Callable[[], File] | None = field(default=None, repr=False, compare=False)
+
+    def pinned(self) -> File:
+        """The file with the version that is being read."""
+        return self.resolve() if self.resolve else self
 
     @property
     def remote(self) -> bool:
@@ -67,6 +85,8 @@ class File(Waited):
 
     def open(self) -> BinaryIO:
         """The bytes as stored, seekable. Each read of a remote file is one request."""
+        if self.resolve:
+            return self.resolve().open()
         if self.store:
             return cast(BinaryIO, Ranges(self.read, self.size))
         with blaming_the_store():
@@ -82,7 +102,7 @@ class File(Waited):
         if stop <= start:
             return b""
         if self.store:
-            return self.store.read(self.address, start, stop, self.size, self.version)
+            return self.store.read(self.address, start, stop, self.size, self.pinned().version)
         with self.open() as handle:
             handle.seek(start)
             return handle.read(stop - start)
@@ -117,6 +137,8 @@ class File(Waited):
 
     def check(self) -> None:
         """Raise if it has been written since it was found, unless each read does that."""
+        if self.resolve:
+            return self.resolve().check()
         if self.store and self.store.checks_reads:
             return
         if self.store:
@@ -135,6 +157,31 @@ class File(Waited):
             return False
         # A chmod changes the ctime alone, and some mounts renumber the files that they forget.
         return not written or status.st_ino == self.inode or int(touched) == status.st_ctime_ns
+
+
+class FileList(Sequence[File]):
+    """Files that are kept as arrays. A `File` is made for the one that is asked for."""
+
+    sizes: Ints
+    mappable: bool  # whether all are
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def paths(self) -> Iterator[str]:
+        raise NotImplementedError
+
+
+def paths_of(files: Sequence[File]) -> Iterator[str]:
+    return files.paths() if isinstance(files, FileList) else (file.path for file in files)
+
+
+def sizes_of(files: Sequence[File]) -> Ints:
+    return files.sizes if isinstance(files, FileList) else np.array([file.size for file in files])
+
+
+def all_mappable(files: Sequence[File]) -> bool:
+    return files.mappable if isinstance(files, FileList) else all(file.mappable for file in files)
 
 
 class Patrol:
@@ -188,41 +235,66 @@ def in_encoding(files: Sequence[File], encoding: str) -> Sequence[File]:
 
 
 def check_local(files: Sequence[File]) -> None:
-    """Raise if one has changed. Remote files are checked as they are fetched."""
-    for file in files:
+    """Raise if one has changed. Remote files, and an index's, are checked as they are read."""
+    for file in () if isinstance(files, FileList) else files:
         if not file.remote:
             file.check()
 
 
 def fingerprint(files: Sequence[File]) -> str:
     """Relative names and sizes, so that data is the same wherever it is moved."""
-    paths = [file.link or file.path for file in files]
-    if len(set(paths)) < len({file.path for file in files}):  # only their archives tell them apart
-        paths = [file.path for file in files]
+    paths, sizes = list(paths_of(files)), sizes_of(files).tolist()
+    links = paths if isinstance(files, FileList) else [file.link or file.path for file in files]
+    if links is not paths and len(set(links)) >= len(set(paths)):  # or only their archives differ
+        paths = links
     root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
-    names = [f"{path[root:]}: {file.size} bytes" for path, file in zip(paths, files, strict=True)]
+    names = [f"{path[root:]}: {size} bytes" for path, size in zip(paths, sizes, strict=True)]
     if len(names) <= _MOST_NAMED:
         return ", ".join(names)
     digest = hashlib.sha256(os.fsencode("\n".join(names))).hexdigest()[:12]
-    return f"{len(files)} files, {sum(file.size for file in files)} bytes, digest {digest}"
+    return f"{len(files)} files, {sum(sizes)} bytes, digest {digest}"
+
+
+def _unsigned(address: str) -> str:
+    """Without what changes each time that a URL is signed, or that a repository gets a commit."""
+    if address.startswith("http") and "?" in address:
+        url, _, query = address.partition("?")
+        return "?".join(
+            [url, "&".join(p for p in query.split("&") if not _SIGNING.match(p))]
+        ).rstrip("?")
+    return _COMMIT.sub("/", address, 1) if "@" in address else address
+
+
+def lasting_version(file: File) -> str:
+    """Its version without a local file's ctimes, which a chmod changes."""
+    return file.version if file.remote or file.resolve else "|".join(file.version.split("|")[::2])
+
+
+def key_of(file: File) -> str:
+    return version_of([replace(file, version=lasting_version(file))])
 
 
 def version_of(files: Sequence[File]) -> str:
     """A key for what is cached about these files. It changes when any is written or moved."""
-    facts = [(f.path, f.address, f.size, f.version, f.compression) for f in files]
+    facts = [(f.path, _unsigned(f.address), f.size, f.version, f.compression) for f in files]
     encodings = "".join(file.encoding or "" for file in files)
     return hashlib.sha256(f"{facts}{encodings}".encode()).hexdigest()[:32]
+
+
+def _read_middle(file: File) -> bytes:
+    # A gzip header holds the time of compression.
+    start = max((file.size - _SAMPLE_BYTES) // 2, 10 if file.compression else 0)
+    return file.read(start, start + _SAMPLE_BYTES)
+
+
+def sample_of(file: File) -> int:
+    return zlib.crc32(_read_middle(file))
 
 
 def sample_content(files: Sequence[File]) -> str:
     """A digest of the middle of a few files, which tells apart shards of one name and size."""
 
-    def read_middle(file: File) -> bytes:
-        # A gzip header holds the time of compression.
-        start = max((file.size - _SAMPLE_BYTES) // 2, 10 if file.compression else 0)
-        return file.read(start, start + _SAMPLE_BYTES)
-
     last, parts = len(files) - 1, _SAMPLED_FILES - 1
     chosen = [files[number] for number in sorted({last * n // parts for n in range(parts + 1)})]
-    samples = for_each(read_middle, chosen, any(file.remote for file in chosen))
+    samples = for_each(_read_middle, chosen, any(file.remote for file in chosen))
     return hashlib.sha256(b"".join(samples)).hexdigest()[:12]

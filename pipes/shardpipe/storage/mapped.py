@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.faults import blaming_the_store, store_fault
-from shardpipe.storage.files import File, Patrol
+from shardpipe.storage.files import File, Patrol, sizes_of
 
 Memory: TypeAlias = mmap.mmap | bytes | memoryview
+MOST_MAPPED = 30_000  # files; each has an index too, and Linux allows 65,530 mappings
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 _HUGE_PAGE = 2**21
 _MOST_READ_AROUND = 2**32  # bytes of files
@@ -38,9 +39,7 @@ class MappedFiles:
     def __init__(self, files: Sequence[File], heads: Sequence[bytes] = ()) -> None:
         """`heads` has what each file must still start with, if it is replaced."""
         self.files, self._heads = files, heads
-        # At such a border the system can map a file's cached pages many at a time.
-        pages = np.array([-(-file.size // _HUGE_PAGE) for file in files])
-        self.starts = offsets_of(pages * _HUGE_PAGE)  # (files + 1,)
+        self.starts = aligned_starts(sizes_of(files))  # (files + 1,)
         self._memory: mmap.mmap | None = None
         self._patrol = Patrol(files)
         self._disk_reads = 0
@@ -105,17 +104,22 @@ class MappedFiles:
                 memory.madvise(mmap.MADV_WILLNEED, start, size)
 
     def _map(self) -> mmap.mmap:
-        memory = _reserve(int(self.starts[-1]))
+        memory = reserve(int(self.starts[-1]))
         for file, (start, stop) in zip(self.files, pairwise(self.starts.tolist()), strict=True):
             if file.size:
                 # Mapping the slack as well leaves no gap, which would count as another mapping.
                 with file.open() as handle:
-                    _place(handle, memory, start, stop)
+                    place(handle, memory, start, stop)
         for file, start, head in zip(self.files, self.starts.tolist(), self._heads, strict=False):
             if memory[start : start + len(head)] != head:
                 problem = f"{file.path} has another header than when the pipe was built"
                 raise store_fault(OSError(f"{problem}; build the pipe again"))
         return memory
+
+
+def aligned_starts(sizes: Ints) -> Ints:
+    """At such borders the system can map a file's cached pages many at a time."""
+    return offsets_of(-(-sizes // _HUGE_PAGE) * _HUGE_PAGE)
 
 
 def sampled(values: Ints) -> Ints:
@@ -144,21 +148,19 @@ def _address(memory: mmap.mmap) -> int:
 
 def map_file(handle: IO[bytes], size: int) -> mmap.mmap | bytes:
     """The first `size` bytes of an open file. They outlive the handle and the file's name."""
-    if not size:
-        return b""
-    _place(handle, memory := _reserve(size), 0, size)
-    return memory
+    return place(handle, reserve(size), 0, size) if size else b""
 
 
-def _reserve(size: int) -> mmap.mmap:
+def reserve(size: int) -> mmap.mmap:
     # An anonymous mapping holds the range, and unmaps all of it when it is collected.
     return mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
 
 
-def _place(handle: IO[bytes], memory: mmap.mmap, start: int, stop: int) -> None:
+def place(handle: IO[bytes], memory: mmap.mmap, start: int, stop: int) -> mmap.mmap:
     address = _address(memory) + start
     flags = mmap.MAP_SHARED | _MAP_FIXED
     if _mmap(address, stop - start, mmap.PROT_READ, flags, handle.fileno(), 0) != address:
         code = ctypes.get_errno()
         reason = f"{os.strerror(code)} while mapping (Linux limits files by vm.max_map_count)"
         raise OSError(code, reason, handle.name)
+    return memory

@@ -82,6 +82,13 @@ def reader_for(name: str) -> str | None:
     return _READERS.get(suffix := "".join(match.groups(""))) or added_readers().get(suffix)
 
 
+def suffixes(reader: str) -> tuple[str, ...]:
+    """Those of the files that it takes from a folder."""
+    if reader not in SUFFIXES:
+        return tuple(f".{suffix}" for suffix, own in added_readers().items() if own == reader)
+    return tuple(f".{suffix}" for suffix in SUFFIXES[reader].split())
+
+
 def is_side(name: str, reader: str | None) -> bool:
     """Whether it is a paper, a script, a checksum or the like. `reader` is `reader_for(name)`."""
     if reader is None and _SIDE_OTHER.fullmatch(name):

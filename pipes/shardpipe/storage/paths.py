@@ -24,8 +24,12 @@ Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 _MOST_EXPANDED = 1_000_000
 
 
-class Found(tuple[File, ...]):
-    """Files that a reader takes in place of paths, as they are."""
+class Found(list[str]):
+    """Paths, with the files that a reader is to take for them."""
+
+    def __init__(self, files: Sequence[File], paths: Iterable[str]) -> None:
+        super().__init__(paths)
+        self.files = tuple(files)
 
 
 def entries(paths: Paths) -> list[str]:
@@ -43,7 +47,9 @@ def entries(paths: Paths) -> list[str]:
 
 def named(given: Iterable[str]) -> set[str]:
     """The last parts of these entries. Only a folder or a glob leads to a file of another name."""
-    return {os.path.basename(each.partition("?")[0]) for entry in given for each in _braces(entry)}
+    return {
+        os.path.basename(each.partition("?")[0]) for entry in given for each in expand_braces(entry)
+    }
 
 
 def suffixed(entry: str, suffix: str) -> str:
@@ -60,11 +66,11 @@ def find_files(
     A folder gives what `Folder.data` takes for these suffixes.
     """
     if isinstance(paths, Found):
-        return tuple(paths)
+        return paths.files
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
     given = pin_revisions(entries(paths), storage_options)
-    urls = {entry: _braces(entry) for entry in given if "://" in entry}
+    urls = {entry: expand_braces(entry) for entry in given if "://" in entry}
     patterns = [pattern for each in urls.values() for pattern in each]
     lists = for_each(partial(_list, suffixes, storage_options), patterns)
     listed = dict(zip(patterns, lists, strict=True))
@@ -73,7 +79,7 @@ def find_files(
     for entry in given:
         if entry in urls:
             found = {(f.path, f.address): f for pattern in urls[entry] for f in listed[pattern]}
-            own = sorted(found.values(), key=lambda f: (_natural(f.address), _natural(f.path)))
+            own = sorted(found.values(), key=lambda f: (natural(f.address), natural(f.path)))
         else:
             own = list(map(local_file, _expand(entry, suffixes, unnamed)))
         if "" not in suffixes and redacted(entry).lower().endswith(".zip") and "::" not in entry:
@@ -95,7 +101,7 @@ def _members(file: File, suffixes: tuple[str, ...], options: Options) -> Sequenc
     )
 
 
-def _braces(pattern: str) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
     if not {"{", "\\"} & set(pattern):
         return [pattern]
     import bracex
@@ -151,11 +157,11 @@ def _remote_data(store: Store, url: str, root: str, suffixes: tuple[str, ...]) -
 
 def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:
     """`unnamed` gains the files that a folder or a glob led to."""
-    root, rest = _existing_part(os.path.expanduser(entry))
+    root, rest = existing_part(os.path.expanduser(entry))
     found: list[str] = []
-    for pattern in _braces(rest):
+    for pattern in expand_braces(rest):
         path = os.path.join(root, pattern) if pattern else root
-        matches = _matches(*_existing_part(path))
+        matches = _matches(*existing_part(path))
         files = [file for match in matches for file in _files_in(match, suffixes)]
         if not files and matches:
             raise FileNotFoundError(f"{path} holds no {_kind(suffixes)}")
@@ -165,10 +171,10 @@ def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[s
             unnamed += files
         found += files
     # `**` finds a file both itself and through its folder.
-    return sorted(set(map(_absolute, found)), key=_natural)
+    return sorted(set(map(_absolute, found)), key=natural)
 
 
-def _existing_part(path: str) -> tuple[str, str]:
+def existing_part(path: str) -> tuple[str, str]:
     """The start of a path that exists, and so is no pattern whatever it holds; and the rest."""
     root = path
     while root and not os.path.exists(root):
@@ -217,6 +223,6 @@ def _walk(folder: str, prefix: str = "") -> Iterator[str]:
             yield prefix + entry.name
 
 
-def _natural(path: str) -> tuple[list[str | int], str]:
+def natural(path: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path

@@ -25,7 +25,9 @@ from shardpipe.execution.cores import for_each
 from shardpipe.formats.memory import block_of, common_length, crop_rows, in_groups, named
 from shardpipe.formats.records.megatron import stated_dtype
 from shardpipe.media import npy
-from shardpipe.storage.files import File, fingerprint, version_of
+from shardpipe.storage.files import File, FileList, fingerprint, version_of
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.mapped import MappedFiles, gather
 from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
@@ -263,10 +265,20 @@ def npy_records(paths: Paths, options: Options = None) -> Records:
     return Records(files, _regions(files, _npy_region))
 
 
-def _regions(files: Sequence[File], region: Callable[[File], Region]) -> list[Region]:
+def _regions(
+    files: Sequence[File], region: Callable[[File], Region], kind: str = ""
+) -> list[Region]:
     if packed := [file.path for file in files if file.compression]:
         raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
-    return for_each(region, files, files[0].remote)
+    if not isinstance(files, FileList):
+        return for_each(region, files, files[0].remote)
+    found = indexed(files, kind, partial(_scan_region, region)).info
+    return [Region(offset, np.dtype(dtype), tuple(shape)) for offset, dtype, shape in found]
+
+
+def _scan_region(region: Callable[[File], Region], file: File) -> Scanned:
+    found = region(file)
+    return Scanned({}, [found.offset, found.dtype.str, found.shape])
 
 
 def _npy_region(file: File) -> Region:
@@ -307,7 +319,12 @@ def _remote_header(head: io.BytesIO) -> Region:
 
 
 def token_windows(
-    paths: Paths, length: int, dtype: DTypeLike | None, stride: int, options: Options = None
+    paths: Paths,
+    length: int,
+    dtype: DTypeLike | None,
+    stride: int,
+    options: Options = None,
+    index: Index = None,
 ) -> Records:
     assumed = dtype is None
     dtype = "uint16" if dtype is None else dtype
@@ -319,9 +336,12 @@ def token_windows(
         bare = np.dtype(object)
     if bare.kind not in "iu":
         raise ValueError(f'read_tokens needs an integer dtype such as "uint32", got {dtype!r}')
-    files = find_files(paths, (".bin", ".npy"), options)
+    find = partial(find_files, suffixes=(".bin", ".npy"), storage_options=options)
+    files = data_files("read_tokens", paths, index, options, find)
     regions = []
-    for tokens in _regions(files, partial(_token_region, bare=bare, assumed=assumed)):
+    for tokens in _regions(
+        files, partial(_token_region, bare=bare, assumed=assumed), f"tokens 1 {bare}"
+    ):
         count = max((tokens.shape[0] - length) // stride + 1, 0)
         regions.append(Region(tokens.offset, tokens.dtype, (count, length)))
     return Records(files, regions, stride)

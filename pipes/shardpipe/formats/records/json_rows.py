@@ -22,7 +22,7 @@ from shardpipe.formats.records.json_items import Outline
 from shardpipe.formats.records.lines import Lines, parse_lines, scan_lines
 from shardpipe.formats.records.spans import Records, Spans, chosen, require_columns
 from shardpipe.storage.files import File
-from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.names import reader_for
 from shardpipe.storage.paths import named
 
@@ -116,11 +116,10 @@ class JsonSource(Lines):
 
     def checked(self, given: Sequence[str]) -> Self:
         """`given` has the paths as the user spelled them."""
-        files, counts = self.spans.files, self.spans.index.counts("starts").tolist()
-        arrays = [info == "items" for info in self.spans.index.info]
-        kinds = list(zip(files, counts, arrays, strict=True))
-        single = [f for f, n, items in kinds if n == 1 and not items and f.path.endswith(".json")]
-        beside = single and any(items or _is_jsonl(file) for file, _, items in kinds)
+        files, info = self.spans.files, self.spans.index.info
+        ones = np.flatnonzero(self.spans.index.counts("starts") == 1).tolist()
+        single = [files[n] for n in ones if info[n] != "items" and files[n].path.endswith(".json")]
+        beside = single and ("items" in info or any(map(_is_jsonl, files)))
         if beside and not any(name.endswith(".json") for name in named(given)):
             raise ValueError(
                 f"{single[0].path} is one JSON value, and may describe the rows beside it; "
@@ -188,8 +187,9 @@ class JsonSource(Lines):
         return row
 
     def check_lines(self) -> Self:
-        for file, info in zip(self.spans.files, self.spans.index.info, strict=True):
+        for number, info in enumerate(self.spans.index.info):
             if info:
+                file = self.spans.files[number]
                 what = "one JSON array" if info == "items" else "indented JSON"
                 raise ValueError(f"{file.path} is {what}, not JSON Lines; use read_json")
         return self
@@ -273,8 +273,8 @@ def json_source(
         )
     keys, keyed = tuple(keys), orient == "index"
     kind = f"{JsonSource.kind} {keys} {keyed}" if keys or keyed else JsonSource.kind
-    index = indexed(files, kind, partial(_scan, field=keys, keyed=keyed))
-    source = JsonSource(Spans(index), chosen("read_json", columns), field=keys, keyed=keyed)
+    spans = Spans(files, kind, partial(_scan, field=keys, keyed=keyed))
+    source = JsonSource(spans, chosen("read_json", columns), field=keys, keyed=keyed)
     if orient is None and len(source) == 1:
         source.check_only_row()
     return source.checked(given)

@@ -25,7 +25,7 @@ from shardpipe.formats.records.fields import fields
 from shardpipe.formats.records.spans import Records, Spans, SpanSource, chosen, require_columns
 from shardpipe.media.decoders import ImageFile, RawPixels
 from shardpipe.storage.files import File
-from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
 
 _INDEX = "index.json"
@@ -269,5 +269,5 @@ def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) ->
                 "leave it out with columns="
             )
     scan = partial(_scan, {shard.file.path: shard for shard in shards})
-    spans = Spans(indexed([shard.file for shard in shards], MdsSource.kind, scan))
+    spans = Spans([shard.file for shard in shards], MdsSource.kind, scan)
     return MdsSource(spans, names, tuple(shards), tables=_Tables.of(shards, names))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -15,14 +16,16 @@ from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.storage.cache import Buffer
-from shardpipe.storage.files import File, check_local, fingerprint
-from shardpipe.storage.indexes import Indexes, Scanned, indexed
-from shardpipe.storage.mapped import MappedFiles
+from shardpipe.storage.files import File, all_mappable, check_local, fingerprint
+from shardpipe.storage.indexes import Indexes, Scan, Scanned, indexed
+from shardpipe.storage.mapped import MOST_MAPPED, MappedFiles
 from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
 
 T = TypeVar("T")
 MOST_RECORD_BYTES = 2**30
 _PARSED_BYTES = 2**23
+_UNMAPPED_ROWS = 2**10  # at a time, since each may need the index of another file
+_BLOCKS = "block_rows", "block_starts", "block_bytes"
 
 
 @dataclass(eq=False)
@@ -81,30 +84,49 @@ class Records:
         return zip(map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist(), strict=True)
 
 
+def _with_blocks(scan: Scan, file: File) -> Scanned:
+    """A file that has no way in but its start is one block."""
+    arrays, info = scan(file)
+    starts, stops = (np.asarray(arrays[name], np.int64) for name in ("starts", "stops"))
+    rows = np.unique(starts.searchsorted(np.arange(0, file.size, BLOCK_BYTES)))
+    rows = rows[rows < len(starts)][: 1 if file.sequential else None]
+    sizes = np.maximum.reduceat(stops, rows) - starts[rows]
+    blocks = np.diff(rows, append=len(starts)), starts[rows], sizes
+    return Scanned({**arrays, **dict(zip(_BLOCKS, blocks, strict=True))}, info)
+
+
+class _Blocks(RangeCache):
+    """It fetches the offsets of a block's records ahead too."""
+
+    def __init__(self, index: Indexes) -> None:
+        rows, starts, sizes = map(index.joined, _BLOCKS)
+        numbers = np.arange(len(index.files)).repeat(index.counts(_BLOCKS[0]))
+        super().__init__(index.files, numbers, starts, starts + sizes)
+        self._index, self.offsets = index, offsets_of(rows)
+        self._firsts = offsets_of(index.counts("starts"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Blocks, (self._index,)
+
+    def _load(self, block: int) -> Buffer:
+        number = self.numbers[block]
+        ends = self.offsets[block : block + 2] - self._firsts[number] - (0, 1)
+        for name in "starts", "stops":
+            self._index.gather(name, number, ends)
+        return super()._load(block)
+
+
 class Spans:
     """The records of some files. Copies of a node share one."""
 
-    def __init__(self, index: Indexes) -> None:
+    def __init__(self, files: Sequence[File], kind: str, scan: Scan) -> None:
+        index = indexed(files, f"{kind} {BLOCK_BYTES}", partial(_with_blocks, scan), _BLOCKS)
         self.index, self.files = index, index.files
         self.firsts = offsets_of(index.counts("starts"))  # (files + 1,)
         self.fingerprint = fingerprint(self.files)
-        self.blocks: RowGroups | None = None
-        self.mapped = MappedFiles(self.files)
-        self.ranges: RangeCache | None = None
-        if not all(file.mappable for file in self.files):
-            parts = zip(*map(self._cut, range(len(self.files))), strict=True)
-            firsts, numbers, starts, stops = map(np.concatenate, parts)
-            self.ranges = RangeCache(self.files, numbers, starts, stops)
-            self.blocks = RowGroups(np.append(firsts, self.firsts[-1]), self.ranges.largest)
-
-    def _cut(self, number: int) -> tuple[Ints, Ints, Ints, Ints]:
-        """One file's blocks. A compressed file has no way in but its start, and so is one."""
-        file = self.files[number]
-        starts, stops = (self.index.array(number, name) for name in ("starts", "stops"))
-        rows = np.unique(starts.searchsorted(np.arange(0, file.size, BLOCK_BYTES)))
-        rows = rows[rows < len(starts)][: 1 if file.sequential else None]
-        ends = np.maximum.reduceat(stops, rows)
-        return self.firsts[number] + rows, np.full(len(rows), number), starts[rows], ends
+        self.ranges = ranges = None if all_mappable(self.files) else _Blocks(index)
+        self.blocks = RowGroups(ranges.offsets, ranges.largest) if ranges else None
+        self.mapped = None if self.ranges or len(files) > MOST_MAPPED else MappedFiles(self.files)
 
     def place(self, positions: Ints) -> tuple[Ints, Ints]:
         """The file that each is in, and its number there."""
@@ -117,15 +139,19 @@ class Spans:
 
     def read(self, positions: Ints) -> Records:
         numbers, rows = self.place(positions)
-        mapped = None if self.ranges else self.mapped
-        if not self.ranges:
+        if self.mapped:
             which, shifts = np.zeros(len(rows), np.int64), self.mapped.starts[numbers]
             buffers: list[Buffer] = [self.mapped.memory(shifts)]
-        else:
+        elif self.ranges:
             blocks = self.blocks_of(positions)
             buffers, which = self.ranges.get(blocks)
             shifts = -self.ranges.starts[blocks]
-        return Records(self.index, numbers, rows, buffers, which, shifts, mapped)
+        else:
+            starts, stops = (self.index.gather(name, numbers, rows) for name in ("starts", "stops"))
+            spans = zip(numbers.tolist(), starts.tolist(), stops.tolist(), strict=True)
+            buffers = [self.files[number].read(start, stop) for number, start, stop in spans]
+            which, shifts = np.arange(len(rows)), -starts
+        return Records(self.index, numbers, rows, buffers, which, shifts, self.mapped)
 
 
 @stage
@@ -160,7 +186,7 @@ class SpanSource(BlockSource):
     def over(cls, files: Sequence[File], columns: Iterable[str] | None = None, **more: Any) -> Self:
         """`more` has the subclass's own fields."""
         names = chosen(cls.reader, columns)
-        return cls(Spans(indexed(files, cls.kind, cls.scan)), names, **more)
+        return cls(Spans(files, cls.kind, cls.scan), names, **more)
 
     def fingerprint(self) -> str:
         return f"{self.reader}({self.spans.fingerprint})"
@@ -200,6 +226,9 @@ class SpanSource(BlockSource):
             raise
 
     def _read(self, positions: Ints) -> Block:
+        if len(positions) > _UNMAPPED_ROWS and not (self.spans.mapped or self.spans.ranges):
+            parts = np.array_split(positions, -(-len(positions) // _UNMAPPED_ROWS))
+            return join(list(map(self._read, parts)))
         records = self.spans.read(positions)
         # A slice is sized by its output, which may be a tiny part of the records.
         if not self.columns or (sizes := records.stops - records.starts).sum() <= _PARSED_BYTES:

@@ -31,7 +31,7 @@ def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
 
 @stage
 class TarSource(SpanSource):
-    reader, kind = "read_tar", "tar 3"
+    reader, kind = "read_tar", "tar 4"
 
     @staticmethod
     def scan(file: File) -> Scanned:
@@ -64,7 +64,7 @@ class TarSource(SpanSource):
         whole = len(codes) == len(keys) * len(fields)
         info = {
             "fields": list(map(_text, fields)),
-            "first": _text(names[0]) if names else None,
+            "first": _text(names[0]) if names and not keys else None,
             "alike": whole and np.array_equal(codes, np.tile(range(len(fields)), len(keys))),
             "key_size": int(sizes[0]) if len(sizes) and (sizes == sizes[0]).all() else 0,
         }
@@ -87,19 +87,23 @@ class TarSource(SpanSource):
     @cached_property
     def _fields(self) -> tuple[list[str], Ints, Ints]:
         """All the names; each file's own, end to end, as numbers; and where each file's start."""
-        own, numbers = [info["fields"] for info in self.spans.index.info], dict[str, int]()
+        summary, numbers = self.spans.index.summary, dict[str, int]()
+        own = [info["fields"] for info in summary.infos]
         codes = [numbers.setdefault(name, len(numbers)) for names in own for name in names]
-        return list(numbers), np.array(codes, np.int64), offsets_of(np.array([*map(len, own)]))
+        firsts = offsets_of(np.array([*map(len, own)]))[summary.which]
+        return list(numbers), np.array(codes, np.int64), firsts
 
     @cached_property
     def _forms(self) -> Ints:
         """Files with one number above 0 have the same fields, in order, in all their samples."""
-        forms = [info["alike"] and tuple(info["fields"]) for info in self.spans.index.info]
-        return _numbered([False, *forms])[1][1:]
+        summary = self.spans.index.summary
+        forms = [info["alike"] and tuple(info["fields"]) for info in summary.infos]
+        return _numbered([False, *forms])[1][1:][summary.which]
 
     @cached_property
     def _key_sizes(self) -> Ints:
-        return np.array([info["key_size"] for info in self.spans.index.info])
+        summary = self.spans.index.summary
+        return np.array([info["key_size"] for info in summary.infos])[summary.which]
 
     def parse(self, records: Records) -> Block:
         return self._columns(records) if _shared(self._forms, records) else self._rows(records)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import google_crc32c
@@ -21,7 +21,8 @@ from shardpipe.formats.records.fields import fields
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each
+from shardpipe.storage.indexes.finding import Index, data_files
+from shardpipe.storage.paths import Options, Paths, find_files, for_each
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}
@@ -159,13 +160,18 @@ def _as_stored(file: File) -> File:
 
 
 def tfrecord_source(
-    paths: Paths, columns: Iterable[str] | None, raw: bool, options: Options
+    paths: Paths, columns: Iterable[str] | None, raw: bool, options: Options, index: Index = None
 ) -> TfrecordSource:
     if raw and columns is not None:
         raise ValueError("read_tfrecord takes columns= or raw=True, but not both")
+    files = data_files("read_tfrecord", paths, index, options, partial(_find, options))
+    return TfrecordSource.over(files, columns, raw=raw)
+
+
+def _find(options: Options, given: list[str]) -> list[File]:
     files: list[File] = []
-    for entry in entries(paths):
+    for entry in given:
         found = find_files(entry, (".tfrecord",), options)
         # Shards seldom have a suffix for a glob to go by, so it matches their descriptions too.
         files += [file for file in found if not file.path.endswith(_NOT_RECORDS)] or found
-    return TfrecordSource.over(for_each(_as_stored, files), columns, raw=raw)
+    return for_each(_as_stored, files)

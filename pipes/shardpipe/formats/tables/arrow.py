@@ -23,6 +23,7 @@ from shardpipe.formats.tables.base import (
     Tables,
     partitioned,
     reading,
+    schema_text,
     stored_schemas,
     with_partition,
 )
@@ -31,6 +32,7 @@ from shardpipe.formats.tables.gathering import Groups, is_scan, pick
 from shardpipe.formats.tables.packed import Packing
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.names import suffixes
 from shardpipe.storage.paths import Options, find_files
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
 
@@ -47,7 +49,8 @@ class Arrow(Tables):
     def __init__(
         self, files: Sequence[File], given: Sequence[str], columns: Sequence[str] | None
     ) -> None:
-        index = indexed(files, "arrow 3", _scan)
+        # Only a scan of local files can tell whether they may be mapped.
+        index = indexed(files, f"arrow 4 {files[0].remote}", _scan, ("rows", "bytes", "batches"))
         held = stored_schemas(index)
         self._partitions, schemas = partitioned(files, given, held)
         self._partitioned = any(self._partitions)
@@ -213,16 +216,19 @@ def _scan(file: File) -> Scanned:
         if not footer and source.read(1):
             raise ValueError(f"{file.path} has more bytes after its Arrow stream, at byte {at}")
     arrays = {"rows": rows, "bytes": sizes, "cuts": [*cuts, at], "batches": counts}
-    stored = schema.remove_metadata().serialize().to_pybytes()
     # Only the stream's own first message says in which byte order its batches are.
     head = b"" if footer or whole or not cuts else file.read(0, cuts[0])
-    info = {"footer": footer, "whole": whole, "mapped": mapped}
-    return Scanned({**arrays, "places": places, "schema": stored, "head": head}, info)
+    info = {"footer": footer, "whole": whole, "mapped": mapped, "schema": schema_text(schema)}
+    return Scanned({**arrays, "places": places, "head": head}, info)
 
 
-def arrow_files(entry: str, suffixes: tuple[str, ...], options: Options) -> list[File]:
+def arrow_files(given: list[str], options: Options) -> list[File]:
+    return [file for entry in given for file in _files_of(entry, options)]
+
+
+def _files_of(entry: str, options: Options) -> list[File]:
     """A saved dataset's folder gives the shards that it lists, and not the caches beside them."""
-    found = find_files(entry, (*suffixes, "state.json", "dataset_dict.json"), options)
+    found = find_files(entry, (*suffixes("read_arrow"), "state.json", "dataset_dict.json"), options)
     files: list[File] = []
     folders: dict[str, dict[str, File]] = {}
     for file in found:

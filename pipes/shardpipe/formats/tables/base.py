@@ -5,21 +5,23 @@ from __future__ import annotations
 import copy
 import hashlib
 from abc import ABC, abstractmethod
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from operator import getitem
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from shardpipe.core.block import Block, Columns, Ints, Objects, offsets_of
+from shardpipe.core.block import Block, Columns, Ints, Objects, offsets_of, spans
 from shardpipe.core.errors import Interrupted, add_context
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
 from shardpipe.core.views import Views
-from shardpipe.formats.hive import folder_values
+from shardpipe.formats.hive import Folders, folder_values, has_partitions
 from shardpipe.formats.tables.arrow_columns import conformed
 from shardpipe.formats.tables.decoding import Decoder
 from shardpipe.formats.tables.gathering import Groups, picked
@@ -30,6 +32,13 @@ from shardpipe.storage.indexes import Indexes
 PIECE_BYTES = 2**24  # a block of over twice this is decoded in pieces, and only as far as needed
 
 Partition = dict[str, pa.Scalar]  # the columns that a file has from its folders
+
+
+class Sizes(NamedTuple):
+    rows: NDArray[Any]  # in each block of each file
+    stated: int  # the bytes that the files state for the largest, which decide a shuffle's lanes
+    largest: Ints  # (files,): at least the bytes of its largest block, once decoded
+    row_bytes: int  # about the most that a row takes
 
 
 @contextmanager
@@ -46,7 +55,7 @@ def reading(file: File, what: str) -> Iterator[None]:
 class Tables(ABC):
     """The blocks of some files. Copies of a node share one.
 
-    The index has the arrays "rows" and "bytes", with an entry for each of a file's blocks.
+    The index has the early arrays "rows" and "bytes", with an entry for each of a file's blocks.
     """
 
     reader: str  # "read_parquet"
@@ -63,25 +72,26 @@ class Tables(ABC):
         self.packing, self.form = Packing(schema), self.version  # `form` names decoded pieces
         self.decodes: dict[int, tuple[int, int]] = {}  # by piece: the last epoch, and how often
 
-        rows, stated, sizes = self.sizes()
-        if (stated != sizes).any():
-            self.form += f" {hashlib.sha256(sizes.tobytes()).hexdigest()[:16]}"
-        firsts = offsets_of(index.counts("rows"))  # each file's first block, empty ones counted
-        self.file_offsets = offsets_of(rows)[firsts]
-        self.kept = np.flatnonzero(rows)
-        self._numbers = firsts.searchsorted(self.kept, "right") - 1
-        self._within = self.kept - firsts[self._numbers]
-        rows, sizes = rows[self.kept], sizes[self.kept]
-        self.blocks = RowGroups(offsets_of(rows), int(stated[self.kept].max(initial=0)))
-
-        self._steps = -(-rows // np.maximum(sizes // PIECE_BYTES, 1))  # rows in a piece
-        counts = -(-rows // self._steps)
-        self._firsts = offsets_of(counts)
-        self.owners = owners = np.repeat(np.arange(len(rows)), counts)  # (pieces,): their blocks
-        ordinals = np.arange(len(owners)) - self._firsts[owners]
-        self.starts = self.blocks.offsets[owners] + ordinals * self._steps[owners]
-        self.weights = (sizes // counts)[owners]
-        self.row_bytes = int((sizes // rows).max(initial=1))
+        # A corpus may have tens of millions of blocks, so the others go by file or by bisection.
+        self.rows, stated, largest, self.row_bytes = self.sizes()
+        self._firsts = offsets_of(index.counts("rows"))  # each file's first block, empty ones too
+        offsets = np.zeros(len(self.rows) + 1, np.int64)
+        offsets[1:] = self.rows
+        np.cumsum(offsets, out=offsets)
+        self.file_offsets = offsets[self._firsts]
+        if not self.rows.all():
+            offsets = offsets[np.append(self.rows != 0, True)]
+        self.blocks, self.starts = RowGroups(offsets, stated), offsets[:-1]  # the pieces' starts
+        self._cuts = np.maximum(largest // PIECE_BYTES, 1)  # pieces in each of a file's blocks
+        self._weights = largest // self._cuts
+        if (self._cuts > 1).any():
+            self.form += f" {hashlib.sha256(self._cuts.tobytes()).hexdigest()[:16]}"
+            rows = np.diff(offsets)
+            steps = -(-rows // self._cuts[self._file_at(self.starts)])
+            firsts = offsets_of(counts := -(-rows // steps))
+            self.starts = self.starts.repeat(counts) + spans(0 * rows, firsts) * steps.repeat(
+                counts
+            )
 
     def unpacked(self, names: Sequence[str]) -> Self:
         """The same blocks, of which only these columns are decoded, and left as Arrow has them."""
@@ -99,13 +109,12 @@ class Tables(ABC):
             return self
         return self.unpacked(self.schema.names)
 
-    def sizes(self) -> tuple[Ints, Ints, Ints]:
-        """The rows in each block of each file, its stated bytes, and about those once decoded.
-
-        The stated bytes decide the number of lanes, and so the order of a shuffle.
-        """
-        sizes = self.index.joined("bytes")
-        return self.index.joined("rows"), sizes, sizes
+    def sizes(self) -> Sizes:
+        rows = self.index.joined("rows")
+        sizes = self.index.joined("bytes") * (rows > 0)
+        largest = self.index.reduced(np.maximum, "rows", sizes)
+        row_bytes = (sizes // np.maximum(rows, 1)).max(initial=1)
+        return Sizes(rows, int(largest.max()), largest, int(row_bytes))
 
     @abstractmethod
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
@@ -117,17 +126,32 @@ class Tables(ABC):
     def lengths(self, column: str) -> Ints | None:
         return None
 
+    def _file_at(self, rows: Any) -> Any:
+        return self.file_offsets.searchsorted(rows, "right") - 1
+
     def file_of(self, block: int) -> File:
-        return self.files[int(self._numbers[block])]
+        return self.files[int(self._file_at(self.blocks.offsets[block]))]
+
+    def owner(self, piece: int) -> int:
+        """The block that a piece is in."""
+        return int(self.blocks.offsets.searchsorted(self.starts[piece], "right")) - 1
+
+    def weigh(self, piece: int) -> int:
+        return int(self._weights[self._file_at(self.starts[piece])])
 
     def pieces_of(self, block: int) -> tuple[int, int]:
-        return int(self._firsts[block]), int(self._firsts[block + 1])
+        first, stop = self.starts.searchsorted(self.blocks.offsets[block : block + 2]).tolist()
+        return first, stop
 
     def pieces(self, block: int) -> Iterator[pa.RecordBatch]:
         """A block's pieces, packed."""
-        step, left = int(self._steps[block]), int(np.diff(self.blocks.offsets[block:][:2])[0])
+        start, stop = self.blocks.offsets[block : block + 2].tolist()
+        number, left = int(self._file_at(start)), stop - start
+        ends = self.rows[slice(*self._firsts[number : number + 2])].cumsum()
+        within = int(ends.searchsorted(start - self.file_offsets[number], "right"))
+        step = -(-left // int(self._cuts[number]))
         waiting, count = [], 0
-        for batch in self.decode(int(self._numbers[block]), int(self._within[block]), step):
+        for batch in self.decode(number, within, step):
             waiting.append(conformed(batch, self.schema))
             count += len(batch)
             while count >= (size := min(step, left)) > 0:
@@ -173,11 +197,21 @@ class Tables(ABC):
         return self.packing.unpack(groups.restored(parts))
 
 
+def schema_text(schema: pa.Schema) -> str:
+    """For the "schema" of a scan's info."""
+    return b64encode(schema.remove_metadata().serialize()).decode()
+
+
 def stored_schemas(index: Indexes) -> list[tuple[int, pa.Schema]]:
-    """By file. One with no rows has whatever types its writer fell back on, and is left out."""
-    numbers = [n for n in range(len(index.files)) if index.array(n, "rows").any()] or [0]
-    parse = cache(lambda data: pa.ipc.read_schema(pa.py_buffer(data)))
-    return [(n, parse(index.array(n, "schema").tobytes())) for n in numbers]
+    """By file. One with no rows has whatever types its writer fell back on, and is left out.
+
+    Where no folder adds a column, the first file with each schema stands for the others.
+    """
+    numbers = np.flatnonzero(index.reduced(np.maximum, "rows", index.summary.early["rows"]))
+    if not has_partitions(index.files):
+        numbers = np.sort(numbers[np.unique(index.summary.which[numbers], return_index=True)[1]])
+    parse = cache(lambda text: pa.ipc.read_schema(pa.py_buffer(b64decode(text))))
+    return [(n, parse(index.info[n]["schema"])) for n in numbers.tolist() or [0]]
 
 
 def partitioned(
@@ -188,10 +222,11 @@ def partitioned(
     `given` has the paths as the user spelled them. A file's own column wins over a folder's.
     """
     values, texts = folder_values(files, given)
-    partitions = [
-        {k: pa.scalar(v, pa.large_string() if k in texts else pa.int64()) for k, v in own.items()}
-        for own in values
-    ]
+
+    def typed(own: Folders) -> Partition:
+        return {k: pa.scalar(own[k], pa.large_string() if k in texts else pa.int64()) for k in own}
+
+    partitions: list[Partition] = [own and typed(own) for own in values]
     schemas = []
     for number, schema in stored:
         own = {k: v for k, v in partitions[number].items() if k not in schema.names}

@@ -68,7 +68,7 @@ class Decoder:
         # kept, each later piece of a block would be decoded from its start.
         pooled = multiprocessing.parent_process() is not None
         for piece in needed:
-            later = piece > 0 and self.tables.owners[piece - 1] == self.tables.owners[piece]
+            later = piece > self.tables.pieces_of(self.tables.owner(piece))[0]
             yield self._load(piece, epoch, pooled or later, {})
 
     def used(self, counts: dict[int, int]) -> None:
@@ -81,7 +81,7 @@ class Decoder:
         with lock:
             if entry := recent.get(key := (tables.form, piece)):
                 return entry[0]
-        block = int(tables.owners[piece])
+        block = tables.owner(piece)
         first, stop = tables.pieces_of(block)
         last, count = self._decodes.get(piece, (epoch, 0))
         self._decodes[piece] = epoch, (count := 1 + count * (last == epoch))
@@ -121,7 +121,7 @@ class Schedule(Decoder):
         super().__init__(tables)
         self._decodes = {}  # a new pass over the same epoch does not count as a repeated decode
         self.pool = IO if any(file.remote for file in tables.files) else COMPUTE
-        self._pieces = ReadAhead(self._decode, tables.weights.item, self.pool, _AHEAD_PIECES)
+        self._pieces = ReadAhead(self._decode, tables.weigh, self.pool, _AHEAD_PIECES)
         # Workers take batches in turn, so each would decode all the rank's blocks.
         self._share = (worker := get_worker_info()) is not None and worker.num_workers > 1
         self._epoch = 0
@@ -143,9 +143,9 @@ class Schedule(Decoder):
 
     def _decode(self, piece: int) -> Piece:
         """Into the cache folder, once all sources' private pieces fill the budget."""
-        first, _ = self.tables.pieces_of(int(self.tables.owners[piece]))
+        first, _ = self.tables.pieces_of(self.tables.owner(piece))
         self._pieces.wait_for(range(first, piece))  # a block is decoded from its start
-        _private[claim := object()] = self.tables.weights.item(piece)
+        _private[claim := object()] = self.tables.weigh(piece)
         if self._share or sum(_private.copy().values()) > BUDGET:
             del _private[claim]
             return self._load(piece, self._epoch, True, self._cursors)

@@ -17,22 +17,26 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardpipe.core.block import Ints
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.hive import folder_values
 from shardpipe.formats.tables.arrow_columns import common_schema, conformed, is_number_list
 from shardpipe.formats.tables.base import (
     PIECE_BYTES,
     Partition,
+    Sizes,
     Tables,
     partitioned,
+    schema_text,
     stored_schemas,
     with_partition,
 )
-from shardpipe.formats.tables.parquet_files import footer, opened
-from shardpipe.formats.tables.parquet_values import may_repeat, scan_strings, scan_times
-from shardpipe.storage.files import File
+from shardpipe.formats.tables.parquet_files import footer, group_footer, opened, split_footer
+from shardpipe.formats.tables.parquet_values import may_repeat, peaks, scan_strings, scan_times
+from shardpipe.storage.files import File, FileList, paths_of
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types, and offsets, take 8 bytes
+_EARLY = "rows", "peaks", "largest", "values", "repeats", "int96"
 _FILTERED_ROWS = 2**13  # at a time
 
 
@@ -47,23 +51,27 @@ class Parquet(Tables):
         filters: Any,
     ) -> None:
         """`given` has the paths as the user spelled them."""
-        self._footers = indexed(files, "parquet 2 ns", partial(_scan, "ns"))
+        self._footers = indexed(files, "parquet 3 ns", partial(_scan, "ns"), _EARLY)
         self._unit = self._time_unit(columns if filters is None else None)
         if self._unit != "ns":
-            self._footers = indexed(files, f"parquet 2 {self._unit}", partial(_scan, self._unit))
+            scan = partial(_scan, self._unit)
+            self._footers = indexed(files, f"parquet 3 {self._unit}", scan, _EARLY)
         self._partitions, schemas = partitioned(files, given, self._schemas(given))
         schema = common_schema(schemas, columns)
         self._filter, self._tested, key = None, pa.schema([]), None
         if filters is not None:
             self._filter, self._tested = _expression(filters, schemas)
-        self._repeats = self._scanned("repeats", scan_strings, schema.names + self._tested.names)
+        # A portable index is built once, for any columns.
+        wanted = None if isinstance(files, FileList) else schema.names + self._tested.names
+        self._repeats = self._scanned("repeats", scan_strings, wanted)
         if filters is not None:
             # An expression's text leaves out the middle of a long list.
             key = hashlib.sha256(pickle.dumps(self._filter) + repr(self._partitions).encode())
-            by_path = {file.path: own for file, own in zip(files, self._partitions, strict=True)}
+            by_path = dict(zip(paths_of(files), self._partitions, strict=True))
             step = self._rows_at_once(self._tested.names, 8 * _FILTERED_ROWS)
             count = partial(_count, self._filter, self._tested, by_path, step, self._unit)
-            self._counts = indexed(files, f"parquet filter 2 {key.hexdigest()} {self._unit}", count)
+            kind = f"parquet filter 2 {key.hexdigest()} {self._unit}"
+            self._counts = indexed(files, kind, count, ["rows"])
             self._step = self._rows_at_once(schema.names + self._tested.names, _FILTERED_ROWS)
             text = re.sub(r"\s+", " ", str(self._filter))
             self.selection = f"; {self._counts.joined('rows').sum()} rows where {text}"
@@ -75,7 +83,7 @@ class Parquet(Tables):
         stored, (folders, _) = stored_schemas(index), folder_values(index.files, given)
         shared = cache(lambda name: all(name in schema.names for _, schema in stored))
         for number, schema in stored:
-            ranged = len(schema) and (last := schema[-1].name) not in index.info[number]
+            ranged = len(schema) and (last := schema[-1].name) not in index.info[number]["leaves"]
             dropped = ranged and (last in folders[number] or not shared(last))
             found.append((number, schema.remove(len(schema) - 1) if dropped else schema))
         return found
@@ -86,17 +94,19 @@ class Parquet(Tables):
         """A scan of those columns, of these or of all, that have a chunk with this flag."""
         index, names = self._footers, set[str]()
         for number in np.flatnonzero(index.counts(doubt)).tolist():
-            names |= {index.info[number][leaf] for leaf in index.array(number, doubt)}
+            names |= {index.info[number]["leaves"][leaf] for leaf in index.array(number, doubt)}
         if not (wanted := sorted(names.intersection(columns or names))):
             return None
-        return indexed(index.files, f"parquet {doubt} 1 {wanted}", partial(scan, wanted))
+        return indexed(index.files, f"parquet {doubt} 2 {wanted}", partial(scan, wanted), ["peaks"])
 
     def _time_unit(self, columns: Sequence[str] | None) -> str:
         """The one in which INT96 times are exact. Nanoseconds wrap outside 1677 to 2262."""
         if not (times := self._scanned("int96", scan_times, columns)):
             return "ns"
-        pairs = zip(times.files, times.info, strict=True)
-        found = {k: f"column {name!r} of {f.path}" for f, info in pairs for k, name in info.items()}
+        pairs = zip(paths_of(times.files), times.info, strict=True)
+        found = {
+            k: f"column {name!r} of {path}" for path, info in pairs for k, name in info.items()
+        }
         if len(found) > 1:
             raise ValueError(
                 f"{found['wide']} has INT96 times outside the years 1677 to 2262, and "
@@ -104,37 +114,72 @@ class Parquet(Tables):
             )
         return "us" if "wide" in found else "ns"
 
-    def _by_column(self, index: Indexes, name: str, columns: Sequence[str]) -> Ints:
-        """For each row group of each file, the sum of an array over the leaves of these columns."""
-        sums = []
-        for number, leaves in enumerate(self._footers.info):
-            table = index.array(number, name).reshape(-1, max(len(leaves), 1))
-            sums.append(table[:, [i for i, leaf in enumerate(leaves) if leaf in columns]].sum(1))
-        return np.concatenate(sums)
+    def _by_column(self, index: Indexes, name: str, listed: str, columns: Sequence[str]) -> Ints:
+        """An early array has rows, with an item for each of the file's leaves that are `listed`.
 
-    def _bytes(self, columns: Sequence[str]) -> tuple[Ints, Ints]:
-        """In each row group, as the footers state and once decoded."""
-        stated = self._by_column(self._footers, "bytes", columns)
-        added = self._by_column(self._repeats, "bytes", columns) if self._repeats else 0
-        return stated, stated + added
+        This gives each row's sum over the leaves of these columns.
+        """
+        infos, which = self._footers.summary.infos, self._footers.summary.which
+        widths = np.array([max(len(info[listed]), 1) for info in infos])
+        counts = index.counts(name) // widths[which]
+        sums = np.zeros(counts.sum(), np.int64)
+        for number, info in enumerate(infos):
+            own = which == number
+            table = index.summary.early[name][own.repeat(index.counts(name))]
+            chosen = [i for i, leaf in enumerate(info[listed]) if leaf in columns]
+            sums[own.repeat(counts)] = table.reshape(-1, widths[number])[:, chosen].sum(1)
+        return sums
+
+    def _peaks(self, index: Indexes | None, columns: Sequence[str]) -> Ints:
+        """For each file, bounds on the bytes in these columns of a row group, and of a row."""
+        if not index:
+            return np.zeros((2, 1), np.int64)
+        return self._by_column(index, "peaks", "leaves", columns).reshape(-1, 2).T
+
+    def _decoded(self, columns: Sequence[str]) -> Ints:
+        return self._peaks(self._footers, columns) + self._peaks(self._repeats, columns)
 
     def _rows_at_once(self, columns: Sequence[str], most: int) -> int:
-        row_bytes = self._bytes(columns)[1] // np.maximum(self._footers.joined("rows"), 1)
-        return int(np.clip(PIECE_BYTES // row_bytes.max(initial=1), 1, most))
+        return int(np.clip(PIECE_BYTES // self._decoded(columns)[1].max(initial=1), 1, most))
 
-    def sizes(self) -> tuple[Ints, Ints, Ints]:
-        rows, (stated, sizes) = self._footers.joined("rows"), self._bytes(self.schema.names)
-        if self._filter is None:
-            return rows, stated, sizes
-        kept, rows = self._counts.joined("rows"), np.maximum(rows, 1)
-        stated, added = stated * kept // rows, (sizes - stated) // rows * kept
-        return kept, stated, stated + added
+    def sizes(self) -> Sizes:
+        index, names = self._footers, self.schema.names
+        rows = index.summary.early["rows"]
+        (largest, row_bytes), bounds = self._decoded(names), self._peaks(index, names)[0]
+        bounds = np.minimum(bounds, index.joined("largest"))
+        if self._filter is not None:
+            kept = self._counts.summary.early["rows"]
+            share = index.reduced(np.maximum, "rows", kept * 2.0**20 / np.maximum(rows, 1) + 1)
+            rows, bounds, largest = kept, (bounds * share >> 20) + 1, largest * share >> 20
+        stated = index.derived(("largest", self.version), partial(self._largest, rows, bounds))
+        return Sizes(rows, int(stated[0]), largest, int(row_bytes.max(initial=1)))
+
+    def _largest(self, rows: Ints, bounds: Ints) -> Ints:
+        """The most bytes stated for a row group. Files are asked while their bounds are higher."""
+        index, names = self._footers, self.schema.names
+
+        def measure(number: int) -> int:
+            leaves, stored = index.info[number]["leaves"], index.array(number, "rows")
+            chosen = [i for i, leaf in enumerate(leaves) if leaf in names]
+            if self._filter is None and (len(stored) < 2 or len(chosen) in (0, 1, len(leaves))):
+                return int(bounds[number])
+            sizes = index.array(number, "bytes").reshape(-1, max(len(leaves), 1))[:, chosen].sum(1)
+            kept = rows[slice(*index.summary.firsts["rows"][number : number + 2])]
+            return int((sizes * kept // np.maximum(stored, 1)).max(initial=0))
+
+        best, left, step = 0, bounds.argsort()[::-1], 1
+        while len(left := left[bounds[left] > best]):
+            best = max(best, *for_each(measure, left[:step].tolist(), index.files[0].remote))
+            left, step = left[step:], 2 * step
+        return np.array([best])
 
     def totals(self, column: str) -> Ints | None:
         kind = self.schema.field(column).type if column in self.schema.names else pa.null()
         if self._filter is not None or not is_number_list(kind):
             return None
-        totals: Ints = self._by_column(self._footers, "values", [column])[self.kept]
+        if not all(column in info["lists"] for info in self._footers.summary.infos):
+            return None  # a file has it untyped, or lacks it and has no rows
+        totals: Ints = self._by_column(self._footers, "values", "lists", [column])[self.rows > 0]
         return totals if (totals >= 0).all() else None
 
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
@@ -142,7 +187,9 @@ class Parquet(Tables):
             rows = self._step
         file, partition = self.files[number], self._partitions[number]
         needed = pa.schema({field.name: field.type for field in [*self.schema, *self._tested]})
-        for batch in _batches(file, block, rows, needed, partition, self._unit):
+        metadata, group = group_footer(self._footers, number, block)
+        place = metadata, int(self._footers.summary.part(number, "rows")[:block].sum())
+        for batch in _batches(file, group, rows, needed, partition, self._unit, place):
             if self._filter is None:
                 yield batch
             else:
@@ -161,15 +208,22 @@ def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
 
 
 def _batches(
-    file: File, group: int, rows: int, schema: pa.Schema, partition: Partition, unit: str
+    file: File,
+    group: int,
+    rows: int,
+    schema: pa.Schema,
+    partition: Partition,
+    unit: str,
+    place: tuple[pq.FileMetaData, int] | None = None,
 ) -> Iterator[pa.RecordBatch]:
-    metadata = footer(file)
+    """`place` has a footer with the group in it, and the group's first row in the file."""
+    metadata, first = place or (footer(file), None)
     stored = [name for name in schema.names if name not in partition]
     index, labels = _range_index(metadata)
     with opened(file, metadata, unit) as parquet:
         if ranged := index in stored and index not in parquet.schema_arrow.names:
             stored = [name for name in stored if name != index]
-            labels = labels[sum(metadata.row_group(i).num_rows for i in range(group)) :]
+            labels = labels[first or sum(metadata.row_group(i).num_rows for i in range(group)) :]
         for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
             if ranged:
                 own, labels = labels[: len(batch)], labels[len(batch) :]
@@ -179,12 +233,16 @@ def _batches(
 
 
 def _scan(unit: str, file: File) -> Scanned:
-    """The arrays "repeats" and "int96" number the leaves whose values need a scan of their own."""
+    """The arrays "repeats" and "int96" number the leaves whose values need a scan of their own.
+
+    For each row group, "bytes" has an item for each leaf, and "values" for each list of numbers.
+    """
     with opened(file, None, unit) as parquet:
         metadata, schema = parquet.metadata, parquet.schema_arrow
         leaves = [path[0] for path in parquet.reader.column_paths]
     if (index := _range_index(metadata)[0]) is not None and index not in schema.names:
         schema = schema.append(pa.field(index, pa.int64()))
+    lists = [field.name for field in schema if is_number_list(field.type)]
     rows, sizes, values, repeats, int96 = [], [], [], set(), set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         rows.append(group.num_rows)
@@ -196,12 +254,17 @@ def _scan(unit: str, file: File) -> Scanned:
             size = chunk.num_values * _WIDTHS.get(chunk.physical_type, 8)
             text = chunk.physical_type.endswith("BYTE_ARRAY")
             sizes.append(size + text * chunk.total_uncompressed_size)
-            # An empty list and a null count as values too, and no footer tells them apart.
-            whole = chunk.is_stats_set and chunk.statistics.null_count == 0
-            values.append(chunk.num_values if whole else -1)
-    arrays = {"rows": rows, "bytes": sizes, "values": values}
+            if leaves[leaf] in lists:
+                # An empty list and a null count as values too, and no footer tells them apart.
+                whole = chunk.is_stats_set and chunk.statistics.null_count == 0
+                values.append(chunk.num_values if whole else -1)
+    table = np.reshape(np.array(sizes, np.int64), (len(rows), len(leaves)))
+    arrays: dict[str, Any] = {"rows": rows, "bytes": table, "values": values}
+    arrays |= {"peaks": peaks(table, rows), "largest": peaks(table.sum(1)[:, None], rows)[0]}
     arrays |= {"repeats": sorted(repeats), "int96": sorted(int96)}
-    return Scanned({**arrays, "schema": schema.remove_metadata().serialize().to_pybytes()}, leaves)
+    arrays |= split_footer(file, metadata.serialized_size)
+    lists = [leaf for leaf in leaves if leaf in lists]
+    return Scanned(arrays, {"leaves": leaves, "lists": lists, "schema": schema_text(schema)})
 
 
 def _filtered(batch: pa.RecordBatch, test: pc.Expression) -> pa.Table:

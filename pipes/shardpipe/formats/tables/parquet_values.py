@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from shardpipe.core.block import Ints
 from shardpipe.formats.tables.arrow_columns import numbers_of
 from shardpipe.formats.tables.base import PIECE_BYTES
 from shardpipe.formats.tables.parquet_files import footer, opened
@@ -36,6 +37,12 @@ def may_repeat(chunk: pq.ColumnChunkMetaData) -> bool:
     # Values that mostly differ take about the bits to number them all, or more if stored plainly.
     few = 8 * indices / chunk.num_values < math.log2(chunk.num_values) - 2
     return bool(few and longest * chunk.num_values > _HARMLESS_BYTES)
+
+
+def peaks(sizes: Ints, rows: Sequence[int]) -> Ints:
+    """Of bytes by (row group, leaf), the most in a group and in a row, as (2, leaves)."""
+    counts = np.array(rows, np.int64)[:, None]
+    return np.stack([sizes * (counts > 0), sizes // np.maximum(counts, 1)]).max(1, initial=0)  # type: ignore[no-any-return]
 
 
 def _leaf(parquet: pq.ParquetFile, groups: Sequence[int], leaf: int) -> Iterator[pa.Array]:
@@ -64,7 +71,7 @@ def _decoded_bytes(arrays: Iterator[pa.Array]) -> int:
 
 
 def scan_strings(names: Sequence[str], file: File) -> Scanned:
-    """The bytes that repeats add to the pages of these columns, as (row groups, leaves)."""
+    """The bytes that repeats add to the pages of these columns."""
     metadata = footer(file)
     added = np.zeros((metadata.num_row_groups, metadata.num_columns), np.int64)
     with opened(file, metadata, read_dictionary=range(metadata.num_columns)) as parquet:
@@ -76,7 +83,8 @@ def scan_strings(names: Sequence[str], file: File) -> Scanned:
                     if chunk.physical_type == "BYTE_ARRAY":
                         size = _decoded_bytes(_leaf(parquet, [group], leaf))
                     added[group, leaf] = max(size - chunk.total_uncompressed_size, 0)
-    return Scanned({"bytes": added})
+    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    return Scanned({"peaks": peaks(added, rows)})
 
 
 def scan_times(names: Sequence[str], file: File) -> Scanned:

@@ -140,6 +140,7 @@ def profile(*args: Any, **options: Any) -> None:
 
 
 @main.command(epilog=_TARGET)
+@option("--to", str, "URL", "Build a portable index in this folder, for index=URL.")
 @click.option("--show", is_flag=True, help="List each file's index.")
 @click.option("--clear", is_flag=True, help="Empty the cache first.")
 @JSON

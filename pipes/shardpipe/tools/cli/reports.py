@@ -16,8 +16,12 @@ from shardpipe.core.protocols import preparing
 from shardpipe.execution.simulate import alone, simulate_rank
 from shardpipe.index import Layout
 from shardpipe.plan.bind import Binding
+from shardpipe.plan.topology import find_ranks
 from shardpipe.pretty import Doc, vcat
-from shardpipe.storage import cache, indexes
+from shardpipe.storage import cache
+from shardpipe.storage.indexes import cached
+from shardpipe.storage.indexes.building import building
+from shardpipe.storage.remote import redacted
 from shardpipe.tools.audit import find
 from shardpipe.tools.audit.check import ENDLESS_STEPS, Check
 from shardpipe.tools.cli.console import Console, nearby, progress
@@ -155,14 +159,16 @@ def profile(
     console.report({**asdict(times), "bottleneck": times.bottleneck.stage}, times, as_json)
 
 
-def index(console: Console, target: Target | None, show: bool, clear: bool, as_json: bool) -> None:
+def index(
+    console: Console, target: Target | None, to: str | None, show: bool, clear: bool, as_json: bool
+) -> None:
     if clear:
         cache.clear()
+    if to:
+        return _build_index(console, target, to, as_json)
     if target:
-        plan = target.pipe(share_from(1, 0))._session.bound()
-        with preparing(plan):
-            _ = plan.info  # packs count their documents for it
-    listed, usage = sorted(indexes.listed()), cache.usage()
+        _prepare(target)
+    listed, usage = sorted(cached.listed()), cache.usage()
     facts = {
         "folder": str(cache.folder()),
         "bytes": usage,
@@ -172,6 +178,31 @@ def index(console: Console, target: Target | None, show: bool, clear: bool, as_j
     doc = table(("file", "kind", "bytes"), rows, "<<>") + "" if show and rows else Doc()
     doc += f"{cache.folder()} has the indexes of {len({own[0] for own in listed}):,} files"
     doc += ", ".join(f"{name}: {size:,} bytes" for name, size in usage.items())
+    console.report(facts, doc, as_json)
+
+
+def _prepare(target: Target) -> None:
+    plan = target.pipe(share_from(1, 0))._session.bound()
+    with preparing(plan):
+        _ = plan.info  # packs count their documents for it
+
+
+def _build_index(console: Console, target: Target | None, url: str, as_json: bool) -> None:
+    if not target:
+        raise click.UsageError("--to needs a TARGET")
+    with building(url) as builds:
+        _prepare(target.with_index(url))
+    if len(builds) != 1:
+        raise ValueError(
+            f"{len(builds)} of the readers in {target.text} have index={redacted(url)!r}; "
+            "give it to exactly one, whose index is then built"
+        )
+    (build,) = builds
+    if find_ranks().share.id == 0:
+        build.save()
+    where = build.catalog.location.path.rstrip("/")
+    facts = {"index": where, "files": len(build), "scans": build.scanned}
+    doc = Doc() + f"{where} indexes {len(build):,} files; this process made {build.scanned:,} scans"
     console.report(facts, doc, as_json)
 
 

@@ -99,6 +99,11 @@ class Target:
             pipe = replanned(pipe, Kept((pipe._node,), self._names))
         return extended(given, pipe.batch(self.batch_size) if self.batch_size else pipe)
 
+    def with_index(self, url: str) -> Target:
+        """A script gives its reader the index itself."""
+        option = () if self._is_code else (f"index={json.dumps(url)}",)
+        return replace(self, options=self.options + option)
+
     def ranks(self, world_size: int | None) -> list[ShardSpec]:
         """All the job's; by default as many as the pipe itself says."""
         total = world_size or self.pipe(None)._session.bound().info.ranks

@@ -85,7 +85,8 @@ class Csv(Tables):
             raise TypeError(f'read_csv(types) must be a dict such as {{"a": str}}, got {types!r}')
         stated = {name: parse_type(name, kind) for name, kind in (types or {}).items()}
         self._dialect = dialect
-        index = indexed(files, f"csv 5 {astuple(dialect)}", partial(_scan, dialect))
+        early = "rows", "bytes", "blanks"
+        index = indexed(files, f"csv 5 {astuple(dialect)}", partial(_scan, dialect), early)
         found = [info["seen"] for info in index.info]
         headed = [(file.path, seen) for file, seen in zip(files, found, strict=True) if seen]
         if not headed:

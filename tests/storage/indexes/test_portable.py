@@ -1,0 +1,209 @@
+"""A portable index gives what a scan gives, wherever the data is, or says that it does not fit."""
+
+import os
+import pickle
+import shlex
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from shardpipe.formats.records import spans
+from shardpipe.storage import cache
+from shell import run
+from webserver import serving
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
+PINNED = Path(__file__).with_name("format_1")
+FILES, ROWS = 12, 40
+
+
+def build(target, url, *options):
+    """The number of scans that it took."""
+    done = run(shlex.join(["index", str(target), "--to", str(url), "--json", *options]))
+    assert done.code == 0, done.err
+    cache.clear()
+    return done.values[0]["scans"]
+
+
+def write(folder, suffix, numbers=range(FILES), letter="a"):
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        ids = range(number * ROWS, (number + 1) * ROWS)
+        rows = [{"__key__": f"{i:04}", "txt": letter * (1 + i % 7)} for i in ids]
+        if suffix == "parquet":
+            pq.write_table(pa.Table.from_pylist(rows), folder / f"{number}.parquet", 7)
+        else:
+            sp.from_sequence(rows).write(folder / f"{number}.{suffix}", overwrite=True)
+    return folder
+
+
+def served(server):
+    """The data files that were asked for."""
+    paths = {path.partition("?")[0] for _, path, _ in server.requests}
+    return {path.rpartition("/")[2] for path in paths if "/index/" not in path}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.zst", "tar", "parquet", "csv", "arrow"])
+def test_a_new_node_has_the_same_order_and_states(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(spans, "BLOCK_BYTES", 500 if "json" in suffix else 20_000)
+    write(tmp_path / "data", suffix)
+    with serving(tmp_path) as server:
+        url, index = f"{server.url}/data/{{0..{FILES - 1}}}.{suffix}", f"{server.url}/index"
+        assert build(url, tmp_path / "index") == FILES
+        plain = sp.read(url).shuffle(seed=3).batch(8)
+        expected, state = list(plain), plain.state_dict()
+        cache.clear()
+        server.requests.clear()
+        rows = sp.read(url, index=index)
+        assert len(rows) == FILES * ROWS and not served(server)
+        assert rows[5 * ROWS + 1]["__key__"] == f"{5 * ROWS + 1:04}"
+        assert served(server) == {f"5.{suffix}"}
+        pipe = pickle.loads(pickle.dumps(rows)).shuffle(seed=3).batch(8)
+        assert list(pipe) == expected and pipe.state_dict() == state
+    assert not cache.usage()["indexes"]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_through_a_local_index(tmp_path, start):
+    data = write(tmp_path / "data", "tar")
+    build(data, tmp_path / "index")
+    pipe = sp.read_tar(data, index=tmp_path / "index").shuffle().batch(16)
+    loader = DataLoader(pipe, None, num_workers=1, multiprocessing_context=start)
+    assert list(loader) == list(sp.read_tar(data).shuffle().batch(16))
+
+
+def test_it_survives_copying_to_another_store(tmp_path):
+    data = write(tmp_path / "data", "jsonl")
+    build(data, tmp_path / "index")
+    expected, root = list(sp.read(data)), f"memory://{tmp_path.name}"
+    for name in "data", "index":
+        fsspec.filesystem("memory").put(str(tmp_path / name), f"{root}/{name}", recursive=True)
+    assert list(sp.read(f"{root}/data", index=f"{root}/index")) == expected
+    assert build(f"{root}/data", f"{root}/index") == 0
+    with serving(tmp_path) as server:
+        url = f"{server.url}/data/{{0..{FILES - 1}}}.jsonl?Signature=1"
+        assert list(sp.read(url, index=f"{root}/index")) == expected
+        assert all(path.endswith("?Signature=1") for _, path, _ in server.requests)
+
+
+@pytest.mark.parametrize(
+    "paths", ["1*.jsonl", "{3,11,2}.jsonl", "7.jsonl", ["9.jsonl", "1?.jsonl"], "**/*.jsonl", ""]
+)
+def test_a_path_chooses_among_the_indexs_files(tmp_path, paths):
+    data = write(tmp_path / "data", "jsonl")
+    build(data / "*.jsonl", tmp_path / "index")
+    paths = [data / path for path in paths] if isinstance(paths, list) else data / paths
+    assert list(sp.read(paths, index=tmp_path / "index")) == list(sp.read(paths))
+
+
+def test_only_new_and_rewritten_files_are_scanned_again(tmp_path):
+    data, index = write(tmp_path / "data", "jsonl"), tmp_path / "index"
+    assert build(data, index) == FILES
+    (data / "0.jsonl").chmod(0o400)
+    assert build(data, index) == 0
+    write(data, "jsonl", [3, FILES, FILES + 1], "b")
+    assert len(sp.read(data, index=index)) == FILES * ROWS
+    assert build(data, index) == 3
+    assert list(sp.read(data, index=index)) == list(sp.read(data))
+
+
+def test_a_build_that_failed_goes_on(tmp_path):
+    data, index = write(tmp_path / "data", "tar"), tmp_path / "index"
+    (data / f"{FILES}.tar").write_bytes(b"?" * 2000)
+    with pytest.raises(AssertionError, match=rf"{FILES}\.tar"):
+        build(data, index)
+    with pytest.raises(FileNotFoundError, match=r"no finished index .* run `shardpipe index"):
+        sp.read(data, index=index)
+    finished = len([name for name in os.listdir(index / "entries") if name[0] != "."])
+    write(data, "tar", [FILES])
+    assert finished and build(data, index) == FILES + 1 - finished
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("change", ["is missing", "bytes and not", "other contents", "written"])
+def test_an_index_that_does_not_fit_is_an_error(tmp_path, suffix, change):
+    data, index = write(tmp_path / "data", suffix), tmp_path / "index"
+    build(data, index)
+    path = data / f"4.{suffix}"
+    if change == "written":
+        path.write_bytes(path.read_bytes())
+    else:
+        path.rename(tmp_path / "old")
+    if change in ("bytes and not", "other contents"):
+        write(data, suffix, [4], "b" if change == "other contents" else "bb")
+    rows = []
+    with pytest.raises(OSError, match=rf"does not fit the data: .*4\.{suffix} .*{change}"):
+        rows.extend(sp.read(data, index=index).skip_errors(10**6))
+    assert len(rows) <= 4 * ROWS
+
+
+def test_an_index_of_other_files_or_for_another_reader_is_refused(tmp_path):
+    data, index = write(tmp_path / "data", "jsonl"), tmp_path / "index"
+    build(data, index)
+    with pytest.raises(OSError, match=r"it has no '12\.jsonl'"):
+        sp.read_jsonl(data / "{0..12}.jsonl", index=index)
+    with pytest.raises(OSError, match="is for read_jsonl, not read_tar"):
+        sp.read_tar(data, index=index)
+    with pytest.raises(OSError, match="for the encoding utf-8, not latin-1"):
+        sp.read_jsonl(data, index=index, encoding="latin-1")
+    with pytest.raises(TypeError, match="a path, a URL or False"):
+        sp.read_jsonl(data, index=True)
+
+
+@pytest.mark.parametrize("part", ["index.npz", "entries/*"])
+def test_damage_is_noticed(tmp_path, part):
+    data, index = write(tmp_path / "data", "jsonl", [0]), tmp_path / "index"
+    build(data, index)
+    (path,) = index.glob(part)
+    whole = bytearray(path.read_bytes())
+    whole[100] ^= 1
+    path.write_bytes(whole)
+    with pytest.raises(OSError, match=f"{path.name} is missing or damaged"):
+        list(sp.read(data, index=index))
+    (index / "index.npz").unlink()
+    build(data, index)
+    assert len(list(sp.read(data, index=index))) == ROWS
+
+
+def test_a_large_file_has_its_offsets_fetched_a_page_at_a_time(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(map(str, range(500_000))))
+    build(tmp_path / "a.txt", tmp_path / "index")
+    with serving(tmp_path) as server:
+        rows = sp.read(tmp_path / "a.txt", index=f"{server.url}/index")
+        assert rows[300_000] == {"text": "300000"}
+        assert sum("entries" in path for path, _ in server.gets()) == 2  # of 8
+        assert [int(row["text"]) for row in rows] == list(range(500_000))
+
+
+@pytest.mark.parametrize("columns", [["text"], ["text", "id"], None])
+def test_parquet_costs_the_bytes_of_the_wanted_columns(tmp_path, columns):
+    random = np.random.default_rng(0)
+    table = {name: [random.bytes(300).hex() for _ in range(6000)] for name in ("text", "other")}
+    pq.write_table(pa.table({"id": range(6000), **table}), tmp_path / "a.parquet", 20)
+    build(tmp_path / "a.parquet", tmp_path / "index")
+    group = pq.read_metadata(tmp_path / "a.parquet").row_group(7)
+    chunks = map(group.column, range(3))
+    wanted = sum(c.total_compressed_size for c in chunks if c.path_in_schema != "other")
+    with serving(tmp_path) as server:
+        rows = sp.read(f"{server.url}/a.parquet", columns=columns, index=tmp_path / "index")
+        assert rows[0]["text"] == table["text"][0]
+        server.take_counts()
+        assert rows[141]["text"] == table["text"][141]
+        assert columns is None or server.take_counts()[1] < 1.25 * wanted
+
+
+def test_tokens_need_no_request_for_each_header(tmp_path):
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.arange(100, dtype=np.int32) + number)
+    build(tmp_path / "*.npy", tmp_path / "index", "--length", "10")
+    with serving(tmp_path) as server:
+        rows = sp.read_tokens(f"{server.url}/{{0..2}}.npy", 10, index=tmp_path / "index")
+        assert len(rows) == 30 and not server.requests
+        assert torch.equal(rows[21]["input_ids"], torch.arange(12, 22))
