@@ -55,10 +55,11 @@ from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.length_batch import build_length_batch
 from shardpipe.stages.packing.pack import build_pack
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
+from shardpipe.stages.sampling.sample import build_sample
 from shardpipe.stages.shapes.axes import build_context_parallel, build_rearrange, build_reindex_axis
 from shardpipe.stages.shapes.broadcast import build_broadcast_map
 from shardpipe.stages.shapes.tiles import build_tile
-from shardpipe.stages.shapes.windows import windowed
+from shardpipe.stages.shapes.windows import build_window
 from shardpipe.stages.shuffle import build_shuffle, split
 from shardpipe.stages.transform import IterableTransform
 from shardpipe.storage.fetch import Fetcher
@@ -186,9 +187,40 @@ class Pipe(IterableDataset[T]):
         """
         return Pipe(Reindex.by(self._node, order))
 
-    def window(self, size: int, stride: int = 1) -> Pipe[Any]:
-        """Runs of `size` consecutive rows, stacked, one every `stride`; none crosses a file."""
-        return Pipe(windowed(self._node, size, stride))
+    def sample(
+        self,
+        weights: str | Tensor | NDArray[Any] | Sequence[float] | None = None,
+        n: int | None = None,
+        *,
+        replace: bool = True,
+        seed: int = 0,
+        balance: Hashable = None,
+    ) -> Pipe[T]:
+        """`n` random draws, new in each epoch, by `weights`: a column, or a number for each row.
+
+        With `balance` in their place, each value of that column is drawn equally often.
+
+        >>> import shardpipe as sp
+        >>> list(sp.from_sequence("abc").sample([0, 1, 0], 4))
+        ['b', 'b', 'b', 'b']
+        """
+        return Pipe(build_sample(self._node, weights, n, replace, seed, balance))
+
+    def window(
+        self,
+        size: int,
+        stride: int = 1,
+        *,
+        by: Hashable = None,
+        offsets: Mapping[Any, Sequence[int]] | None = None,
+        pad: Literal["edge"] | None = None,
+    ) -> Pipe[Any]:
+        """Runs of `size` consecutive rows, stacked, one every `stride`.
+
+        None crosses a file, or a change in the column `by`. `offsets` gives columns other steps
+        than `range(size)`. `pad="edge"` repeats a series' end rows, and marks them in `is_pad`.
+        """
+        return Pipe(build_window(self._node, size, stride, by, offsets, pad))
 
     # Sharding
 

@@ -129,6 +129,10 @@ class BlockSource:
         """The length of each row's list in this column, if it knows without reading them."""
         return None
 
+    def selecting(self, columns: Sequence[Hashable]) -> BlockSource:
+        """The same rows, which may lack the other columns. Itself, if it lacks one of these."""
+        return self
+
     def lending(self, columns: Sequence[str]) -> BlockSource | None:
         """The same rows, in which these columns may be `Views`; None if it only reads copies."""
         return None

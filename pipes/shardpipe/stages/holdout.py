@@ -5,7 +5,6 @@ from __future__ import annotations
 from shardpipe.core.node import Node
 from shardpipe.stages.memory_cache import MemoryCache, StreamedMemoryCache
 from shardpipe.stages.order import Slice
-from shardpipe.stages.shuffle import Shuffle
 
 
 class Ends:
@@ -30,4 +29,4 @@ class Ends:
 def _reshuffles(node: Node) -> bool:
     if isinstance(node, MemoryCache | StreamedMemoryCache):  # whose input always runs as in epoch 0
         return False
-    return (isinstance(node, Shuffle) and not node.pinned) or any(map(_reshuffles, node.inputs))
+    return (node.traits.random and not node.traits.one_to_one) or any(map(_reshuffles, node.inputs))

@@ -85,7 +85,7 @@ class Preview:
             count = min(node.rows, node.input.info.size or node.rows)
             copies = blocks[0].take(np.zeros(count, np.int64))
             if isinstance(node, Window):
-                return Outcome(node.apply([copies], None))
+                return Outcome(node.stack(copies, positions(0, 1, 0)))
             return Outcome(Ragged(copies, np.array([0, count])))
         if isinstance(node, _STATELESS):
             keys = torch.zeros(1, dtype=torch.int64, device="cpu")

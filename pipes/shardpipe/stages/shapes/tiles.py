@@ -306,7 +306,7 @@ def _example(node: Node) -> Block | None:
     if isinstance(node, ShapeStage):
         return node.shaped(row)
     if isinstance(node, Window):
-        row = row.take(np.zeros(node.rows, np.int64))
+        return node.stack(row.take(np.zeros(node.rows, np.int64)), positions(0, 1, 0))
     return node.apply([row], context) if isinstance(node, Applying) else row
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from shardpipe.core.block import Block, Ints, Ragged, offsets_of
+from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged, beside, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor, joined
+from shardpipe.core.columns import Selection
 from shardpipe.core.errors import Interrupted, add_context, integer
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
 from shardpipe.core.protocols import (
     Applying,
     Context,
@@ -33,7 +37,10 @@ from shardpipe.index import Layout
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.combine import Concat, Zip
 from shardpipe.stages.order import Slice
-from shardpipe.stages.shapes.samples import regular
+from shardpipe.stages.sampling.columns import Arrays, ColumnTable, check_fixed, number_values
+from shardpipe.stages.shapes.samples import picked, regular, written
+
+IS_PAD = "is_pad"
 
 
 @stage
@@ -43,34 +50,41 @@ class Window(Indexed, Applying, Streaming, Stored):
     rows: int
     stride: int
     cuts: Ints
+    by: Hashable = field(default=None, kw_only=True, metadata=INCIDENTAL)  # what gave the cuts
 
     traits = Traits("group", replays=True)
 
     def fingerprint(self) -> str:
-        return format_call("window", self.rows, stride=self.stride)
+        return format_call("window", self.rows, stride=self.stride, by=self.by)
 
     def notes(self, ranks: int) -> list[str]:
         if not self.info.indexed or self.info.size == ENDLESS:
             return []
         if len(self.cuts):
-            return [f"layout: {self!r} starts anew in each of {len(self.cuts) + 1} files"]
+            parts = "files" if self.by is None else "series"
+            return [f"layout: {self!r} starts anew in each of {len(self.cuts) + 1} {parts}"]
         return [f"layout: {self!r} reads the rows {self._layout(self.info.size or 0)!r}"]
 
     def _layout(self, count: int) -> Layout:
         return Layout((count, self.rows), (self.stride, 1))
 
+    @property
+    def _span(self) -> int:
+        """The rows that a series needs for its first window."""
+        return self.rows
+
     @cached_property
     def _series(self) -> tuple[Ints, Ints]:
         """The first row and the first window of each series."""
         starts = np.concatenate([[0], self.cuts])
-        counts = np.maximum((np.diff(starts) - self.rows) // self.stride + 1, 0)
+        counts = np.maximum((np.diff(starts) - self._span) // self.stride + 1, 0)
         return starts, offsets_of(counts)
 
     def length(self, *sizes: Size) -> Size:
         if sizes[0] is None:
             return None
         start, first = (int(each[-1]) for each in self._series)
-        return first + max((sizes[0] - start - self.rows) // self.stride + 1, 0)
+        return first + max((sizes[0] - start - self._span) // self.stride + 1, 0)
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info._replace(
@@ -92,22 +106,35 @@ class Window(Indexed, Applying, Streaming, Stored):
         ends = np.append(firsts[1:], self.info.size or 0)
         return RowGroups(np.unique(np.minimum(before, ends[series])), 2 * stored.nbytes)
 
-    def locate(self, at: Positions) -> Sequence[Request]:
-        windows, device = at.positions, at.positions.device
-        start = windows * self.stride
-        if len(self.cuts):
-            starts, firsts = (
-                torch.from_numpy(each).to(device, non_blocking=True) for each in self._series
-            )
-            series = torch.searchsorted(firsts, windows.contiguous(), right=True) - 1
-            start += (starts - firsts * self.stride)[series]
-        rows = start[:, None] + torch.arange(self.rows, device=device)  # (windows, rows)
-        epoch = at.epoch if isinstance(at.epoch, int) else at.epoch.repeat_interleave(self.rows)
-        return [Request(Positions(rows.view(-1), epoch), np.arange(len(windows) + 1) * self.rows)]
+    def _place(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each one's series, and the row at which it starts."""
+        if not len(self.cuts):
+            return torch.zeros_like(windows), windows * self.stride
+        starts, firsts = (
+            torch.from_numpy(each).to(windows.device, non_blocking=True) for each in self._series
+        )
+        series = torch.searchsorted(firsts, windows.contiguous(), right=True) - 1
+        return series, (windows - firsts[series]) * self.stride + starts[series]
 
-    def apply(self, blocks: Sequence[Block], context: Context | None) -> Block:
-        runs = Ragged(blocks[0], np.arange(0, len(blocks[0]) + 1, self.rows))
-        return regular(Collate(self.inputs, site=self.site).apply([runs], context))  # type: ignore[arg-type]
+    def _rows_of(self, windows: Tensor) -> Tensor:
+        """(windows, rows)"""
+        return self._place(windows)[1][:, None] + torch.arange(self.rows, device=windows.device)
+
+    def locate(self, at: Positions) -> Sequence[Request]:
+        rows = self._rows_of(at.positions)
+        epoch = at.epoch if isinstance(at.epoch, int) else at.epoch.repeat_interleave(self.rows)
+        return [Request(Positions(rows.view(-1), epoch), np.arange(len(rows) + 1) * self.rows)]
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return self._collate(blocks[0], self.rows)
+
+    def stack(self, block: Block, at: Positions) -> Block:
+        """`apply`, for a caller that has made up the rows."""
+        return self._collate(block, self.rows)
+
+    def _collate(self, block: Block, rows: int) -> Block:
+        runs = Ragged(block, np.arange(0, len(block) + 1, rows))
+        return regular(Collate(self.inputs, site=self.site).apply([runs], None))  # type: ignore[arg-type]
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         skip, inner = cursor or (0, None)
@@ -120,7 +147,7 @@ class Window(Indexed, Applying, Streaming, Stored):
                 rows = (starts[:, None] + np.arange(self.rows)).ravel()
                 failure = None
                 try:
-                    block = self.apply([chunk.block.take(rows)], None)
+                    block = self._collate(chunk.block.take(rows), self.rows)
                 except Interrupted as stop:
                     block, failure = stop.done, stop.cause
                 if len(block):
@@ -142,6 +169,83 @@ class Window(Indexed, Applying, Streaming, Stored):
         if not count:
             return [first, chunk.cursor(0)]
         return [self.stride - 1, chunk.cursor(first + (count - 1) * self.stride + 1)]
+
+
+@stage
+class OffsetWindow(Window):
+    """A window is counted from one row, and each column may have steps of its own from there.
+
+    It reads the `rows` different steps that any column has.
+    """
+
+    size: int
+    offsets: Mapping[Hashable, tuple[int, ...]]
+    padded: bool  # a step past the end of its series repeats the row there
+
+    reads_positions = True
+
+    def fingerprint(self) -> str:
+        offsets = {name: list(steps) for name, steps in self.offsets.items()} or None
+        options = {"by": self.by, "offsets": offsets, "pad": self.padded and "edge"}
+        return format_call("window", self.size, stride=self.stride, **options)
+
+    def notes(self, ranks: int) -> list[str]:
+        return super().notes(ranks) if len(self.cuts) else []
+
+    @cached_property
+    def _steps(self) -> Ints:
+        return _all_steps(self.size, self.offsets)
+
+    @property
+    def _span(self) -> int:
+        return 1 if self.padded else int(self._steps[-1] - self._steps[0]) + 1
+
+    @cached_property
+    def _borders(self) -> Tensor:
+        return torch.from_numpy(np.append(self._series[0], min(self.input.info.size or 0, 2**62)))
+
+    def _reach(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """(windows, rows) each: the rows that the steps lead to, and those kept to the series."""
+        (series, start), device = self._place(windows), windows.device
+        steps = torch.from_numpy(self._steps - (0 if self.padded else self._steps[0]))
+        rows, borders = start[:, None] + beside(steps, device), beside(self._borders, device)
+        return rows, rows.clamp(borders[series, None], borders[series + 1, None] - 1)
+
+    def _rows_of(self, windows: Tensor) -> Tensor:
+        return self._reach(windows)[1]
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return self.stack(blocks[0], context.at)
+
+    def stack(self, block: Block, at: Positions) -> Block:
+        try:
+            windows = self._gather(block, range(self.size))
+            for name, steps in self.offsets.items():
+                own = self._gather(Columns({name: picked(block, name)}), steps)
+                windows = written(windows, name, picked(own, name))
+        except Interrupted as stop:  # whose windows lack columns; the runner finds the bad one
+            raise stop.cause from None
+        return self._with_masks(windows, at) if self.padded else windows
+
+    def _gather(self, block: Block, steps: Sequence[int]) -> Block:
+        if list(steps) != self._steps.tolist():
+            firsts = np.arange(0, len(block), self.rows)
+            block = block.take((firsts[:, None] + self._steps.searchsorted(steps)).ravel())
+        return self._collate(block, len(steps))
+
+    def _with_masks(self, windows: Block, at: Positions) -> Block:
+        if len(windows) and not isinstance(windows.cut(0, 1).rows()[0], Mapping):
+            windows = Columns({"value": windows})
+        outside = torch.ne(*self._reach(at.positions))
+        masks = {f"{name}_{IS_PAD}": steps for name, steps in self.offsets.items()}
+        for name, steps in {IS_PAD: range(self.size), **masks}.items():
+            own = beside(torch.from_numpy(self._steps.searchsorted(steps)), outside.device)
+            windows = Selection((name,), name).write(windows, Dense(outside[:, own]))
+        return windows
+
+
+def _all_steps(size: int, offsets: Mapping[Hashable, Sequence[int]]) -> Ints:
+    return np.unique(np.concatenate([np.arange(size), *offsets.values()]))
 
 
 def _settled(chunk: Chunk, start: int) -> Chunk:
@@ -176,6 +280,42 @@ def _cuts(node: Node) -> Ints:
     )
 
 
-def windowed(node: Node, size: int, stride: int) -> Node:
+def _find_changes(column: Iterator[Any]) -> Arrays:
+    """The rows whose value differs from the one before."""
+    done, last = 0, 0
+    for numbers in number_values(column):
+        yield np.flatnonzero(np.diff(numbers, prepend=last)) + done
+        done, last = done + len(numbers), int(numbers[-1])
+    yield np.array([done])  # so that there is one; the caller drops it
+
+
+def _checked_offsets(offsets: Any) -> dict[Hashable, tuple[int, ...]]:
+    steps: Any = offsets.values() if isinstance(offsets, Mapping) else [None]
+    if not all(np.ndim(own) == 1 and len(own) for own in steps):
+        raise TypeError(
+            'window(offsets) gives columns lists of steps, as in {"image": [-1, 0], "action": '
+            f"range(16)}}; got {offsets!r}"
+        )
+    what = "a step of window(offsets)"
+    return {name: tuple(integer(step, what) for step in own) for name, own in offsets.items()}
+
+
+def build_window(
+    node: Node, size: int, stride: int, by: Hashable, offsets: Any, pad: str | None
+) -> Node:
     size, stride = integer(size, "window(size)", 1), integer(stride, "window(stride)", 1)
-    return Window((node,), size, stride, np.unique(_cuts(node)))
+    if pad not in (None, "edge"):
+        raise ValueError(f'window(pad) must be "edge" or None, got {pad!r}')
+    steps, cuts = _checked_offsets({} if offsets is None else offsets), _cuts(node)
+    if (steps or pad) and not node.info.indexed:
+        raise TypeError(
+            "window's offsets= and pad= need an indexed pipe; put it before filter and flatmap, "
+            "and use from_sequence in place of from_iterable"
+        )
+    if by is not None:
+        check_fixed(node, "window(by)")
+        cuts = np.append(cuts, ColumnTable(node, by, _find_changes, "<i8", "changes 1").array[:-1])
+    if not (steps or pad):
+        return Window((node,), size, stride, np.unique(cuts), by=by)
+    rows = len(_all_steps(size, steps))
+    return OffsetWindow((node,), rows, stride, np.unique(cuts), size, steps, bool(pad), by=by)

@@ -21,6 +21,7 @@ from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.packing.documents import Excerpts
 from shardpipe.stages.packing.groups import Grouped
 from shardpipe.stages.packing.pack import Pack
+from shardpipe.stages.sampling.sample import Sample
 from shardpipe.stages.shapes.tiles import Tile
 from shardpipe.stages.shapes.windows import Window
 from shardpipe.stages.shuffle import Split
@@ -132,7 +133,7 @@ class Counts:
             drops = has - makes * node.rows if has <= _MOST else 0
         elif isinstance(node, Shard) and node.uneven == "drop":
             drops = has % node.share.total if has <= _MOST else 0
-        elif isinstance(node, Reindex):
+        elif isinstance(node, Reindex | Sample):
             used = Tally(source, "")
             for at in pieces(node, 0, makes, self._epoch):
                 used.add(node.locate(at)[0].at.positions.numpy(), 0)

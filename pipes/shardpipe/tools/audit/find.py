@@ -23,6 +23,7 @@ from shardpipe.stages.origin import ORIGIN, WithOrigin
 from shardpipe.stages.packing.documents import Excerpts
 from shardpipe.stages.packing.groups import Grouped
 from shardpipe.stages.packing.pack import StreamedPack
+from shardpipe.stages.sampling.sample import Sample
 from shardpipe.stages.shapes.tiles import Tile
 from shardpipe.stages.shapes.windows import Window
 from shardpipe.stages.transform import IterableTransform
@@ -31,7 +32,7 @@ from shardpipe.tools.audit.origins import with_origins
 from shardpipe.tools.audit.trace import PIECE_ROWS, Route, branches, onward, pieces, sources
 
 ENDLESS_ROWS = 10**9  # how far an endless plan is searched unless told
-_REPEATING = Cycle, Excerpts, Reindex, Tile, Window
+_REPEATING = Cycle, Excerpts, Reindex, Sample, Tile, Window
 _JOINING = Batch, Grouped, StreamedPack, IterableTransform, Window, Zip  # they keep one row's place
 
 
