@@ -15,10 +15,10 @@ from shardpipe.core.faults import store_fault
 class Interrupted(Exception):
     """A row failed with `cause`; `done` holds the results of the rows before it.
 
-    If `fused`, the fault is that of the stage whose work the raising one has taken over.
+    The fault is that of the stage `fused` places before the raising one, which does its work.
     """
 
-    def __init__(self, done: Block, cause: Exception, fused: bool = False) -> None:
+    def __init__(self, done: Block, cause: Exception, fused: int = 0) -> None:
         self.done, self.cause, self.fused = done, cause, fused
 
 

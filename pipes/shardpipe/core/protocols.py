@@ -125,8 +125,8 @@ class Context(Protocol):
         """A hash of the node's `key` and each one's epoch and place in the global order."""
 
     @property
-    def fused(self) -> bool:
-        """Whether the blocks are those of its input's inputs; only if it `fuses_input`."""
+    def fused(self) -> int:
+        """How many stages before it have left their work to it; 0 unless it `fuses_input`."""
 
     def origins(self) -> list[dict[str, Any]]:
         """Each one's source, file and row; only for a node that `reads_origins`."""

@@ -135,9 +135,9 @@ def locate(node: Node, at: Positions, skipping: SkipErrors | None = None) -> Tas
         return _direct(node, inputs[0])
     if skipping and node.allows_gaps:  # a bad row must not cost the good ones of its batch or pack
         inputs = [SkipErrorsTask(skipping.budget, task.count, task) for task in inputs]
-    if node.fuses_input:
-        return _fuse(node, inputs[0])
     keys = None if node.key is None else extend(node.key, row_keys(node, given))
+    if node.fuses_input:
+        return _fuse(node, inputs[0], keys)
     own = at if node.reads_positions or not inputs else None
     return Step(node, count, inputs, [request.offsets for request in requests], own, keys)
 
@@ -146,9 +146,9 @@ def over(node: Node, task: Task, keys: Callable[[], Tensor]) -> Task:
     """The task of a one-to-one node whose input has no positions."""
     if not isinstance(node, Applying):
         return _direct(node, task)
-    if node.fuses_input:
-        return _fuse(node, task)
     own = None if node.key is None else extend(node.key, keys())
+    if node.fuses_input:
+        return _fuse(node, task, own)
     return Step(node, task.count, [task], [None], None, own)
 
 
@@ -159,10 +159,10 @@ def _direct(node: Node, task: Task) -> Task:
     return Handoff(node, task.count, task) if isinstance(node, Prefetch) else task
 
 
-def _fuse(node: Applying, task: Task) -> Step:
+def _fuse(node: Applying, task: Task, keys: Tensor | None) -> Step:
     if isinstance(task, Step) and task.node is node.input:
-        return Step(node, task.count, task.inputs, task.offsets, fused=True)
-    return Step(node, task.count, [task], [None])
+        return Step(node, task.count, task.inputs, task.offsets, None, keys, task.fused + 1)
+    return Step(node, task.count, [task], [None], None, keys)
 
 
 def row_keys(node: Node, at: Positions) -> Tensor:

@@ -162,7 +162,7 @@ class Step(Task):
     offsets: Sequence[Ints | None]
     at: Any = None
     keys: Any = None
-    fused: bool = False  # `inputs` are those of the node's input
+    fused: int = 0  # `inputs` are those of the node this far upstream
     part_of: tuple[Step, Ints] | None = None  # with holes left out: the whole, and its rows here
 
     def cut(self, start: int, stop: int) -> Step:
@@ -267,10 +267,12 @@ class Step(Task):
         count = int(rows[len(made)]) if failure else self.count
         return Holed(made, present[:count], skipped[:count]), failure
 
-    def _failure(self, error: Exception, row: int, fused: bool = False) -> Failure:
+    def _failure(self, error: Exception, row: int, fused: int = 0) -> Failure:
         if isinstance(error, StopIteration):  # it would end the user's loop
             error = RuntimeError("the function raised StopIteration")
-        node = self.node.input if fused else self.node
+        node: Any = self.node
+        for _ in range(fused):
+            node = node.input
         good = is_store_fault(error) or isinstance(error, DrawError)
         spent = "; the row is not at fault, so it is not skipped" * good
         return Failure(error, f"{node!r} at {node.site}", self.where(row), spent)
