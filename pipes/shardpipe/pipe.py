@@ -42,12 +42,13 @@ from shardpipe.stages.apply import build_apply, build_map_columns
 from shardpipe.stages.batch import build_batch
 from shardpipe.stages.collate import build_collate
 from shardpipe.stages.combine import Cycle, Zip, build_concat
-from shardpipe.stages.decode import decoded
+from shardpipe.stages.decode import build_decode
 from shardpipe.stages.device import check_on_host, moved, moved_again
 from shardpipe.stages.expand import build_flatmap, build_map_batches, build_unbatch
 from shardpipe.stages.filter import Filter, Predicate
 from shardpipe.stages.holdout import Ends
 from shardpipe.stages.media.audio import build_load_audio
+from shardpipe.stages.media.images import choose_stage
 from shardpipe.stages.media.load import Load
 from shardpipe.stages.media.video import build_load_video
 from shardpipe.stages.order import Reindex, build_slice
@@ -337,7 +338,8 @@ class Pipe(IterableDataset[T]):
 
         The first one's results replace `input_col`, or are `output_col`. The others change those.
         """
-        return Pipe(build_apply(self._node, transforms, input_col, output_col, seed))
+        node = build_apply(self._node, transforms, input_col, output_col, seed, choose=choose_stage)
+        return Pipe(node)
 
     def map_batches(
         self, fn: Callable[..., Iterable[U]], batch_size: int, input_col: Column = None
@@ -413,9 +415,22 @@ class Pipe(IterableDataset[T]):
         options = Fetcher.at(root, storage_options), frames, stride, fps, start, size, seed
         return Pipe(build_load_video(self._node, input_col, output_col, *options))
 
-    def decode(self, mode: str | None = "RGB", *, threads: int | None = None) -> Pipe[Any]:
-        """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors."""
-        return Pipe(decoded(self._node, mode, threads))
+    def decode(
+        self,
+        mode: str | None = "RGB",
+        *,
+        columns: Column | Mapping[Any, str | None] = None,
+        layout: Literal["hwc", "chw"] = "hwc",
+        orient: bool | None = None,
+        min_size: int | None = None,
+        threads: int | None = None,
+    ) -> Pipe[Any]:
+        """Decode bytes by their column's or file's extension; images to uint8 `h w c` tensors.
+
+        `columns` lists the only ones to decode, or gives each its mode. `orient` applies EXIF's
+        turn. A JPEG may decode at a smaller scale that leaves both sides at least `min_size`.
+        """
+        return Pipe(build_decode(self._node, mode, columns, layout, orient, min_size, threads))
 
     def with_origin(self) -> Pipe[dict[str, Any]]:
         """Add `__origin__`: each row's source, file and number there. Other rows go in "value"."""

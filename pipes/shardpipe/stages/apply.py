@@ -82,10 +82,15 @@ class Apply(KeyedMap):
             results = map_stacks(call, block, inputs or [ROW])
         else:
             results = _map_columns(call, block, inputs, None)
+        return self.write(block, results)
+
+    def write(self, block: Block, results: Block) -> Block:
+        """`results` are tuples with an item for each of `outputs`, or else the new rows."""
         for number, name in enumerate(self.outputs):
             # As in `map`, the output -1 appends to a tuple, while the input -1 is its last item.
-            block = written(block, name, picked(results, number), append=name not in inputs)
-        return block if inputs else results
+            new = name not in self.selection.inputs
+            block = written(block, name, picked(results, number), append=new)
+        return block if self.outputs else results
 
     def _call(self, columns: Sequence[Any], seeds: Ints) -> Block:
         result = self.fn(*send_all(columns, self.target) if self.target else columns, seeds=seeds)
@@ -268,8 +273,9 @@ def build_apply(
     output_col: Any,
     seed: int = 0,
     name: str = "apply",
+    choose: Callable[[Transform], type[Apply]] = lambda _: Apply,
 ) -> Node:
-    """`name` is the method that a user called."""
+    """`name` is the method that a user called. `choose` gives each transform's stage."""
     inputs, outputs = column_names(input_col, "input_col"), column_names(output_col, "output_col")
     if outputs and not inputs:
         raise ValueError(f"output_col={output_col!r} needs an input_col too")
@@ -278,7 +284,8 @@ def build_apply(
     seed, outputs = integer(seed, "apply(seed)"), outputs or inputs
     for transform in transforms:
         _check_call(transform, inputs)
-        node, inputs = Apply((node,), name, transform, Selection(inputs), seed, outputs), outputs
+        node = choose(transform)((node,), name, transform, Selection(inputs), seed, outputs)
+        inputs = outputs
     return node
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged
+from shardpipe.core.columns import column_names
 from shardpipe.core.errors import add_context, integer
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
@@ -21,6 +22,8 @@ from shardpipe.core.protocols import Context, RowStage
 from shardpipe.execution.cores import ThreadPool
 from shardpipe.formats.memory import block_of
 from shardpipe.media import decoders as media
+from shardpipe.media.images import MODES, ImageDecoder, Jpeg, Stack
+from shardpipe.stages.shapes.samples import ROW, picked, written
 
 _MOST_SHARED = 2**30  # bytes in one buffer of images
 _SLICE_BYTES, _SLICE_ROWS = 2**25, 2**11
@@ -30,22 +33,37 @@ _STRUCT = {"bytes", "path"}  # a Hugging Face image
 
 @stage
 class Decode(RowStage):
+    """The later options reach the names of caches through `describe`, and only where given."""
+
     mode: str | None
     threads: int | None = field(metadata=INCIDENTAL)
+    columns: dict[Hashable, str | None] | None = field(default=None, metadata=INCIDENTAL)  # modes
+    layout: str = field(default="hwc", metadata=INCIDENTAL)
+    orient: bool | None = field(default=None, metadata=INCIDENTAL)
+    min_size: int | None = field(default=None, metadata=INCIDENTAL)
 
     releases_gil = True
 
     def describe(self) -> str:
-        return format_call("decode", repr(self.mode), threads=self.threads)
+        return format_call(
+            "decode",
+            repr(self.mode),
+            *["orient=False"] * (self.orient is False),
+            columns=self.columns,
+            layout=self.layout != "hwc" and self.layout,
+            orient=self.orient,
+            min_size=self.min_size,
+            threads=self.threads,
+        )
 
     @cached_property
-    def _threads(self) -> ThreadPool:
+    def pool(self) -> ThreadPool:
         return ThreadPool(self.threads)
 
     @property
     def slice_bytes(self) -> int:
         # The threads meet after each slice, and wait while the next is read.
-        return _SLICE_BYTES if self._threads.threads > 1 else 0
+        return _SLICE_BYTES if self.pool.threads > 1 else 0
 
     def weight(self, block: Block) -> int:
         """Stacked images count for half, as their memory is reused. Small rows need no long run."""
@@ -56,36 +74,79 @@ class Decode(RowStage):
         return max(block.weight() - stacked // 2, len(block) * most // _SLICE_ROWS)
 
     def finish(self) -> None:
-        self._threads.close()
+        self.pool.close()
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self._block(blocks[0], "")
+        return self.decode(blocks[0])
 
-    def _block(self, block: Block, name: Any) -> Block:
+    def decode(self, block: Block, deferred: Collection[Hashable] = ()) -> Block:
+        """Where it can, it leaves `Deferred` values in the columns `deferred`."""
+        if self.columns is None:
+            return self._decoder(self.mode).decode_block(block, "", deferred)
+        if isinstance(block, Ragged) and not block.stacked:  # batches
+            return replace(block, values=self.decode(block.values))
+        for name, mode in self.columns.items():
+            own, decoder = picked(block, name), self._decoder(mode)
+            paths = None
+            if name == "data":
+                with suppress(KeyError):
+                    paths = picked(block, "path")
+            block = written(block, name, decoder.decode_column(own, name, paths, name in deferred))
+        return block
+
+    def _decoder(self, mode: str | None) -> _Decoder:
+        images = ImageDecoder(mode, self.orient, self.min_size)
+        return _Decoder(images, self.pool, self.layout == "chw", self.columns is not None)
+
+
+class Deferred(partial[Any]):
+    """Gives a value as `decode` would, except that an image may still be a `Jpeg`."""
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    images: ImageDecoder
+    pool: ThreadPool
+    channels_first: bool
+    named: bool  # the user has named the column, so bytes of no known type must be an image
+    lazy: bool = False
+
+    def decode_block(self, block: Block, name: Any, deferred: Collection[Hashable] = ()) -> Block:
         """Columns that hold no bytes stay as they are, and so keep their dtypes."""
         if isinstance(block, Dense):
             return block
         if isinstance(block, Ragged):
-            return replace(block, values=self._block(block.values, name))
+            return replace(block, values=self.decode_block(block.values, name))
         if isinstance(block, Mixed):
-            return Mixed([self._block(part, name) for part in block.parts], block.which)
+            parts = [self.decode_block(part, name, deferred) for part in block.parts]
+            return Mixed(parts, block.which)
         if isinstance(block, Nullable) and block.valid.any():
-            present = self._block(block.values.take(np.flatnonzero(block.valid)), name)
+            present = self.decode_block(block.values.take(np.flatnonzero(block.valid)), name)
             return Nullable(present.take((block.valid.cumsum() - 1).clip(0)), block.valid)
         if isinstance(block, Nullable):
             return block
+        if ROW in deferred:
+            return self.decode_column(block, name, None, True)
         if not isinstance(block, Columns) or block.columns.keys() == _STRUCT:
-            return self._column(block.rows(), [name] * len(block))
-        paths = block.columns.get("path")
+            return self._values(block.rows(), [name] * len(block))
         columns = {
-            key: self._column(part.rows(), paths.rows())
-            if key == "data" and paths and isinstance(part, Objects)
-            else self._block(part, key)
+            key: self.decode_column(part, key, block.columns.get("path"), key in deferred)
             for key, part in block.columns.items()
         }
         return Columns(columns, block.kind)
 
-    def _column(self, values: list[Any], names: list[Any]) -> Block:
+    def decode_column(self, part: Block, name: Any, paths: Block | None, deferred: bool) -> Block:
+        """The column `data` goes by the `paths` beside it."""
+        by_path = paths and name == "data" and isinstance(part, Objects)
+        names = paths.rows() if paths and by_path else [name] * len(part)
+        if deferred and not isinstance(part, Dense):
+            value = replace(self, lazy=True)._value
+            return Objects(
+                [Deferred(value, *pair) for pair in zip(part.rows(), names, strict=True)]
+            )
+        return self._values(part.rows(), names) if by_path else self.decode_block(part, name)
+
+    def _values(self, values: list[Any], names: list[Any]) -> Block:
         types = set(map(type, values))
         if not any(issubclass(kind, bytes | dict | list | tuple) for kind in types):
             return Objects(values)
@@ -97,26 +158,41 @@ class Decode(RowStage):
                 with suppress(Exception):  # it will come again, with its place
                     return Objects(list(map(media.PARSERS[extension], values)))
             named = alike and extension in media.IMAGE_EXTENSIONS
-            images = [True] if named else list(map(_is_image, values, names))
+            images = [True] if named else list(map(self._is_image, values, names))
             if all(images) and len(values) > 1:
-                return self._images(values)
+                return self._stack(values)
             if not any(images):  # threads would only take turns
                 return Objects(list(map(self._value, values, names)))
         rows = range(len(values))
-        return Objects(self._threads.map(lambda i: self._value(values[i], names[i]), rows))
+        return Objects(self.pool.map(lambda i: self._value(values[i], names[i]), rows))
 
-    def _images(self, values: list[bytes]) -> Block:
+    def _stack(self, values: list[bytes]) -> Block:
         """JPEGs of one size go straight into one tensor, which `collate` then need not copy."""
-        shape, *others = {media.jpeg_shape(v, self.mode) for v in values[:: len(values) // 3 + 1]}
-        if others or not shape or len(values) * math.prod(shape) > _MOST_SHARED:
-            images = self._threads.map(partial(media.decode_image, mode=self.mode), values)
-            return Objects(list(map(torch.from_numpy if self.mode else _tensors, images)))
-        stack = media.Stack(values, shape, self.mode)
-        each = self._threads.map if shape[0] * shape[1] >= _LEAST_THREADED else map
+        first, *others = map(self.images.open_jpeg, values[:: len(values) // 3 + 1])
+        if (
+            not first
+            or any(not other or other.shape != first.shape for other in others)
+            or len(values) * math.prod(first.shape) > _MOST_SHARED
+            or self.images.orient
+            or self.channels_first
+        ):
+            return Objects(self.pool.map(self._image, values))
+        stack = Stack(values, first, self.images)
+        each: Callable[..., Any] = map
+        if first.shape[0] * first.shape[1] >= _LEAST_THREADED:
+            each = self.pool.map
         odd = list(each(stack.fill, range(len(values))))
         if all(image is None for image in odd):
             return Dense(torch.from_numpy(stack.pixels))
         return Objects([_tensors(stack.pixels[i] if x is None else x) for i, x in enumerate(odd)])
+
+    def _image(self, data: bytes) -> Any:
+        if isinstance(pixels := self.images.open(data), Jpeg):
+            if self.lazy:
+                return pixels
+            pixels = pixels.decode()
+        pixels = pixels.transpose(2, 0, 1).copy() if self.channels_first else pixels
+        return torch.from_numpy(pixels) if self.images.mode else _tensors(pixels)
 
     def _value(self, value: Any, name: Any) -> Any:
         if isinstance(value, bytes):
@@ -137,42 +213,63 @@ class Decode(RowStage):
             }
         data = value["bytes"]
         if data is None and media.split_extension(path)[0] in media.IMAGE_EXTENSIONS:
-            raise ValueError(f"{name!r} holds only the path {path!r}; read that file with map()")
+            raise ValueError(f"{name!r} holds only the path {path!r}; add load({name!r}) first")
         if isinstance(data, bytes) and media.IMAGE_MAGIC.match(data):
             data = media.ImageFile(data)  # its path is often None
-        result = self._value(data, path or name)
+        result = self._for_hugging_face._value(data, path or name)
         return value if result is data else result
+
+    @cached_property
+    def _for_hugging_face(self) -> _Decoder:
+        """Its own library applies the EXIF orientation."""
+        return replace(self, images=replace(self.images, orient=self.images.orient is not False))
 
     def _bytes(self, data: bytes, name: Any) -> Any:
         extension, packed = media.split_extension(name)
         if packed and (extension in media.DECODERS or extension in media.IMAGE_EXTENSIONS):
             data = media.gunzip(data)
-        elif packed or not (extension in media.DECODERS or _is_image(data, name)):
+        elif packed or not (extension in media.DECODERS or self._is_image(data, name)):
             return data
         if extension not in media.DECODERS or isinstance(data, media.ImageFile):
-            return _tensors(media.decode_image(data, self.mode))
+            return self._image(data)
         value = media.DECODERS[extension](data)
         if extension == "npz" and isinstance(value, dict):
             return {key: _tensors(array) for key, array in value.items()}
         return _tensors(value)
+
+    def _is_image(self, data: bytes, name: Any) -> bool:
+        extension, packed = media.split_extension(name)
+        if packed or isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
+            return not packed
+        if extension in media.DECODERS or self.named:
+            return extension not in media.DECODERS
+        # Such as `image/encoded`. Neither sign is enough alone: a hash may start like a JPEG.
+        hinted = name == "" or (isinstance(name, str) and ("image" in name or "img" in name))
+        return hinted and bool(media.IMAGE_MAGIC.match(data))
 
 
 def _tensors(value: Any) -> Any:
     return block_of(value[None]).rows()[0] if isinstance(value, np.ndarray) else value
 
 
-def _is_image(data: bytes, name: Any) -> bool:
-    extension, packed = media.split_extension(name)
-    if packed or isinstance(data, media.ImageFile) or extension in media.IMAGE_EXTENSIONS:
-        return not packed
-    # Such as `image/encoded`. Neither sign is enough alone: a hash may start like a JPEG.
-    hinted = name == "" or (isinstance(name, str) and ("image" in name or "img" in name))
-    return hinted and extension not in media.DECODERS and bool(media.IMAGE_MAGIC.match(data))
-
-
-def decoded(node: Node, mode: str | None, threads: int | None) -> Node:
-    if mode is not None and (not isinstance(mode, str) or mode not in media.MODES):
-        raise ValueError(f"decode(mode) must be one of {[*media.MODES, None]}, got {mode!r}")
-    return Decode(
-        (node,), mode, threads if threads is None else integer(threads, "decode(threads)", 0)
-    )
+def build_decode(
+    node: Node,
+    mode: str | None,
+    columns: Any,
+    layout: str,
+    orient: bool | None,
+    min_size: int | None,
+    threads: int | None,
+) -> Node:
+    names = column_names([*columns] if isinstance(columns, Mapping) else columns, "decode(columns)")
+    modes = {name: columns[name] if isinstance(columns, Mapping) else mode for name in names}
+    for each in mode, *modes.values():
+        if each is not None and (not isinstance(each, str) or each not in MODES):
+            raise ValueError(f"decode(mode) must be one of {[*MODES, None]}, got {each!r}")
+    if layout not in ("hwc", "chw"):
+        raise ValueError(f'decode(layout) must be "hwc" or "chw", got {layout!r}')
+    if not isinstance(orient, bool | None):
+        raise TypeError(f"decode(orient) must be True, False or None, got {orient!r}")
+    min_size = None if min_size is None else integer(min_size, "decode(min_size)", 1)
+    threads = None if threads is None else integer(threads, "decode(threads)", 0)
+    return Decode((node,), mode, threads, modes or None, layout, orient, min_size)

@@ -11,9 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from shardpipe.core.block import Block
+from shardpipe.core.errors import integer
 from shardpipe.core.typed import numbers
 from shardpipe.formats.records.jsonl_writer import to_json
 from shardpipe.formats.writing.sink import Sink, named
+from shardpipe.media.images import encode_image
 
 _KEY = "__key__"
 # Readers end a key at the first dot of a file's name, and pass over hidden files.
@@ -24,8 +26,11 @@ _GOOD_NAME = re.compile(r"[^/\0]+")
 class Tar(Sink):
     compressible = True
 
-    def __init__(self, handle: BinaryIO) -> None:
+    def __init__(self, handle: BinaryIO, *, quality: int = 95) -> None:
         super().__init__(handle)
+        if (quality := integer(quality, "write(quality)", 1)) > 100:
+            raise ValueError(f"write(quality) must be at most 100, got {quality}")
+        self._quality = quality
         self._keys: set[str] = set()  # readers would make one row of two with the same key
 
     def encode(self, block: Block) -> dict[str, bytes]:
@@ -37,7 +42,8 @@ class Tar(Sink):
                     f"{_KEY} must be a relative path with no dot in its last name, and only "
                     f"once in a file, got {key!r}; leave it out to have the rows numbered"
                 )
-            cells = [_member(str(k), v) for k, v in row.items() if k != _KEY and v is not None]
+            present = ((str(k), v) for k, v in row.items() if k != _KEY and v is not None)
+            cells = [_member(name, value, self._quality) for name, value in present]
             names = [name for name, _ in cells]
             if not names or len({*names}) < len(names) or not all(map(_GOOD_NAME.fullmatch, names)):
                 raise ValueError(
@@ -54,11 +60,15 @@ class Tar(Sink):
         self.handle.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _member(name: str, value: Any) -> tuple[str, bytes]:
+def _member(name: str, value: Any, quality: int) -> tuple[str, bytes]:
     """The name gains the extension by which `decode` gives the value back, unless it has it."""
     if isinstance(value, bytes | bytearray | memoryview):
         return name, bytes(value)
     own = name.rpartition(".")[2]
+    if own.lower() in ("jpg", "jpeg", "png") and isinstance(value, Tensor | np.ndarray):
+        pixels = numbers(value) if isinstance(value, Tensor) else value
+        if pixels.dtype in (np.uint8, np.uint16):
+            return name, encode_image(pixels, own.lower(), quality)
     if isinstance(value, str) and own != "json":
         extension, data = "txt", value.encode()
     elif isinstance(value, Tensor | np.ndarray) and own != "json":

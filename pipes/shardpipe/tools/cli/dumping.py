@@ -23,6 +23,7 @@ from shardpipe.tools.cli import view
 from shardpipe.tools.cli.columns import Tokens
 from shardpipe.tools.cli.console import Console, progress, say
 from shardpipe.tools.cli.target import Target, extended, named_values, replanned, share_from
+from shardpipe.vision import Normalize
 
 _SHOWN_OUTPUTS = 20
 _PAGE_LINES = 500
@@ -65,6 +66,11 @@ def dump(
         return
 
     run = _pass(pipe, step, state)
+    if output and output.lower().endswith(".png"):  # a sheet shows what the model saw in one step
+        limit = 1 if limit is None and (step is not None or state) else limit
+        transforms = (getattr(node, "fn", None) for node in run.plan.walk())
+        if len(scales := {(t.mean, t.std) for t in transforms if isinstance(t, Normalize)}) == 1:
+            options = dict(zip(("mean", "std"), scales.pop(), strict=True)) | options
     as_table = not output and (console.terminal if as_json is None else not as_json)
     size = run.plan.info.size
     if output and size == ENDLESS and limit is None:

@@ -1,0 +1,175 @@
+"""From an image file to pixels, and back. JPEGs go through libjpeg-turbo where it can read them."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.core import buffers
+from shardpipe.media import pillow
+from shardpipe.media.decoders import RawPixels
+
+MODES = {"RGB": 3, "RGBA": 4, "L": 1}  # with their channels
+_COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+_JPEG_HEAD = re.compile(rb".{,2048}?\xff\xda\0(?:\x08.{6}|\x0c.{10})", re.S)  # up to the first scan
+# libjpeg-turbo's complaints that mean pixels are lost. Pillow would paint those grey.
+_DAMAGE = re.compile(r"remature end|Corrupt JPEG data: (?!\d+ extraneous)")
+_LEFT_OVER = "extraneous bytes before marker 0xd9"  # its complaint once every row is decoded
+_BASELINE, _RESTARTS, _SCAN, _METADATA = 0xC0, 0xDD, 0xDA, 0xE1  # JPEG markers
+_CONTEXT_ROWS = 4  # a row's colour is interpolated from those below it
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """The content decides the format, so a wrong name does no harm."""
+
+    mode: str | None
+    orient: bool | None = None
+    min_size: int | None = None
+
+    def decode(self, data: bytes) -> NDArray[Any]:
+        """(height, width, channels)"""
+        image = self.open(data)
+        return image.decode() if isinstance(image, Jpeg) else image
+
+    def open(self, data: bytes) -> NDArray[Any] | Jpeg:
+        """The pixels, or a JPEG that can wait until it is known which rows are needed."""
+        jpeg = self.open_jpeg(data)
+        bare = jpeg and self.orient and _METADATA not in dict(_segments(data))
+        turn = pillow.read_orientation(data) if self.orient and not bare else 1
+        if jpeg and turn == 1:
+            return jpeg
+        return _turn(jpeg.decode() if jpeg else pillow.decode(data, self.mode), turn)
+
+    def open_jpeg(self, data: bytes) -> Jpeg | None:
+        """None unless libjpeg-turbo can decode it by itself."""
+        import simplejpeg
+
+        if not data.startswith(b"\xff\xd8") or isinstance(data, RawPixels):
+            return None
+        try:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        except (ValueError, KeyError):  # the latter for an unusual subsampling
+            return None
+        if colours in ("CMYK", "YCCK"):
+            return None
+        pillow.check_pixels(height, width)
+        shrink = 1
+        # A tiny image could have one size at two scales, of which simplejpeg would take the other.
+        least = max(self.min_size, 8) if self.min_size else math.inf
+        while shrink < 8 and min(height, width) >= 2 * shrink * least:
+            shrink *= 2
+        channels = MODES[self.mode or ("L" if colours == "Gray" else "RGB")]
+        return Jpeg(data, (-(-height // shrink), -(-width // shrink), channels), self.mode, shrink)
+
+
+@dataclass(slots=True)
+class Jpeg:
+    data: bytes
+    shape: tuple[int, int, int]  # once decoded
+    mode: str | None
+    shrink: int = 1
+
+    def decode(self, out: NDArray[np.uint8] | None = None, rows: int | None = None) -> NDArray[Any]:
+        """Into `out` if possible. Given `rows`, those below them may be left unwritten."""
+        out = np.empty(self.shape, np.uint8) if out is None else out
+        if rows is not None and self._fill_top(out[: rows + _CONTEXT_ROWS]):
+            return out
+        if not (complaint := self._fill(self.data, out)):
+            return out
+        if _DAMAGE.search(complaint):
+            raise ValueError(f"the image is truncated or damaged: {complaint}")
+        return pillow.decode(self.data, self.mode, self.shrink)
+
+    def _fill_top(self, out: NDArray[np.uint8]) -> bool:
+        """Told in its header that the image ends sooner, libjpeg-turbo passes over the rest.
+
+        It still finds a file that is cut short. Any such complaint is left to a whole decode.
+        """
+        segments = dict(_segments(self.data))
+        if len(out) == self.shape[0] or _BASELINE not in segments or _RESTARTS in segments:
+            return False
+        shorter, at = bytearray(self.data), segments[_BASELINE] + 5
+        shorter[at : at + 2] = (len(out) * self.shrink).to_bytes(2)
+        return not (complaint := self._fill(shorter, out)) or complaint.endswith(_LEFT_OVER)
+
+    def _fill(self, data: bytes | bytearray, out: NDArray[np.uint8]) -> str:
+        """Returns libjpeg-turbo's first complaint, if it has any."""
+        import simplejpeg
+
+        height, width, channels = out.shape
+        least = {"min_height": height, "min_width": width} if self.shrink > 1 else {}
+        try:
+            simplejpeg.decode_jpeg(data, _COLOUR_SPACES[channels], buffer=out, **least)
+        except ValueError as error:
+            return str(error)
+        return ""
+
+
+def _segments(jpeg: bytes) -> Iterator[tuple[int, int]]:
+    """The marker and the offset of each segment before the pixels."""
+    at = 2
+    while jpeg[at : at + 1] == b"\xff" and at + 4 <= len(jpeg) and jpeg[at + 1] != _SCAN:
+        yield jpeg[at + 1], at
+        at += 1 if jpeg[at + 1] == 0xFF else 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+
+
+def _turn(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Upright, as EXIF numbers the eight ways in which an image may lie."""
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(orientation - 1) % 4]
+    return pixels[::down, ::across].copy() if orientation > 1 else pixels
+
+
+class Stack:
+    """One array for JPEGs that seem to be of one shape. Threads may fill it side by side."""
+
+    def __init__(self, files: list[bytes], first: Jpeg, decoder: ImageDecoder) -> None:
+        self._files, self._first, self._decoder = files, first, decoder
+        memory = buffers.empty((len(files) * math.prod(first.shape) + 32,), np.uint8)
+        # At a multiple of 32, libjpeg-turbo would write past the cache, which is slower.
+        start = (16 - memory.ctypes.data) % 32
+        self.pixels = memory[start : start - 32].reshape(len(files), *first.shape)
+        # One encoder gives all images of a size the same header, which need not be parsed again.
+        head = match[0] if (match := _JPEG_HEAD.match(first.data)) else b""
+        alike = (own := decoder.open_jpeg(head)) and own.shape == first.shape
+        self._heads = (head,) if alike else ()
+
+    def fill(self, i: int) -> NDArray[Any] | None:
+        """Decode one file. It is returned only if it could not go into `pixels`."""
+        data, first = self._files[i], self._first
+        jpeg: NDArray[Any] | Jpeg = Jpeg(data, first.shape, first.mode, first.shrink)
+        jpeg = jpeg if data.startswith(self._heads) else self._decoder.open(data)
+        if not isinstance(jpeg, Jpeg):
+            return jpeg
+        out = self.pixels[i] if jpeg.shape == first.shape else None
+        return None if (image := jpeg.decode(out)) is out else image
+
+
+def encode_image(pixels: NDArray[Any], extension: str, quality: int) -> bytes:
+    """A JPEG or a PNG of (height, width) or (height, width, channels)."""
+    import simplejpeg
+    from PIL import Image
+
+    pixels, png = np.atleast_3d(pixels), extension == "png"
+    forms = {("uint8", n) for n in ((1, 2, 3, 4) if png else (1, 3))} | {("uint16", png)}
+    if pixels.ndim != 3 or not pixels.size or (pixels.dtype.name, pixels.shape[2]) not in forms:
+        channels = "1 to 4 channels, or uint16 with one" if png else "1 or 3 channels"
+        raise ValueError(
+            f"{pixels.dtype} pixels of shape {pixels.shape} make no {extension}, which takes "
+            f"h w c uint8 with {channels}; give the column another name to store it as .npy"
+        )
+    if png:
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image.save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()
+    colours, sampling = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "444")
+    data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colours, sampling)
+    return data
