@@ -12,6 +12,7 @@ _HOMES = {
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
     "readers.containers": "read_cache read_mds read_megatron read_tfrecord",
+    "readers.folder": "read_folder",
     "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from shardpipe.readers.containers import read_mds as read_mds
     from shardpipe.readers.containers import read_megatron as read_megatron
     from shardpipe.readers.containers import read_tfrecord as read_tfrecord
+    from shardpipe.readers.folder import read_folder as read_folder
     from shardpipe.readers.records import read_files as read_files
     from shardpipe.readers.records import read_json as read_json
     from shardpipe.readers.records import read_jsonl as read_jsonl

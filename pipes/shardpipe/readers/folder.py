@@ -1,0 +1,124 @@
+"""`read_folder`: media files with their classes, side files and metadata."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.core.block import Block, Dense, Objects
+from shardpipe.core.protocols import Reading, positions, preparing
+from shardpipe.execution.locate import locate
+from shardpipe.formats.files import Listing
+from shardpipe.formats.media_folder import FolderSource, group_by_stem
+from shardpipe.formats.records.spans import chosen, require_columns
+from shardpipe.pipe import Pipe
+from shardpipe.readers.suffix import read
+from shardpipe.storage.files import File
+from shardpipe.storage.names import HIDDEN
+from shardpipe.storage.paths import Options, Paths, entries, find_files
+from shardpipe.storage.remote import Store
+
+_METADATA = "metadata.jsonl", "metadata.csv", "metadata.parquet"
+
+
+def read_folder(
+    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
+) -> Pipe[dict[str, Any]]:
+    """A row for each stem: `path`, the bytes of its `image`, `audio` or `video`, and side files.
+
+    Subfolders give `label` and `label_name`. A metadata file is joined by its `file_name`.
+    """
+    wanted, found = chosen("read_folder", columns), find_files(path, ("",), storage_options)
+    root, whole = _find_root(entries(path), found, storage_options)
+    tables = [file for file in found if posixpath.basename(file.path) in _METADATA]
+    if not (rows := group_by_stem([file.path for file in found])):
+        raise FileNotFoundError(f"{root} holds no image, sound or video; for other files, use read")
+
+    used = sorted(number for row in rows for number in row.values())
+    names = dict.fromkeys(name for row in rows for name in row)
+    members = {name: np.array([row.get(name, -1) for row in rows]) for name in names}
+    members = {k: np.where(own < 0, -1, np.searchsorted(used, own)) for k, own in members.items()}
+    mains = [next(iter(row.values())) for row in rows]
+    paths = [found[number].path for number in mains]
+
+    row_of = {found[number].path: i for i, row in enumerate(rows) for number in row.values()}
+    joined = _join_metadata(tables, row_of, len(rows), whole, storage_options)
+    if clash := (joined.keys() & {"path", *members}) | ({"path"} & members.keys()):
+        raise ValueError(f"{root} gives two columns named {min(clash)!r}; rename one")
+    labels = {} if "label" in {*joined, *members} else _label(paths, root, whole)
+    values = {"path": Objects(paths), **labels, **joined}
+    present = tuple(dict.fromkeys(["path", *members, *values]))
+    require_columns(wanted, present, root)
+    listing = Listing([*(found[number] for number in used), *tables])
+    source = FolderSource(listing, np.searchsorted(used, mains), members, values, wanted or present)
+    return Pipe(Reading((), source))
+
+
+def _find_root(given: list[str], files: Sequence[File], options: Options) -> tuple[str, bool]:
+    """The folder that holds the classes, and whether all of it was asked for."""
+    common = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071
+    if "://" in (folder := given[0]):
+        folder = Store(folder, options)._own_path.rstrip("/")
+    else:
+        folder = os.path.abspath(os.path.expanduser(folder))
+    whole = len(given) == 1 and f"{common}/".startswith(f"{folder}/")
+    return folder if whole else common, whole
+
+
+def _label(paths: list[str], root: str, whole: bool) -> dict[str, Block]:
+    """As in torchvision, an empty folder has a number too, so that all splits agree."""
+    parts = (path[len(root) + 1 :].partition("/") for path in paths)
+    names = [folder if rest else None for folder, _, rest in parts]
+    if not (classes := set(filter(None, names))):
+        return {}
+    if whole and os.path.isdir(root):
+        classes |= {
+            own.name for own in os.scandir(root) if own.is_dir() and not HIDDEN.match(own.name)
+        }
+    numbers = {name: number for number, name in enumerate(sorted(classes))}
+    labels = [name and numbers[name] for name in names]
+    typed = Objects(labels) if None in names else Dense(torch.tensor(labels, device="cpu"))
+    return {"label": typed, "label_name": Objects(names)}
+
+
+def _join_metadata(
+    tables: list[File], row_of: dict[str, int], count: int, whole: bool, options: Options
+) -> dict[str, Block]:
+    """A file that no table names has None in their columns."""
+    columns: dict[str, list[Any]] = defaultdict(lambda: [None] * count)
+    seen = set()
+    for table in tables:
+        folder = posixpath.dirname(table.path)
+        for number, record in enumerate(_read_table(table, options)):
+            place = f"{table.path}, row {number},"
+            if not isinstance(record, dict) or not isinstance(name := record.get("file_name"), str):
+                raise ValueError(f"{place} has no file_name, by which to join it to a file")
+            row = row_of.get(posixpath.join(folder, posixpath.normpath(name.replace("\\", "/"))))
+            if row in seen or (row is None and whole):
+                problem = "is not in the folder" if row is None else "has a row already"
+                raise ValueError(
+                    f"{place} names {name!r}, which {problem}; for one output for each row of the "
+                    'table, read the table and add load("file_name", root=...)'
+                )
+            if row is not None:
+                seen.add(row)
+                for key, value in record.items():
+                    columns[key][row] = value
+    return {key: Objects(own) for key, own in columns.items() if key != "file_name"}
+
+
+def _read_table(table: File, options: Options) -> list[Any]:
+    """With no pass, which a DataLoader's worker would see only its share of."""
+    node = read(table.path, storage_options=options)._node
+    with preparing(node):
+        outcome = locate(node, positions(0, node.info.size or 0, 0)).run()
+    if outcome.failure:
+        outcome.failure.error.add_note(f"  on {outcome.failure.place}")
+        raise outcome.failure.error
+    return outcome.block.rows()
