@@ -53,6 +53,7 @@ from shardpipe.stages.media.load import Load
 from shardpipe.stages.media.video import build_load_video
 from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
+from shardpipe.stages.packing.buckets import build_bucket_batch
 from shardpipe.stages.packing.length_batch import build_length_batch
 from shardpipe.stages.packing.pack import build_pack
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
@@ -518,12 +519,16 @@ class Pipe(IterableDataset[T]):
         wrapper_class: Callable[[list[T]], list[T]] = list,
         *,
         global_size: int | None = None,
+        by: Hashable = None,
     ) -> Pipe[list[T]]:
         """Lists of `batch_size` rows, or of `global_size` divided by the ranks.
 
         After `sharding_filter`, the last two batches are cut so that all ranks take equal steps.
+        With `by`, the rows of a batch have one value in that column.
         """
         node: Node = build_batch(self._node, batch_size, global_size, drop_last)
+        if by is not None:
+            node = build_bucket_batch(self._node, batch_size, by, bool(drop_last))
         if wrapper_class is not list:
             node = Map((node,), "batch", function(wrapper_class, "batch(wrapper_class)"))
         return Pipe(node)
