@@ -13,6 +13,8 @@ _HOMES = {
     "pipe": "Pipe",
     "readers.containers": "read_cache read_mds read_megatron read_tfrecord",
     "readers.folder": "read_folder",
+    "readers.libraries": "from_table read_delta read_hdf5 read_lance read_npz read_safetensors "
+    "read_zarr",
     "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
@@ -43,6 +45,13 @@ if TYPE_CHECKING:
     from shardpipe.readers.containers import read_megatron as read_megatron
     from shardpipe.readers.containers import read_tfrecord as read_tfrecord
     from shardpipe.readers.folder import read_folder as read_folder
+    from shardpipe.readers.libraries import from_table as from_table
+    from shardpipe.readers.libraries import read_delta as read_delta
+    from shardpipe.readers.libraries import read_hdf5 as read_hdf5
+    from shardpipe.readers.libraries import read_lance as read_lance
+    from shardpipe.readers.libraries import read_npz as read_npz
+    from shardpipe.readers.libraries import read_safetensors as read_safetensors
+    from shardpipe.readers.libraries import read_zarr as read_zarr
     from shardpipe.readers.records import read_files as read_files
     from shardpipe.readers.records import read_json as read_json
     from shardpipe.readers.records import read_jsonl as read_jsonl

@@ -35,8 +35,7 @@ def _refuse_table(caller: str, value: Any) -> None:
     """`[]` and `iter` give the columns of a DataFrame or of an Arrow table."""
     if hasattr(value, "itertuples") or hasattr(value, "itercolumns"):
         raise TypeError(
-            f"{caller} would take the columns of a {type(value).__name__} for rows; "
-            "use from_arrays(**frame) for pandas, or from_sequence(table.to_pylist()) for Arrow"
+            f"{caller} would take the columns of a {type(value).__name__} for rows; use from_table"
         )
 
 

@@ -188,7 +188,7 @@ def test_a_series_is_read_by_position():
 @pytest.mark.parametrize("source", [sp.from_sequence, sp.from_iterable, sp.from_arrays])
 def test_a_tables_columns_are_not_taken_for_rows(source):
     for table in pd.DataFrame([[1, 2], [3, 4]]), pa.table({"a": [1, 2], "b": [3, 4]}):
-        with pytest.raises(TypeError, match=r"columns of a \w+ for rows; use from_arrays"):
+        with pytest.raises(TypeError, match=r"columns of a \w+ for rows; use from_table"):
             source(table)
 
 

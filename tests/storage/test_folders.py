@@ -57,7 +57,8 @@ def taken(paths, reader):
 def test_a_table_with_a_log_is_refused(make, log, kind, inner):
     root = make(f"t/{log} t/{inner}/a.parquet")
     for path in root, f"{root}/t", f"{root}/t/{inner or ''}":
-        for reader in sp.read, sp.read_parquet:
+        readable = kind == "Delta" and path == f"{root}/t"  # by read_delta
+        for reader in [sp.read_parquet] if readable else [sp.read, sp.read_parquet]:
             with pytest.raises(ValueError, match=f"/d/t(/2020)? is an? {kind} table"):
                 reader(path)
     assert [row["i"] for row in sp.read(f"{root}/t/{inner}/*.parquet")] == [0, 1]
@@ -132,8 +133,8 @@ def test_a_shard_that_is_not_read_is_refused(make, odd):
 
 
 def test_a_description_does_not_stand_in_for_unknown_shards(make):
-    with pytest.raises(ValueError, match=r"a\.h5 may be data"):
-        sp.read(make("a.h5", {"stats.json": b"{}"}))
+    with pytest.raises(ValueError, match=r"a\.avro may be data"):
+        sp.read(make("a.avro", {"stats.json": b"{}"}))
 
 
 @pytest.mark.parametrize(

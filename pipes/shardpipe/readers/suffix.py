@@ -12,6 +12,7 @@ from typing import Any
 from shardpipe.constructors import from_source
 from shardpipe.formats.records.megatron import partner
 from shardpipe.pipe import Pipe
+from shardpipe.storage.directories import FORMATS, reader_of_directory
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes.finding import open_index
 from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for, suffixes
@@ -60,6 +61,8 @@ def _without_papers(paths: list[str], reader: str, options: Options) -> Found:
 
 def reader_of(paths: list[str], options: Options = None) -> str:
     """The name of the one reader that fits."""
+    if reader := reader_of_directory(paths[0], options):
+        return reader
     files = [file for entry in paths for file in _listed(entry, options)]
     found: dict[str, list[File]] = {}
     for file in files:
@@ -88,8 +91,8 @@ def reader_of(paths: list[str], options: Options = None) -> str:
         kinds = " and ".join(f"{own[0].path} is for {reader}" for reader, own in found.items())
         raise ValueError(f"the files differ in format: {kinds}; call one, or narrow the pattern")
     raise ValueError(
-        f"cannot tell the format of {files[0].path} by its name; call one of {', '.join(SUFFIXES)}"
-        ", or install a package that adds its suffix"
+        f"cannot tell the format of {files[0].path} by its name; call one of "
+        f"{', '.join([*SUFFIXES, *FORMATS])}, or install a package that adds its suffix"
     )
 
 

@@ -60,9 +60,10 @@ class Folder:
         for kind, mark in _TABLES.items():
             if match := mark.search(listing):
                 table = root + listing[: match.start()].rpartition("\n")[2]
+                remedy = "pass the list of its current files, or export it as Parquet"
                 raise ValueError(
                     f"{table} is {kind} table, whose files also hold deleted and replaced rows; "
-                    "pass the list of its current files, or export it as Parquet"
+                    + ("read that folder with read_delta" if "Delta" in kind else remedy)
                 )
 
     def _check_table_above(self) -> None:

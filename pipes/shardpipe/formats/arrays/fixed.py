@@ -284,7 +284,7 @@ def _scan_region(region: Callable[[File], Region], file: File) -> Scanned:
 def _npy_region(file: File) -> Region:
     try:
         npy.check_header(head := file.read(0, npy.PREFIX_BYTES + npy.HEADER_BYTES))
-        region = _remote_header(io.BytesIO(head)) if file.remote else _local_header(file)
+        region = read_header(io.BytesIO(head)) if file.remote else _local_header(file)
     except OSError:
         raise
     except Exception as error:  # NumPy reads the header as Python, which can fail in many ways
@@ -307,7 +307,7 @@ def _local_header(file: File) -> Region:
     return Region(array.offset, array.dtype, array.shape, not array.flags.c_contiguous)
 
 
-def _remote_header(head: io.BytesIO) -> Region:
+def read_header(head: io.BytesIO) -> Region:
     form = np.lib.format
     readers = {(1, 0): form.read_array_header_1_0, (2, 0): form.read_array_header_2_0}
     if (version := form.read_magic(head)) not in readers:

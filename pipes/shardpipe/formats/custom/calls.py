@@ -71,6 +71,10 @@ class Caller:
         with process.turn:
             return getattr(process.opened, method)(*args)
 
+    def forget(self) -> None:
+        """Drop this process's handles. A call that is running keeps them until it ends."""
+        self._processes.pop(os.getpid(), None)
+
     def refuse(self, method: str, wanted: str, got: str) -> Exception:
         """The fault is the code's and no row's, so `skip_errors` must not pass over it."""
         return store_fault(TypeError(f"{self.name}.{method} must return {wanted}, got {got:.200}"))

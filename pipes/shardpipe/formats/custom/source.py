@@ -160,6 +160,8 @@ class CustomSource(BlockSource):
         self._recents.pop(os.getpid(), None)
         if scheduled := self._passes.pop(os.getpid(), None):
             scheduled.close()
+        if self.about.reader:  # HDF5 lets nobody write to a file that is open
+            self.caller.forget()
 
     def describe(self) -> str:
         if self.about.reader:

@@ -236,7 +236,9 @@ def _read_tiles(
     parts, left = {}, list(numbers)
     while left:
         rows, (axes, size) = numbers[left[0]].tensor, cuts[left[0]]
-        names = [n for n in left if cuts[n] == (axes, size) and rows.equal(numbers[n].tensor)]
+        others = left[1:] if rows.is_cpu else []  # comparing would wait for a device
+        alike = (n for n in others if cuts[n] == (axes, size) and rows.equal(numbers[n].tensor))
+        names = [left[0], *alike]
         left, lead, corners = [n for n in left if n not in names], rows.ndim - 1, starts[:, axes]
         if lead:
             steps: Any = _cut(Dense(rows), Cut(axes[:lead], size[:lead]), starts)

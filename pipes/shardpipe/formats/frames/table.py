@@ -1,0 +1,74 @@
+"""A table that is already in the process, in Arrow's memory."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from shardpipe.core.block import Ints, offsets_of
+from shardpipe.formats.custom.arrow import plain_batch
+from shardpipe.formats.records.spans import require_columns
+from shardpipe.formats.tables.arrow_columns import is_list, list_lengths
+from shardpipe.formats.tables.gathering import Groups, pick
+
+
+class TableRows:
+    """A `Source`. Row i is row `indices[i]` of the table, if it has those."""
+
+    cost = "nogil"
+
+    def __init__(self, table: Any, indices: Ints | None, columns: Sequence[str] | None) -> None:
+        """`table` is pyarrow's, or anything else with its `schema`, `len` and `to_batches`."""
+        self.table, self.indices, present = table, indices, table.schema.names
+        self.names = list(columns or present)
+        if not self.names:
+            raise ValueError("from_table got a table with no columns")
+        require_columns(self.names, present, "the table")
+        if twice := [name for name in self.names if present.count(name) > 1]:
+            raise ValueError(f"the table has two columns named {twice[0]!r}; rename one")
+
+    def __len__(self) -> int:
+        return len(self.table if self.indices is None else self.indices)
+
+    def select(self, columns: Sequence[str]) -> Self:
+        (own := copy.copy(self)).names = list(columns)
+        return own
+
+    def _batches(self) -> list[pa.RecordBatch]:
+        return [batch.select(self.names) for batch in self.table.to_batches() if len(batch)]
+
+    def open(self) -> None:
+        self._parts = self._batches()
+        self._starts = offsets_of(np.array(list(map(len, self._parts)), np.int64))[:-1]
+        # Joining parts with dictionaries would take as long as their whole dictionaries.
+        self._decoded = any("dictionary" in str(f.type) for f in self.table.schema)
+
+    def read(self, rows: Ints) -> pa.RecordBatch:
+        """Arrow's own `take` would first join all the batches."""
+        rows = rows if self.indices is None else self.indices[rows]
+        if len(self._parts) == 1:
+            return pick(self._parts[0], rows)
+        groups = Groups(self._starts, rows)
+        parts = map(pick, map(self._parts.__getitem__, groups.counts()), groups.rows())
+        return groups.restored(list(map(plain_batch, parts) if self._decoded else parts))
+
+    def lengths(self, column: str) -> Ints | None:
+        if column not in self.names or not is_list(self.table.schema.field(column).type):
+            return None
+        arrays = [part.column(column) for part in self._parts]
+        if any(array.null_count for array in arrays):
+            return None
+        lengths = np.concatenate([np.zeros(0, np.int64), *map(list_lengths, arrays)])
+        return lengths if self.indices is None else lengths[self.indices]
+
+    def version(self) -> str:
+        hasher = hashlib.sha256(b"" if self.indices is None else self.indices.tobytes())
+        for batch in map(plain_batch, self._batches()):
+            hasher.update(batch.schema.serialize())
+            hasher.update(batch.serialize())
+        return hasher.hexdigest()
