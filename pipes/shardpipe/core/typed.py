@@ -42,6 +42,22 @@ def typed(block: Block) -> Block:
     return rebuilt(block, _typed, Mixed)
 
 
+def compact_tokens(block: Block) -> Block:
+    """The same rows, with only lists of ints typed. Unlike `typed` ones, such blocks join well."""
+    return rebuilt(block, _compact)
+
+
+def _compact(values: list[Any]) -> Block:
+    kinds = set(map(type, values))
+    if kinds == {dict} and len(set(map(tuple, values))) == 1:
+        return _dicts(values, _compact)
+    if kinds == {list}:
+        offsets = _offsets(values)
+        if (items := _tokens(values, offsets) if offsets[-1] else Objects([])) is not None:
+            return Ragged(items, offsets)
+    return Objects(values)
+
+
 def interleaved(parts: Sequence[Block], which: Ints) -> Block:
     """Row i is the next row of part `which[i]`."""
     return join(parts) if (which[1:] >= which[:-1]).all() else join(parts).take(part_order(which))
@@ -126,10 +142,10 @@ def _offsets(values: Sequence[Any]) -> Ints:
     return offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
 
 
-def _dicts(rows: list[dict[Any, Any]]) -> Block:
+def _dicts(rows: list[dict[Any, Any]], build: Callable[[list[Any]], Block] = _typed) -> Block:
     if {*map(type, rows[0])} != {str}:  # as keys, 1 and True and 1.0 would pass for each other
         return Objects(rows)
-    return Columns({name: _typed([row[name] for row in rows]) for name in rows[0]})
+    return Columns({name: build([row[name] for row in rows]) for name in rows[0]})
 
 
 def _tuples(rows: list[tuple[Any, ...]]) -> Block:

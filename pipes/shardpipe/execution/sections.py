@@ -7,11 +7,13 @@ which a kill gives up.
 from __future__ import annotations
 
 import random
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol, TypeVar, cast
 
 from shardpipe.core.block import Block
@@ -59,14 +61,14 @@ def _where(where: Callable[[int], str], used: Callable[[int], int], before: int,
     return before + used(row + 1) if _BY_POSITION.get() else where(row)
 
 
-def find_positions(chunk: Chunk, rows: Iterable[int]) -> list[int]:
-    """Where in the input of a plan's `Section` these of its outputs come from.
+def find_position(chunk: Chunk, row: int) -> int:
+    """Where in the input of a plan's `Section` one of its outputs comes from.
 
     Every stage passes `where` on, so that is asked. It is far quicker without making the text.
     """
     token = _BY_POSITION.set(True)
     try:
-        return cast(list[int], list(map(chunk.where, rows)))
+        return cast(int, chunk.where(row))
     finally:
         _BY_POSITION.reset(token)
 
@@ -78,19 +80,53 @@ class _PartRunner(StreamRunner):
     rows: range = range(0)
 
 
-def write_sections(store: PartStore, plan: Node, epoch: int, sections: Mapping[int, range]) -> None:
-    """Write each of these parts from its own positions of the plan's `Section`."""
+def write_sections(
+    store: PartStore, plan: Node, epoch: int, sections: Mapping[int, range], together: int = 1
+) -> None:
+    """Write each of these parts from its own positions of the plan's `Section`.
+
+    So many are claimed `together`, and neighbours among them are one run, so that no pool drains.
+    """
     left = [number for number in sections if store.receipt(number) is None]
     with running(plan, epoch) as open_plan:
-        for wait in False, True:  # then wait for others' parts, and write those of any that died
+        # Then wait for others' parts, and write those of any that died.
+        for wait, step in (False, together), (True, 1):
             busy = []
-            for number in left:
-                with store.claim(number, wait) as claimed:
-                    if not claimed:
-                        busy.append(number)
-                    elif store.receipt(number) is None:
-                        store.write(number, open_plan(None, sections[number]), None)
+            for start in range(0, len(left), step):
+                with ExitStack() as claims:
+                    runs: list[list[int]] = []
+                    for number in left[start : start + step]:
+                        if not claims.enter_context(store.claim(number, wait)):
+                            busy.append(number)
+                        elif store.receipt(number) is not None:
+                            continue
+                        elif runs and sections[runs[-1][-1]].stop == sections[number].start:
+                            runs[-1].append(number)
+                        else:
+                            runs.append([number])
+                    for own in runs:
+                        stops = [sections[number].stop for number in own]
+                        chunks = open_plan(None, range(sections[own[0]].start, stops[-1]))
+                        for number, part in zip(own, _split(chunks, stops), strict=True):
+                            store.write(number, part, None)
             left = random.Random().sample(busy, len(busy))  # or all would wait for the same one
+
+
+def _split(chunks: Iterator[Chunk], stops: list[int]) -> Iterator[Iterator[Chunk]]:
+    """The outputs from before each of these positions, in turn."""
+    held: list[Chunk] = []
+
+    def before(stop: int) -> Iterator[Chunk]:
+        while chunk := held.pop() if held else next(chunks, None):
+            place = partial(find_position, chunk)
+            if count := bisect_left(range(len(chunk)), stop, key=place):
+                yield chunk.cut(0, count)
+            if count < len(chunk):
+                held.append(chunk.cut(count, len(chunk)))
+                return
+
+    yield from map(before, stops[:-1])
+    yield chain(held, chunks)
 
 
 def write_stream(

@@ -29,7 +29,7 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Positions, Reading, readers_of
 from shardpipe.execution.locate import locate
-from shardpipe.execution.sections import Section, find_positions, write_sections, write_stream
+from shardpipe.execution.sections import Section, find_position, write_sections, write_stream
 from shardpipe.execution.simulate import simulate_rank
 from shardpipe.formats.cache import parts
 from shardpipe.formats.cache.manifest import (
@@ -54,7 +54,8 @@ from shardpipe.storage.paths import Options
 
 _NAMING = 1  # a part of the names of folders, which are those of format 1
 _MOST_PARTS, _PARTS_PER_RANK = 256, 4  # but for one at each file's end
-_FEWEST_ROWS, _USUAL_ROWS = 64, 4096  # of the source in a part, each of which drains the pools
+_FEWEST_ROWS, _USUAL_ROWS = 64, 4096  # of the source in a part
+_CLAIMED_PARTS = 16  # at a time, by a process that is alone
 _MOST_FILES = 2**15  # that get parts of their own, since each part takes a mapping
 _PART_BYTES = 2**28  # of a stream that cannot be shared out
 _SECTION = re.compile(r"(\w+)-(\d+)-(\d+)\.part")
@@ -130,7 +131,9 @@ class _Builder:
             store = CacheParts(folder, names.__getitem__, turns, self._trace, streamed=False)
             order = *range(first, len(names)), *range(first)  # so that each rank reads a run
             plan = _add_section(self.plan, indexed)
-            write_sections(store, plan, 0, {number: sections[number][1] for number in order})
+            rows = {number: sections[number][1] for number in order}
+            # Other ranks fill a rank's pauses, and should be free to take its parts.
+            write_sections(store, plan, 0, rows, _CLAIMED_PARTS if share.total == 1 else 1)
             total = len(names)
         else:
             own = set() if share.id else {name}
@@ -203,10 +206,10 @@ class _Builder:
         return any(source.info.size and source.origin(0)[0] for source in sources)
 
     def _find_positions(self, chunk: Chunk) -> Ints:
-        first, last = find_positions(chunk, (0, len(chunk) - 1))
+        first, last = find_position(chunk, 0), find_position(chunk, len(chunk) - 1)
         if last - first == len(chunk) - 1 and not any(isinstance(n, Flatten) for n in self._stages):
             return np.arange(first, last + 1)
-        return np.array(find_positions(chunk, range(len(chunk))))
+        return np.array([find_position(chunk, row) for row in range(len(chunk))])
 
 
 def _tabulate(origins: list[dict[str, Any]]) -> Origins:

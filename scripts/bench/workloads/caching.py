@@ -3,11 +3,10 @@
 Then packs from that cache, beside packs from the same tokens in Parquet.
 """
 
-import itertools
 import json
 import shutil
+import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,11 @@ import pyarrow.parquet as pq
 from tokenizers import Tokenizer
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race, require
+from bench.harness import Batches, Contender, epochs, judge, race, require
 from bench.report import Result
 from bench.workloads.jsonl import documents
 
-FILES, BATCH, SHORTEST, LENGTH, COPIES = 2, 512, 200, 2048, 16
+FILES, BATCH, SHORTEST, LENGTH, COPIES, ROUNDS = 2, 512, 200, 2048, 4, 3
 
 
 def write(folder: Path, texts: list[str]) -> None:
@@ -44,17 +43,21 @@ def build(tokenizer: Tokenizer, pattern: Path, out: Path) -> sp.Pipe:
     return tokens.prefetch(threads=2).cache(out, "gpt2")
 
 
-def ours(tokenizer: Tokenizer, pattern: Path, out: Path, total: int) -> Batches:
-    for run in itertools.count():
-        shutil.rmtree(out, ignore_errors=True)
-        cached = build(tokenizer, pattern, out)
-        yield range(total if run else sum(len(row["input_ids"]) for row in cached))
+def ours(tokenizer: Tokenizer, pattern: Path, total: int) -> float:
+    shutil.rmtree(out := pattern.with_name("cache"), ignore_errors=True)
+    start = time.perf_counter()
+    cached = build(tokenizer, pattern, out)
+    seconds = time.perf_counter() - start
+    require(sum(len(row["input_ids"]) for row in cached) == total, "every token once")
+    return total / seconds
 
 
-def alone(tokenizer: Tokenizer, texts: list[str], size: int) -> Batches:
-    while True:
-        batches = (texts[start : start + size] for start in range(0, len(texts), size))
-        yield range(sum(sum(map(len, tokenise(tokenizer, batch))) for batch in batches))
+def alone(tokenizer: Tokenizer, texts: list[str]) -> tuple[int, float]:
+    """The tokens, and their rate."""
+    batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+    start = time.perf_counter()
+    total = sum(sum(map(len, tokenise(tokenizer, batch))) for batch in batches)
+    return total, total / (time.perf_counter() - start)
 
 
 def packs(read: Callable[[], sp.Pipe]) -> Batches:
@@ -63,23 +66,19 @@ def packs(read: Callable[[], sp.Pipe]) -> Batches:
 
 
 def time_building(folder: Path, tokenizer: Tokenizer, kept: list[str]) -> list[Result]:
-    total = sum(map(len, tokenise(tokenizer, kept)))
-    first, second = (
-        Contender("shardpipe", partial(ours, tokenizer, folder / name, folder / "c", total), name)
+    total, _ = alone(tokenizer, kept)
+    sides = {
+        Contender("shardpipe", iter, name, 0.95): partial(ours, tokenizer, folder / name, total)
         for name in ("*.jsonl.zst", "*.parquet")
-    )
-    return race(
-        [first, replace(second, target=0.95)],
-        [Contender("the gpt2 tokenizer alone", partial(alone, tokenizer, kept, BATCH))],
-        check=lambda batches: require(len(next(batches)) == total, "every token once"),
-        target=0.95,
-        unit="tokens",
-        rounds=5,
-    )
+    }
+    sides[Contender("the gpt2 tokenizer alone", iter)] = lambda: alone(tokenizer, kept)[1]
+    rounds = [[run() for run in sides.values()] for _ in range(ROUNDS)]  # each a whole job
+    *own, peer = samples = dict(zip(sides, map(list, zip(*rounds, strict=True)), strict=True))
+    return judge(own, [peer], samples, 0.95, "tokens")
 
 
 def time_packing(folder: Path) -> list[Result]:
-    table = pa.Table.from_pylist(list(sp.read_cache(folder / "c")))
+    table = pa.Table.from_pylist(list(sp.read_cache(folder / "cache")))
     table = table.cast(pa.schema({"input_ids": pa.list_(pa.int32())}))
     pq.write_table(pa.concat_tables([table] * COPIES), path := folder / "tokens.pq", len(table))
     sp.read(path).cache(folder / "many", "v1")
@@ -94,7 +93,8 @@ def time_packing(folder: Path) -> list[Result]:
 
 
 def run(folder: Path) -> list[Result]:
-    tokenizer, texts = Tokenizer.from_pretrained("openai-community/gpt2"), documents()
+    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
+    texts = [f"{number} {text}" for number, text in enumerate(documents() * 3)]
     write(folder, texts)
     kept = [text for text in texts if len(text) >= SHORTEST]
     return time_building(folder, tokenizer, kept) + time_packing(folder)

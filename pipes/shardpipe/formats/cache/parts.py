@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,13 +13,14 @@ import msgspec
 from shardpipe.core.chunk import Chunk, joined
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.faults import store_fault
+from shardpipe.core.typed import compact_tokens
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.sections import convert_rows, gather
 from shardpipe.formats.cache.manifest import Part, PieceInfo, read_footer, write_footer
 from shardpipe.formats.cache.pieces import Origins, encoded, write_piece
 from shardpipe.storage.destinations import Destination
 
-PIECE_BYTES = 2**25
+PIECE_BYTES = 24 * 2**20  # malloc uses memory again up to 32 MB, and asks the system above that
 PATIENCE_SECONDS = 20  # in a store, after which a part that has not come is taken over
 STREAM_PATIENCE_SECONDS = 600
 
@@ -96,7 +98,9 @@ class CacheParts:
     def write(self, number: int, chunks: Iterator[Chunk], stream: ChunkReader | None) -> None:
         pieces = []
         with self._folder.writing(self._name_of(number), keep=True) as handle:
-            for group in gather(chunks, PIECE_BYTES):
+            # Python's ints go while they are in the processor's cache, and the pools are at work.
+            compact = (replace(chunk, block=compact_tokens(chunk.block)) for chunk in chunks)
+            for group in gather(compact, PIECE_BYTES):
                 piece, start = convert_rows(joined(group), encoded, "cache()"), handle.tell()
                 write_piece(handle, piece._replace(origins=self._trace(group)))
                 lengths = {name: own for name, own in piece.lengths().items() if type(name) is str}
