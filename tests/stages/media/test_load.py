@@ -49,9 +49,7 @@ def test_a_url_costs_one_request(root):
 
 def test_a_bad_path_is_a_bad_row(root):
     pipe = rows_of([NAMES[0], "gone", "a b", "", NAMES[1]]).load("path", root=root)
-    with pytest.raises(
-        FileNotFoundError, match=r"(?s)gone; .* starts at root=.*row 1"
-    ):
+    with pytest.raises(FileNotFoundError, match=r"(?s)gone; .* starts at root=.*row 1"):
         list(pipe)
     assert [row["path"].decode() for row in pipe.skip_errors(3)] == NAMES[:2]
     with pytest.raises(FileNotFoundError, match="is no folder"):
