@@ -106,14 +106,14 @@ class Pipe(IterableDataset[T]):
         self,
         *,
         seed: int = 0,
-        buffer_size: int = 10_000,
+        buffer_size: int | None = None,
         lanes: int | None = None,
         unbatch_level: int = 0,
     ) -> Pipe[T]:
         """A new order in each epoch, the same on every rank.
 
-        A finite, indexed pipe is shuffled whole; any other, `buffer_size` rows at a time.
-        `lanes` concerns formats that are read a block at a time, and no other source.
+        A finite, indexed pipe is shuffled whole; any other, `buffer_size` rows at a time, by
+        default 10,000. `lanes` concerns formats that are read a block or a file at a time.
         """
         node = build_unbatch(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
         return Pipe(build_shuffle(node, seed, buffer_size, lanes))
@@ -248,7 +248,8 @@ class Pipe(IterableDataset[T]):
         group = None if sharding_group_filter is None else sharding.group_of(sharding_group_filter)
         given = sharding.given_share(mesh, rank, world_size)
         peers = None if mesh is None else data_parallel_ranks(mesh)
-        return Pipe(ShardingFilter((self._node,), group, given, uneven, bool(contiguous), peers))
+        node = ShardingFilter((self._node,), group, given, uneven, bool(contiguous), peers)
+        return Pipe(sharding.split_early(node))
 
     def apply_sharding(
         self, num_of_instances: int, instance_id: int, sharding_group: int = DEFAULT

@@ -34,7 +34,8 @@ def server(tmp_path, monkeypatch):
 
 def test_silence_fails_a_request_and_slowness_does_not(server):
     server.faults = ["stall", "slow"]
-    assert remote.Store(url := f"{server.url}/a.jsonl", None).read(url, 0, 5, 999) == b'{"id"'
+    url, size = f"{server.url}/a.jsonl", (server.folder / "a.jsonl").stat().st_size
+    assert remote.Store(url, None).read(url, 0, 5, size) == b'{"id"'
     assert not server.faults and len(server.gets()) == 2
 
 

@@ -16,6 +16,7 @@ from shardpipe.plan.sharding import (
     DISTRIBUTED,
     MULTIPROCESSING,
     WHOLE,
+    FileStream,
     ShardingFilter,
     ShardSpec,
     Unsharded,
@@ -244,6 +245,8 @@ def deal(node: Node, worker: ShardSpec, run: int = 1, exact: bool = False) -> No
 
 
 def _fewest_rows(node: Node) -> int:
+    if isinstance(node, FileStream):  # or every worker would read every file
+        return ENDLESS
     if node.info.indexed or not node.inputs:
         return node.info.size or 0
     return min(map(_fewest_rows, node.inputs))

@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from shardpipe.core.errors import integer
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.node import INCIDENTAL, TRANSPARENT, Node, Traits, format_call, stage
+from shardpipe.core.protocols import Resizable
 
 Uneven: TypeAlias = Literal["drop", "pad", "allow"]
 
@@ -95,6 +96,23 @@ class Unsharded(Node):
     """Says that every rank is meant to get all rows."""
 
     traits = TRANSPARENT
+
+
+class FileStream(Resizable):
+    """The rows of the files that its input lists. It is split by splitting that list."""
+
+
+def leads_to_files(node: Node) -> bool:
+    """Whether a split or a shuffle of its outputs can be passed on towards a `FileStream`."""
+    passes = node.traits.one_to_one or node.traits.divisible
+    return passes and (isinstance(node, FileStream) or any(map(leads_to_files, node.inputs)))
+
+
+def split_early(split: ShardingFilter) -> Node:
+    """The plan with this filter moved up to any list of files, so that a rank reads its own."""
+    if not leads_to_files(node := split.input):
+        return split
+    return node.on(*(split_early(split.on(source)) for source in node.inputs))
 
 
 def group_of(value: Any) -> SHARDING_PRIORITIES:

@@ -16,6 +16,7 @@ from shardpipe.formats.memory import by_name
 from shardpipe.formats.records.spans import chosen
 from shardpipe.formats.records.tar import TarSource
 from shardpipe.pipe import Pipe
+from shardpipe.readers.streamed import stream_files
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.paths import Options, Paths, entries, find_files
@@ -64,6 +65,8 @@ def read_jsonl(
     """
     from shardpipe.formats.records.json_rows import JsonSource
 
+    if index is False:
+        return Pipe(stream_files("read_jsonl", path, columns, storage_options, encoding))
     files = data_files("read_jsonl", given := entries(path), index, storage_options, None, encoding)
     return Pipe(Reading((), JsonSource.over(files, columns).check_lines().checked(given)))
 
@@ -85,6 +88,8 @@ def read_json(
     """
     from shardpipe.formats.records.json_rows import json_source
 
+    if index is False and field is None and orient is None:
+        return Pipe(stream_files("read_jsonl", path, columns, storage_options, encoding))
     files = data_files("read_jsonl", given := entries(path), index, storage_options, None, encoding)
     return Pipe(Reading((), json_source(files, given, field, orient, columns)))
 
@@ -100,6 +105,8 @@ def read_text(
     """`{"text": line}` for each line, blank or not, without its end."""
     from shardpipe.formats.records.lines import TextSource
 
+    if index is False:
+        return Pipe(stream_files("read_text", path, columns, storage_options, encoding))
     files = data_files("read_text", path, index, storage_options, None, encoding)
     return Pipe(Reading((), TextSource.over(files, columns)))
 
@@ -115,6 +122,8 @@ def read_tar(
 
     With `columns`, a row has just those keys, and None for a member that it lacks.
     """
+    if index is False:
+        return Pipe(stream_files("read_tar", path, columns, storage_options))
     files = data_files("read_tar", path, index, storage_options)
     return Pipe(Reading((), TarSource.over(files, columns)))
 

@@ -11,7 +11,9 @@ from typing import Any
 
 from shardpipe.constructors import from_source
 from shardpipe.formats.records.megatron import partner
+from shardpipe.formats.streamed.listing import spelled_urls
 from shardpipe.pipe import Pipe
+from shardpipe.readers.splits import choose_files
 from shardpipe.storage.directories import FORMATS, reader_of_directory
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes.finding import open_index
@@ -19,33 +21,39 @@ from shardpipe.storage.names import PAPER, SUFFIXES, is_side, reader_for, suffix
 from shardpipe.storage.paths import Found, Options, Paths, entries, find_files, named, suffixed
 
 
-def read(path: Paths, **options: Any) -> Pipe[Any]:
-    """Read with the reader that the files' suffixes call for, which gets the `options`."""
-    paths = entries(path)
+def read(
+    path: Paths, name: str | None = None, split: str | None = None, **options: Any
+) -> Pipe[Any]:
+    """Read with the reader that the files' suffixes call for, which gets the `options`.
+
+    `name` and `split` choose a configuration and a split of a data set's folder or repository.
+    """
+    paths = choose_files(entries(path), name, split, options.get("storage_options"))
+    urls = spelled_urls(paths) if options.get("index") is False else []
     if catalog := open_index(options.get("index"), paths, options.get("storage_options")):
-        name, options["index"] = catalog.facts["reader"], catalog
+        called, options["index"] = catalog.facts["reader"], catalog
     else:
-        name = reader_of(paths, options.get("storage_options"))
-    if name == "read_npy" and "length" in options:
-        name = "read_tokens"
-    elif name == "read_jsonl":
-        name = "read_json"  # which takes every shape
-    reader = pkgutil.resolve_name(name if ":" in name else f"shardpipe:{name}")
+        called = reader_of(urls[:1] or paths, options.get("storage_options"))
+    if called == "read_npy" and "length" in options:
+        called = "read_tokens"
+    elif called == "read_jsonl":
+        called = "read_json"  # which takes every shape
+    reader = pkgutil.resolve_name(called if ":" in called else f"shardpipe:{called}")
     try:
         # It would take them for columns.
-        if name == "read_npy" and (odd := options.keys() - {"storage_options"}):
+        if called == "read_npy" and (odd := options.keys() - {"storage_options"}):
             raise TypeError(f"it has no option {min(odd)!r}")
         inspect.signature(reader).bind(paths, **options)
     except TypeError as error:
-        raise TypeError(f"these files are for {name}, and {error}") from None
-    if ":" in name:
-        files = find_files(paths, suffixes(name), options.get("storage_options"))
+        raise TypeError(f"these files are for {called}, and {error}") from None
+    if ":" in called:
+        files = find_files(paths, suffixes(called), options.get("storage_options"))
         # A signed URL needs its query.
         made = reader([f.address if f.store and f.store.web else f.path for f in files], **options)
         return made if isinstance(made, Pipe) else from_source(made)
     # The others' suffixes keep papers out.
-    papered = name in ("read_text", "read_files") and not catalog
-    given = _without_papers(paths, name, options.get("storage_options")) if papered else paths
+    papered = called in ("read_text", "read_files") and not (catalog or urls)
+    given = _without_papers(paths, called, options.get("storage_options")) if papered else paths
     pipe: Pipe[Any] = reader(given, **options)
     return pipe
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from shardpipe.core.protocols import Reading
 from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
+from shardpipe.readers.streamed import stream_files
 from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.paths import Options, Paths, entries
 
@@ -28,6 +29,8 @@ def read_parquet(
     from shardpipe.formats.tables.parquet import Parquet
     from shardpipe.formats.tables.source import TableSource
 
+    if index is False:
+        return Pipe(stream_files("read_parquet", path, columns, storage_options, filters=filters))
     given, names = entries(path), chosen("read_parquet", columns)
     files = data_files("read_parquet", given, index, storage_options)
     return Pipe(Reading((), TableSource(Parquet(files, given, names, filters))))

@@ -13,10 +13,11 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Traits, stage
 from shardpipe.core.protocols import Indexed, Positions, Request
 from shardpipe.index.hashing import extend
+from shardpipe.plan.row_groups import Laned
 
 
 @stage
-class Lanes(Indexed):
+class Lanes(Indexed, Laned):
     """The input cut into `count` segments, which give one row each in turn.
 
     A rank's segments adjoin, and every other one is read backwards. A block that lies across a

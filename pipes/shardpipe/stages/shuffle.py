@@ -13,9 +13,11 @@ from numbers import Real
 import numpy as np
 import torch
 
-from shardpipe.core.block import Ints, offsets_of
-from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.block import Ints, Objects, offsets_of
+from shardpipe.core.chunk import Chunk, Cursor, joined, regroup
+from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import integer
+from shardpipe.core.fingerprint import digest, order_of
 from shardpipe.core.info import ENDLESS, Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, format_call, rewrite, stage
@@ -24,18 +26,24 @@ from shardpipe.core.protocols import (
     Positions,
     Request,
     RowGroups,
+    RowStage,
     Stored,
     StreamContext,
     Streaming,
     row_groups_of,
 )
+from shardpipe.formats.streamed.interleave import Interleave
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.plan.row_groups import lanes_for, trace_row_groups
+from shardpipe.plan.row_groups import FEWEST_LANES, lanes_for, trace_row_groups
+from shardpipe.plan.sharding import leads_to_files
 from shardpipe.stages.lanes import Lanes, within_blocks
 
 _SPLIT = -1  # in the place of an epoch, so that no shuffle has a split's key
 _ROWS = -2  # nor a block's rows the key of a round of `permute`
+_BUFFER_ROWS = 10_000
+_FIRST_ROWS, _WINDOW_BYTES = 128, 2**28  # these decide the order of a stream of files
+_STEP_BYTES = 2**23
 
 
 @stage
@@ -86,11 +94,14 @@ class Shuffle(Indexed, Streaming):
         for chunk in regroup(context.open(self.input, inner), self.buffer_size):
             for start in range(0, len(chunk), self.buffer_size):
                 window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
-                key = extend(self._key(context.epoch), number)
-                order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
-                cursors = partial(_window_mark, window.cursor, len(window), number, used)
-                yield window.take(order.numpy(), cursors)
+                yield self._mix(window, context.epoch, number, used)
                 number, used = number + 1, 0
+
+    def _mix(self, window: Chunk, epoch: int, number: int, used: int) -> Chunk:
+        key = extend(self._key(epoch), number)
+        order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
+        cursors = partial(_window_mark, window.cursor, len(window), number, used)
+        return window.take(order.numpy(), cursors)
 
     @cached_property
     def traits(self) -> Traits:
@@ -147,19 +158,87 @@ class BlockShuffle(Shuffle):
         return Traits("select", random=not self.pinned)
 
 
+@stage
+class FileShuffle(Shuffle):
+    """The buffer behind a stream of files. It starts small, so that the first row comes soon.
+
+    Its cursor also holds the size of its window.
+    """
+
+    capped: bool = False  # large rows get a smaller buffer
+
+    def fingerprint(self) -> str:
+        # Only streams of the same files stay in step under `zip`.
+        files, size = digest(order_of(self.input))[:8], not self.capped and self.buffer_size
+        return format_call("shuffle", f"files {files}", seed=self.seed, buffer_size=size)
+
+    def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
+        number, used, inner, size = cursor or (0, 0, None, min(_FIRST_ROWS, self.buffer_size))
+        reader = ChunkReader(context.open(self.input, inner))
+        coming, failure = list(reader.upto(size)), None
+        while coming and not failure:
+            window, coming = joined(coming), []
+            sizes = size, (size := self._next_size(window))
+            mixed = self._mix(window, context.epoch, number, used)
+            mixed.cursor = partial(_with_size, mixed.cursor, len(mixed), *sizes)
+            # The next window fills while this one is used, or the consumer would wait for it all.
+            steps = min(max(window.block.nbytes() // _STEP_BYTES, 1), len(mixed))
+            for step in range(steps):
+                yield mixed.cut(len(mixed) * step // steps, len(mixed) * (step + 1) // steps)
+                try:
+                    due = size * (step + 1) // steps - size * step // steps
+                    coming += () if failure else reader.upto(due)
+                except Exception as error:
+                    failure = error
+            number, used = number + 1, 0
+        if failure:
+            raise failure
+
+    def _next_size(self, window: Chunk) -> int:
+        """It goes by some rows' values, which a resume finds alike however they were cut."""
+        sample = Objects(window.block.cut(0, min(len(window), 64)).rows())
+        sizes = (Objects([row]).nbytes() for row in sample.rows())
+        fitting = _WINDOW_BYTES * len(sample) // sum(sizes) if self.capped else ENDLESS
+        return max(min(2 * len(window), self.buffer_size, fitting), 1)
+
+
+def _with_size(
+    cursor: Callable[[int], Cursor], rows: int, own: int, later: int, count: int
+) -> Cursor:
+    return [*cursor(count), own if count < rows else later]
+
+
 def _block_order(stored: RowGroups, key: int) -> Ints:
     count = len(stored.offsets) - 1
     return permute(torch.arange(count, device="cpu"), count, key).numpy() if count else np.arange(0)
 
 
-def build_shuffle(node: Node, seed: int, buffer_size: int, lanes: int | None) -> Node:
+def build_shuffle(node: Node, seed: int, buffer_size: int | None, lanes: int | None) -> Node:
     seed = integer(seed, "shuffle(seed)")
-    buffer_size = integer(buffer_size, "shuffle(buffer_size)", 1)
+    rows = _BUFFER_ROWS if buffer_size is None else integer(buffer_size, "shuffle(buffer_size)", 1)
     if lanes is not None:
         lanes = integer(lanes, "shuffle(lanes)", 1)
+    if (
+        isinstance(node, RowStage)
+        and isinstance(node.input, Interleave)
+        and not node.traits.calls_user
+    ):
+        # The buffer holds rows as they are stored, which is less than once they are parsed.
+        return node.on(build_shuffle(node.input, seed, buffer_size, lanes))
+    if leads_to_files(node):
+        files = _with_files_shuffled(node, seed, lanes or FEWEST_LANES)
+        return FileShuffle((files,), seed, rows, capped=buffer_size is None)
     if stored := trace_row_groups(plain := _in_storage_order(node)):
         return Lanes((BlockShuffle((plain,), seed),), lanes or lanes_for(stored))
-    return Shuffle((node,), seed, buffer_size)
+    return Shuffle((node,), seed, rows)
+
+
+def _with_files_shuffled(node: Node, seed: int, lanes: int) -> Node:
+    if isinstance(node, Interleave):
+        return replace(node, seed=seed, lanes=lanes) if node.seed is None else node
+    if not leads_to_files(node):
+        return node
+    return node.on(*(_with_files_shuffled(source, seed, lanes) for source in node.inputs))
 
 
 def _in_storage_order(node: Node) -> Node:
@@ -309,4 +388,4 @@ def split(
 
 
 def _pin(node: Node) -> Node:
-    return replace(node, pinned=True) if isinstance(node, Shuffle) else node
+    return replace(node, pinned=True) if isinstance(node, Shuffle | Interleave) else node

@@ -16,8 +16,10 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from shardpipe.core.errors import import_extra
 from shardpipe.core.faults import changed, store_fault
 from shardpipe.core.lazy import cached_property
+from shardpipe.execution.cores import REQUESTS
 from shardpipe.execution.threads import pause
 from shardpipe.storage.conditional import READS, Reply
 
@@ -104,6 +106,7 @@ def _tuned(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
     elif protocol in ("s3", "s3a"):  # botocore's tries would multiply those of `Store.call`
         once = {"total_max_attempts": 1}
         defaults["config_kwargs"] = {"read_timeout": SILENT_SECONDS, "retries": once}
+        defaults["config_kwargs"]["max_pool_connections"] = 2 * REQUESTS  # botocore allows 10
     return {**options, **{key: own | (options.get(key) or {}) for key, own in defaults.items()}}
 
 
@@ -169,11 +172,8 @@ class Store:
         options = {**self._options.get(protocol, {}), **self._options}
         options.pop(protocol, None)
         if _HUB.match(self.url):
-            try:
-                from shardpipe.storage.hub import HubFileSystem
-            except ImportError as error:
-                raise ImportError(f"{error}; run pip install 'shardpipe[hub]'") from None
-            return HubFileSystem(timeout=SILENT_SECONDS, skip_instance_cache=True, **options)
+            hub = import_extra("shardpipe.storage.hub", "hub")
+            return hub.HubFileSystem(timeout=SILENT_SECONDS, skip_instance_cache=True, **options)
         system = fsspec.url_to_fs(self.url, **_tuned(protocol, options))[0]
         if protocol in ("s3", "s3a"):
             system.retries = 1  # s3fs has a loop of its own around botocore's

@@ -8,12 +8,15 @@ import os
 import re
 import sys
 import zipfile
+from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import IO, Any, BinaryIO
 
 from shardpipe.core.faults import is_store_fault
+from shardpipe.execution.cores import IO as POOL
+from shardpipe.execution.threads import Call, Threads
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSIONS = {
@@ -32,6 +35,8 @@ _STREAMED = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".tar", ".tfre
 FREE_BYTES = 2**28
 MOST_GROWTH = 500
 
+_FIRST_BYTES, _MOST_BYTES = 2**19, 2**22  # in one request of a download
+_AHEAD_BYTES = 3 * _MOST_BYTES
 _PIECE = 2**16  # bytes
 _MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
@@ -121,6 +126,51 @@ class Ranges(_Readable):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+class Download(Ranges):
+    """For reading forward, with the next ranges on their way.
+
+    It is never further ahead than it has come, so a glance at a file fetches little.
+    """
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        super().__init__(fetch, size)
+        self._threads, self._coming = Threads(POOL), deque[Call[bytes]]()
+        self._restart()
+
+    def _restart(self) -> None:
+        while self._coming:
+            self._coming.pop().cancel()
+        self._data = memoryview(b"")
+        # Where it began to read forward, where `_data` starts, and where the next range will.
+        self._began = self._start = self._asked = self._at
+
+    def _ask(self) -> None:
+        step = min(max(self._asked - self._began, _FIRST_BYTES), _MOST_BYTES)
+        start, self._asked = self._asked, min(self._asked + step, self._size)
+        self._coming.append(self._threads.submit(self._fetch, start, self._asked))
+
+    def readinto(self, buffer: Any) -> int:
+        if self._at >= self._size:
+            return 0
+        if not self._start <= self._at <= self._asked:
+            self._restart()
+        ahead = min(self._at - self._began, _AHEAD_BYTES)
+        while self._asked <= min(self._at + ahead, self._size - 1):
+            self._ask()
+        while self._at >= self._start + len(self._data):
+            data = self._coming[0].result()
+            self._coming.popleft()
+            self._start, self._data = self._start + len(self._data), memoryview(data)
+        part = self._data[self._at - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+    def close(self) -> None:
+        self._threads.closed.set()  # `shutdown` would also end the pool's idle threads
+        super().close()
 
 
 class _Unpacking(_Over):

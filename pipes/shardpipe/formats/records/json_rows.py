@@ -19,7 +19,7 @@ from shardpipe.core.node import stage
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.hive import Folders, folder_values
 from shardpipe.formats.records.json_items import Outline
-from shardpipe.formats.records.lines import Lines, parse_lines, scan_lines
+from shardpipe.formats.records.lines import Each, Lines, parse_lines, scan_lines
 from shardpipe.formats.records.spans import Records, Spans, chosen, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
@@ -151,8 +151,8 @@ class JsonSource(Lines):
 
     def _value(self, record: bytes) -> Any:
         if not self.keyed:
-            return _parse(record)
-        if not (pair := _parse(b"{%s}" % record)):
+            return parse_json(record)
+        if not (pair := parse_json(b"{%s}" % record)):
             raise ValueError("bad JSON: there is nothing between two commas")
         ((key, row),) = pair.items()
         return {"__key__": key, **(row if isinstance(row, dict) else {"value": row})}
@@ -160,31 +160,11 @@ class JsonSource(Lines):
     def _values(self, records: Records) -> list[Any]:
         if self.keyed:
             return records.parsed(self._value)
-        try:
-            return parse_lines(records, _decoder(self.columns))
-        except (ValueError, RecursionError):
-            return records.parsed(partial(_parse, names=self.columns))
+        return parse_values(partial(parse_lines, records), self.columns)
 
     def parse(self, records: Records) -> Block:
-        names, rows = self.columns, self._values(records)
-        if self.folders:
-            rows = list(map(self._add, rows, records.numbers.tolist()))
-        if not names:
-            return Objects(rows, made_of=records.nbytes)
-        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in names})
-
-    def _add(self, row: Any, number: int) -> Any:
-        """The row with the values of its file's folders, where it has none of its own."""
-        if not (own := self.folders[number]):
-            return row
-        if not isinstance(row, dict):
-            raise ValueError(
-                f"the folders give the columns {[*own]}, which need an object for each row, got "
-                f"{row!r:.60}; read each folder by its own path, and concat()"
-            )
-        for key, value in own.items():
-            row.setdefault(key, value)
-        return row
+        folders = [self.folders[n] for n in records.numbers.tolist()] if self.folders else ()
+        return json_block(self._values(records), self.columns, folders, records.nbytes)
 
     def check_lines(self) -> Self:
         for number, info in enumerate(self.spans.index.info):
@@ -205,7 +185,7 @@ class JsonSource(Lines):
         else:
             with closing(self._records()) as records:
                 try:
-                    row = _parse(next(records))
+                    row = parse_json(next(records))
                 except ValueError:  # which is raised when the row is due
                     return
             if not isinstance(row, dict) or not _holds_rows(list(row.values())):
@@ -218,6 +198,43 @@ class JsonSource(Lines):
         )
 
 
+def parse_values(each: Each, names: tuple[str, ...] | None) -> list[Any]:
+    try:
+        return each(_decoder(names))
+    except (ValueError, RecursionError):
+        return each(partial(parse_json, names=names))
+
+
+def json_block(
+    rows: list[Any], names: tuple[str, ...] | None, folders: Sequence[Folders], nbytes: int
+) -> Block:
+    """`folders` has an entry for each row, or none."""
+    if folders:
+        rows = list(map(_with_folders, rows, folders))
+    if not names:
+        return Objects(rows, made_of=nbytes)
+    return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in names})
+
+
+def _with_folders(row: Any, own: Folders) -> Any:
+    """The row with the values of its file's folders, where it has none of its own."""
+    if own and not isinstance(row, dict):
+        raise ValueError(
+            f"the folders give the columns {[*own]}, which need an object for each row, got "
+            f"{row!r:.60}; read each folder by its own path, and concat()"
+        )
+    for key, value in own.items():
+        row.setdefault(key, value)
+    return row
+
+
+def refuse_document(file: File, head: list[bytes]) -> None:
+    """Raise unless a file whose first lines are these can be read a line at a time."""
+    array = len(head) == 1 and head[0].lstrip().startswith(b"[") and not _is_jsonl(file)
+    if array or (head and _spans_lines(head)):
+        raise ValueError(f"{file.path} is not JSON Lines; use read_json, without index=False")
+
+
 @lru_cache(maxsize=64)
 def _decoder(names: tuple[str, ...] | None) -> Callable[[bytes], Any]:
     """Given names, it passes over the other keys' values without building them."""
@@ -227,7 +244,7 @@ def _decoder(names: tuple[str, ...] | None) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(row).decode
 
 
-def _parse(line: bytes, names: tuple[str, ...] | None = None) -> Any:
+def parse_json(line: bytes, names: tuple[str, ...] | None = None) -> Any:
     with suppress(ValueError):
         return _decoder(names)(line)
     try:  # Python writes more than JSON allows: NaN, Infinity and lone surrogates

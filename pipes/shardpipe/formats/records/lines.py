@@ -22,8 +22,10 @@ _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the 
 _SOLID = np.array([not bytes([byte]).isspace() for byte in range(256)])
 _SHORT_LINE = 256  # bytes; longer ones are quicker to copy one by one
 
+Each = Callable[[Callable[[bytes], Any]], list[Any]]  # calls a parser on each of some lines
 
-def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
+
+def _lines(file: File, start: int) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
     """Runs of whole lines: where each run starts, its bytes, and the borders of lines in it."""
     buffer = np.empty(_CHUNK_BYTES, np.uint8)
     with open_lines(file) as stream:
@@ -32,6 +34,8 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
         if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             raise ValueError(f"{file.path} is UTF-16; pass encoding='utf-16'")
         at, kept = (3, 0) if head == BOM_UTF8 else (0, len(head))
+        if start > at:
+            at, kept = stream.seek(start), 0
         buffer[:kept] = list(head[:kept])
         while True:
             size = kept + stream.readinto(buffer[kept:])  # type: ignore[attr-defined]
@@ -54,20 +58,28 @@ def _lines(file: File) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
             buffer[:kept] = rest
 
 
-def scan_lines(file: File, *, skip_blanks: bool) -> Scanned:
-    """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
-    starts, stops, skipped, count = [], [], [], 0
-    for at, data, borders in _lines(file):
+def line_spans(
+    file: File, skip_blanks: bool, start: int = 0
+) -> Iterator[tuple[int, NDArray[np.uint8], Ints, Ints, NDArray[np.bool_]]]:
+    """Each run's offset and bytes, its rows without their line ends, and the lines left out."""
+    for at, data, borders in _lines(file, start):
         low, high = borders[:-1], borders[1:]
         for end in b"\n\r":
             high = high - ((data[high - 1] == end) & (high > low))
+        blank = (low == high) & skip_blanks
         if skip_blanks:
-            blank = low == high
             if ((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).any():
                 blank = ~np.logical_or.reduceat(_SOLID[data[: borders[-1]]], low)
-            skipped.append(np.flatnonzero(blank) + count)
-            count += len(low)
             low, high = low[~blank], high[~blank]
+        yield at, data, low, high, blank
+
+
+def scan_lines(file: File, *, skip_blanks: bool) -> Scanned:
+    """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
+    starts, stops, skipped, count = [], [], [], 0
+    for at, _, low, high, blank in line_spans(file, skip_blanks):
+        skipped.append(np.flatnonzero(blank) + count)
+        count += len(blank)
         starts.append(low + at)
         stops.append(high + at)
     lines = np.concatenate([np.empty(0, np.int64), *skipped])
@@ -107,9 +119,12 @@ class TextSource(Lines):
         require_columns(self.columns, ["text"], "read_text")
 
     def parse(self, records: Records) -> Block:
-        try:
-            lines = parse_lines(records, bytes.decode)
-        except UnicodeDecodeError as error:
-            error.add_note("  the file is not UTF-8; pass encoding=")
-            raise
-        return Columns({"text": Objects(lines, made_of=records.nbytes, text=True)})
+        return text_block(partial(parse_lines, records), records.nbytes)
+
+
+def text_block(each: Each, nbytes: int) -> Block:
+    try:
+        return Columns({"text": Objects(each(bytes.decode), made_of=nbytes, text=True)})
+    except UnicodeDecodeError as error:
+        error.add_note("  the file is not UTF-8; pass encoding=")
+        raise

@@ -19,8 +19,8 @@ from shardpipe.storage.indexes import Scanned
 
 _PAIR = np.arange(2)
 # Not in a top-level __folder__, not hidden, and with a dot after the last slash.
-_MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
-_MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % _MEMBER.pattern)
+MEMBER = re.compile(rb"(?!(?:\./)?__(?:MACOSX|[^/\0]*__)/)((?:[^/\0]*+/)*+[^/.\0]++)\.([^/\0]*+)")
+_MEMBERS = re.compile(rb"%s\0|[^\0]*+\0" % MEMBER.pattern)
 
 
 def _numbered(items: list[Any]) -> tuple[list[Any], Ints]:
@@ -36,7 +36,7 @@ class TarSource(SpanSource):
     @staticmethod
     def scan(file: File) -> Scanned:
         """Sample i has the members from `members[i]` to `members[i + 1]`."""
-        names, starts, stops = tar_headers.members(file, _MEMBER.fullmatch)
+        names, starts, stops = tar_headers.members(file, MEMBER.fullmatch)
         # One search of all the names gives the key and the field of each, None if it has none.
         parts = _MEMBERS.split(b"\0".join([*names, b""]))
         kept = np.fromiter(map(bool, found := parts[1::3]), bool, len(names))
@@ -63,8 +63,8 @@ class TarSource(SpanSource):
         }
         whole = len(codes) == len(keys) * len(fields)
         info = {
-            "fields": list(map(_text, fields)),
-            "first": _text(names[0]) if names and not keys else None,
+            "fields": list(map(name_text, fields)),
+            "first": name_text(names[0]) if names and not keys else None,
             "alike": whole and np.array_equal(codes, np.tile(range(len(fields)), len(keys))),
             "key_size": int(sizes[0]) if len(sizes) and (sizes == sizes[0]).all() else 0,
         }
@@ -77,10 +77,7 @@ class TarSource(SpanSource):
         if not self.spans.firsts[-1]:
             for file, info in zip(self.spans.files, self.spans.index.info, strict=True):
                 if info["first"] is not None:
-                    raise ValueError(
-                        f"{file.path} has members such as {info['first']!r} but no sample; a "
-                        "member needs an extension, as in 1.jpg, and must not be hidden"
-                    )
+                    raise no_samples(file, info["first"])
         if self.columns and self.spans.firsts[-1]:
             require_columns(self.columns, ["__key__", *self._fields[0]], "the data")
 
@@ -152,7 +149,7 @@ class TarSource(SpanSource):
         else:
             sizes, letters = self._runs("key_offsets", records)
             text = index.gather("keys", numbers.repeat(sizes), letters)
-        return _text(text.tobytes()).split("\0")[:-1]
+        return name_text(text.tobytes()).split("\0")[:-1]
 
     def _runs(self, name: str, records: Records) -> tuple[Ints, Ints]:
         """How many items an array of offsets gives each record, and the items."""
@@ -166,5 +163,12 @@ def _shared(by_file: Ints, records: Records) -> int:
     return values[0] if values.count(values[0]) == len(values) else 0
 
 
-def _text(name: bytes) -> str:
+def no_samples(file: File, member: str) -> ValueError:
+    return ValueError(
+        f"{file.path} has members such as {member!r} but no sample; a "
+        "member needs an extension, as in 1.jpg, and must not be hidden"
+    )
+
+
+def name_text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")

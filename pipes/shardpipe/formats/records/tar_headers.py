@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +31,7 @@ _USUAL = re.compile(rb"(?=([^\0]{,100})).{124}([0-7]{11})[\0 ].{20}0.{188}\0.{16
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Callable[[slice], bytes]]:
+def opened(file: File) -> Iterator[Callable[[slice], bytes]]:
     """A function that gives slices of the contents, which must be asked for in order."""
     with file.open() if file.mappable else file.stream() as stream:
 
@@ -40,15 +42,37 @@ def _opened(file: File) -> Iterator[Callable[[slice], bytes]]:
         yield map_file(stream, file.size).__getitem__ if file.mappable else read
 
 
+class Members(NamedTuple):
+    names: list[bytes]
+    starts: list[int]
+    stops: list[int]
+    headers: dict[int, bytes]  # the last, and those not yet checked
+
+    def check_sums(self, file: File) -> None:
+        _check_sums(file, self.headers)
+        last = self.headers.popitem()
+        self.headers.clear()
+        self.headers.update([last])
+
+
 def members(
     file: File, used: Callable[[bytes], object]
 ) -> tuple[list[bytes], list[int], list[int]]:
     """Their names, starts and stops. One that has no bytes to give is an error if it is `used`."""
-    at, archive, extended = 0, 0, dict[bytes, bytes]()
-    headers: dict[int, bytes] = {}  # not yet checked
-    names: list[bytes] = []
-    starts: list[int] = []
-    stops: list[int] = []
+    with opened(file) as read:
+        deque(walk(file, read, used, found := Members([], [], [], {})), 0)
+    return found[:3]
+
+
+def walk(
+    file: File,
+    read: Callable[[slice], bytes],
+    used: Callable[[bytes], object],
+    found: Members,
+    at: int = 0,
+) -> Iterator[None]:
+    """Add the members from byte `at` on to `found`, and pause after each for it to be read."""
+    (names, starts, stops, headers), archive, extended = found, 0, dict[bytes, bytes]()
     seen: dict[bytes, int] = {}  # filled only when a link needs it
     usual = _USUAL.match
 
@@ -56,77 +80,76 @@ def members(
         _check_sums(file, headers)  # an earlier fault may have led here
         return ValueError(f"{file.path} {problem} at byte {place}")
 
-    with _opened(file) as read:
-        while True:
-            header = read(slice(at, start := at + _BLOCK))
-            if len(headers) == _CHECKED_AT_ONCE and header:
-                _check_sums(file, headers)
-                headers = dict([headers.popitem()])
-                if file.watch and file.mappable:
-                    file.watch(at)
-            if not extended and (match := usual(header)):
-                headers[at] = header
-                names.append(match[1])
-                starts.append(start)
-                stops.append(stop := start + int(match[2], 8))
-                at = stop + -stop % _BLOCK
-                continue
-
-            if not at:
-                check_unpacked(file.path, header)
-            if header == _END:
-                first = at
-                while header == _END and at - first <= _MOST_PADDING:
-                    at += _BLOCK
-                    header = read(slice(at, start := at + _BLOCK))
-                # Archives joined by `cat` go on after their end marks. Other zeros are a hole.
-                last, zeros, length = not header.strip(b"\0"), at - first, at - archive
-                joint = zeros == 2 * _BLOCK or (zeros > _BLOCK and length % _RECORD == 0)
-                # `tar -A` pads twice, and `tar -b` may have made a record a larger power of two.
-                record = max(2 * _RECORD, (length & -length) * (first > archive))
-                padding = zeros <= _BLOCK + record if last else joint
-                if extended or zeros > _MOST_PADDING or not padding:
-                    raise damaged(first, "has zeros in place of a header, and so is damaged")
-                if last:
-                    break
-                archive = at
-            if len(header) < _BLOCK:
-                raise damaged(max(headers, default=0), "is cut short in or after the member")
-            headers[at], kind = header, header[156]
-            if (size := _size(header, extended)) is None:
-                raise damaged(at)
-            stop = start + size
-            at = start if kind in _BODILESS else stop + -stop % _BLOCK
-
-            if kind in _EXTENSIONS:
-                if size > _MOST_EXTENSION_BYTES:
-                    raise damaged(start - _BLOCK, "has a header of over 1 MiB")
-                if (fields := _extension(kind, read(slice(start, stop)))) is None:
-                    raise damaged(start, "is cut short or damaged in the long header")
-                extended |= fields
-                continue
-            fields, extended = extended, {}
-            if (name := _name(header, fields)) is None:
-                raise damaged(start - _BLOCK, "has a damaged long name for the member")
-            if any(key.startswith(b"GNU.sparse") for key in fields):
-                kind = _SPARSE
-            if kind not in _FILES:
-                if kind not in (_HARD_LINK, _SOFT_LINK, _SPARSE) or not used(name):
-                    continue
-                seen |= {names[i]: i for i in range(len(seen), len(names))}
-                target = fields.get(b"linkpath", header[157:257].partition(b"\0")[0])
-                if kind != _HARD_LINK or target not in seen:
-                    what = "a sparse file" if kind == _SPARSE else "a link"
-                    raise ValueError(
-                        f"{file.path} has {os.fsdecode(name)} as {what}; "
-                        "make the archive with tar --dereference, and without --sparse"
-                    )
-                start, stop = starts[seen[target]], stops[seen[target]]
-            names.append(name)
+    while True:
+        header = read(slice(at, start := at + _BLOCK))
+        if len(headers) == _CHECKED_AT_ONCE and header:
+            found.check_sums(file)
+            if file.watch and file.mappable:
+                file.watch(at)
+        if not extended and (match := usual(header)):
+            headers[at] = header
+            names.append(match[1])
             starts.append(start)
-            stops.append(stop)
+            stops.append(stop := start + int(match[2], 8))
+            at = stop + -stop % _BLOCK
+            yield
+            continue
+
+        if not at:
+            check_unpacked(file.path, header)
+        if header == _END:
+            first = at
+            while header == _END and at - first <= _MOST_PADDING:
+                at += _BLOCK
+                header = read(slice(at, start := at + _BLOCK))
+            # Archives joined by `cat` go on after their end marks. Other zeros are a hole.
+            last, zeros, length = not header.strip(b"\0"), at - first, at - archive
+            joint = zeros == 2 * _BLOCK or (zeros > _BLOCK and length % _RECORD == 0)
+            # `tar -A` pads twice, and `tar -b` may have made a record a larger power of two.
+            record = max(2 * _RECORD, (length & -length) * (first > archive))
+            padding = zeros <= _BLOCK + record if last else joint
+            if extended or zeros > _MOST_PADDING or not padding:
+                raise damaged(first, "has zeros in place of a header, and so is damaged")
+            if last:
+                break
+            archive = at
+        if len(header) < _BLOCK:
+            raise damaged(max(headers, default=0), "is cut short in or after the member")
+        headers[at], kind = header, header[156]
+        if (size := _size(header, extended)) is None:
+            raise damaged(at)
+        stop = start + size
+        at = start if kind in _BODILESS else stop + -stop % _BLOCK
+
+        if kind in _EXTENSIONS:
+            if size > _MOST_EXTENSION_BYTES:
+                raise damaged(start - _BLOCK, "has a header of over 1 MiB")
+            if (fields := _extension(kind, read(slice(start, stop)))) is None:
+                raise damaged(start, "is cut short or damaged in the long header")
+            extended |= fields
+            continue
+        fields, extended = extended, {}
+        if (name := _name(header, fields)) is None:
+            raise damaged(start - _BLOCK, "has a damaged long name for the member")
+        if any(key.startswith(b"GNU.sparse") for key in fields):
+            kind = _SPARSE
+        if kind not in _FILES:
+            if kind not in (_HARD_LINK, _SOFT_LINK, _SPARSE) or not used(name):
+                continue
+            seen |= {names[i]: i for i in range(len(seen), len(names))}
+            target = fields.get(b"linkpath", header[157:257].partition(b"\0")[0])
+            if kind != _HARD_LINK or target not in seen:
+                what = "a sparse file" if kind == _SPARSE else "a link"
+                raise ValueError(
+                    f"{file.path} has {os.fsdecode(name)} as {what}; "
+                    "make the archive with tar --dereference, and without --sparse"
+                )
+            start, stop = starts[seen[target]], stops[seen[target]]
+        names.append(name)
+        starts.append(start)
+        stops.append(stop)
+        yield
     _check_sums(file, headers)
-    return names, starts, stops
 
 
 def _size(header: bytes, fields: dict[bytes, bytes]) -> int | None:

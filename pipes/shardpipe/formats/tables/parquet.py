@@ -60,7 +60,7 @@ class Parquet(Tables):
         schema = common_schema(schemas, columns)
         self._filter, self._tested, key = None, pa.schema([]), None
         if filters is not None:
-            self._filter, self._tested = _expression(filters, schemas)
+            self._filter, self._tested = parse_filters(filters, schemas)
         # A portable index is built once, for any columns.
         wanted = None if isinstance(files, FileList) else schema.names + self._tested.names
         self._repeats = self._scanned("repeats", scan_strings, wanted)
@@ -189,11 +189,11 @@ class Parquet(Tables):
         needed = pa.schema({field.name: field.type for field in [*self.schema, *self._tested]})
         metadata, group = group_footer(self._footers, number, block)
         place = metadata, int(self._footers.summary.part(number, "rows")[:block].sum())
-        for batch in _batches(file, group, rows, needed, partition, self._unit, place):
+        for batch in read_batches(file, group, rows, needed, partition, self._unit, place):
             if self._filter is None:
                 yield batch
             else:
-                yield from _filtered(batch, self._filter).to_batches()
+                yield from filtered(batch, self._filter).to_batches()
 
 
 def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
@@ -207,7 +207,12 @@ def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
     return None, range(0)
 
 
-def _batches(
+def schema_of(parquet: pq.ParquetFile) -> pa.Schema:
+    schema, (index, _) = parquet.schema_arrow, _range_index(parquet.metadata)
+    return schema if index in (None, *schema.names) else schema.append(pa.field(index, pa.int64()))
+
+
+def read_batches(
     file: File,
     group: int,
     rows: int,
@@ -215,16 +220,20 @@ def _batches(
     partition: Partition,
     unit: str,
     place: tuple[pq.FileMetaData, int] | None = None,
+    groups: int = 1,
+    whole: bool = True,
 ) -> Iterator[pa.RecordBatch]:
-    """`place` has a footer with the group in it, and the group's first row in the file."""
+    """So many `groups`. `place` has a footer with them in it, and their first row in the file."""
     metadata, first = place or (footer(file), None)
     stored = [name for name in schema.names if name not in partition]
     index, labels = _range_index(metadata)
-    with opened(file, metadata, unit) as parquet:
+    with opened(file, metadata, unit, whole=whole) as parquet:
         if ranged := index in stored and index not in parquet.schema_arrow.names:
             stored = [name for name in stored if name != index]
             labels = labels[first or sum(metadata.row_group(i).num_rows for i in range(group)) :]
-        for batch in parquet.iter_batches(rows, [group], stored, use_threads=False):
+        for batch in parquet.iter_batches(
+            rows, range(group, group + groups), stored, use_threads=False
+        ):
             if ranged:
                 own, labels = labels[: len(batch)], labels[len(batch) :]
                 values = pa.array(np.arange(own.start, own.stop, own.step))
@@ -238,10 +247,8 @@ def _scan(unit: str, file: File) -> Scanned:
     For each row group, "bytes" has an item for each leaf, and "values" for each list of numbers.
     """
     with opened(file, None, unit) as parquet:
-        metadata, schema = parquet.metadata, parquet.schema_arrow
+        metadata, schema = parquet.metadata, schema_of(parquet)
         leaves = [path[0] for path in parquet.reader.column_paths]
-    if (index := _range_index(metadata)[0]) is not None and index not in schema.names:
-        schema = schema.append(pa.field(index, pa.int64()))
     lists = [field.name for field in schema if is_number_list(field.type)]
     rows, sizes, values, repeats, int96 = [], [], [], set(), set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -267,11 +274,11 @@ def _scan(unit: str, file: File) -> Scanned:
     return Scanned(arrays, {"leaves": leaves, "lists": lists, "schema": schema_text(schema)})
 
 
-def _filtered(batch: pa.RecordBatch, test: pc.Expression) -> pa.Table:
+def filtered(batch: pa.RecordBatch, test: pc.Expression) -> pa.Table:
     return pa.Table.from_batches([batch]).filter(test)
 
 
-def _expression(
+def parse_filters(
     filters: Any, schemas: Sequence[tuple[str, pa.Schema]]
 ) -> tuple[pc.Expression, pa.Schema]:
     """The filters as one test, and the columns that it reads."""
@@ -318,6 +325,14 @@ def _check_terms(part: Any) -> None:
                 _check_terms(term)
 
 
+def judge_partition(test: pc.Expression, tested: pa.Schema, partition: Partition) -> bool | None:
+    """Whether a file's rows pass, if its folders alone decide that."""
+    if not partition.keys() >= {*tested.names}:
+        return None
+    row = pa.record_batch({name: pa.repeat(partition[name], 1) for name in tested.names})
+    return len(filtered(conformed(row, tested), test)) > 0
+
+
 def _count(
     test: pc.Expression,
     tested: pa.Schema,
@@ -328,14 +343,12 @@ def _count(
 ) -> Scanned:
     metadata, partition = footer(file), partitions[file.path]
     rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    if partition.keys() >= {*tested.names}:
-        row = pa.record_batch({name: pa.repeat(partition[name], 1) for name in tested.names})
-        passes = len(_filtered(conformed(row, tested), test))
+    if (passes := judge_partition(test, tested, partition)) is not None:
         return Scanned({"rows": [count * passes for count in rows]})
     for group in np.flatnonzero(rows).tolist():
-        batches = _batches(file, group, step, tested, partition, unit)
+        batches = read_batches(file, group, step, tested, partition, unit)
         try:
-            rows[group] = sum(len(_filtered(batch, test)) for batch in batches)
+            rows[group] = sum(len(filtered(batch, test)) for batch in batches)
         except pa.ArrowInvalid as error:
             raise ValueError(f"cannot test {file.path} for {test}: {error}") from None
     return Scanned({"rows": rows})

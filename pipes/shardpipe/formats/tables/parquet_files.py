@@ -32,8 +32,9 @@ def opened(
     metadata: pq.FileMetaData | None,
     unit: str = "ns",
     read_dictionary: Iterable[int] | None = None,
+    whole: bool = True,
 ) -> Iterator[pq.ParquetFile]:
-    """`unit` is that of INT96 times."""
+    """`unit` is that of INT96 times. A remote row group is fetched `whole`, or as it is decoded."""
     with reading(file, "Parquet"), ExitStack() as stack:
         source = stack.enter_context(file.open() if file.remote else pa.OSFile(file.path))
         if not file.remote:
@@ -43,8 +44,8 @@ def opened(
             source,
             metadata=metadata,
             read_dictionary=read_dictionary,
-            pre_buffer=file.remote,
-            buffer_size=0 if file.remote else 2**20,
+            pre_buffer=file.remote and whole,
+            buffer_size=0 if file.remote and whole else 2**20,
             coerce_int96_timestamp_unit=unit,
             page_checksum_verification=True,
         )

@@ -50,7 +50,9 @@ def data_files(
         found = find(given) if find else find_files(known, suffixes(reader), options)
         return in_encoding(found, encoding)
 
-    if index is None or index is False:
+    if index is False:
+        raise ValueError("index=False is for JSON Lines, Parquet, tar and text; leave it out here")
+    if index is None:
         return _with_writers_index(reader, listed(), options)
     root, patterns, queries = _split(given)
     if not (catalog := open_index(index, given, options)):

@@ -1,0 +1,1 @@
+"""`index=False`: files that are read from their starts, with no scan."""

@@ -1,0 +1,122 @@
+"""Lines and tar samples, as their files arrive."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.block import Block, Columns, Objects
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, RowStage
+from shardpipe.formats.hive import Folders
+from shardpipe.formats.records import json_rows, lines, tar, tar_headers
+from shardpipe.formats.streamed.interleave import Run
+from shardpipe.storage.files import File
+
+_RUN_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Unparsed, each with its file's `folders` if any has some. A mark has a byte and a line."""
+
+    json: bool
+    folders: Sequence[Folders] = ()
+
+    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
+        row, start, line = mark or (0, 0, 1)
+        for at, data, low, high, blank in lines.line_spans(file, self.json, start):
+            text = data.tobytes()
+            items = [text[a:b] for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+            if self.json and not row:
+                json_rows.refuse_document(file, items[:3])
+            block: Block = Objects(items, made_of=int((high - low).sum()), text=True)
+            if self.folders:
+                block = Columns({0: block, 1: Objects([self.folders[number]] * len(items))}, tuple)
+            yield Run(block, [row, at, line], line + np.flatnonzero(~blank))
+            row, line = row + len(items), line + len(blank)
+
+
+@stage
+class ParseLines(RowStage):
+    """A stage of its own, so that a bad line can be skipped and a shuffle holds only bytes."""
+
+    json: bool
+    columns: tuple[str, ...] | None
+
+    def describe(self) -> str:
+        return "parse_json()" if self.json else "decode_text()"
+
+    @property
+    def slice_bytes(self) -> int:
+        return 2**20
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        own, *folders = blocks[0].columns.values() if isinstance(blocks[0], Columns) else blocks
+        parse = partial(_parse, own.rows())
+        if not self.json:
+            return lines.text_block(parse, own.nbytes())
+        rows = json_rows.parse_values(parse, self.columns)
+        return json_rows.json_block(
+            rows, self.columns, folders[0].rows() if folders else (), own.nbytes()
+        )
+
+
+def _parse(items: list[bytes], parse: Any) -> list[Any]:
+    return list(map(parse, items))
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A sample's members must follow one another. A mark has the offset of a header."""
+
+    columns: tuple[str, ...] | None
+
+    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
+        row, start = mark or (0, 0)
+        found, rows = tar_headers.Members([], [], [], {}), list[dict[str, Any]]()
+        key, seen, end = None, set[bytes](), start
+        with tar_headers.opened(file) as read:
+            for _ in tar_headers.walk(file, read, tar.MEMBER.fullmatch, found, start):
+                if not (match := tar.MEMBER.fullmatch(found.names[-1])):
+                    continue
+                if match[1] != key:
+                    if end - start >= _RUN_BYTES:
+                        found.check_sums(file)
+                        yield Run(self._block(rows, end - start), [row, start])
+                        row, start, rows = row + len(rows), end, []
+                    if (key := match[1]) in seen:
+                        raise _refusal(file, found, "apart from the rest of its sample")
+                    seen.add(key)
+                    rows.append({"__key__": tar.name_text(key)})
+                if (field := tar.name_text(match[2].lower())) in rows[-1]:
+                    raise ValueError(f"{file.path} has two members for {os.fsdecode(match[0])}")
+                low, high = found.starts[-1], found.stops[-1]
+                if low <= end:
+                    raise _refusal(file, found, "as a hard link")
+                wanted = not self.columns or field in self.columns
+                rows[-1][field], end = (
+                    read(slice(low, high)) if wanted else None,
+                    high + -high % 512,
+                )
+        if found.names and not (seen or mark):
+            raise tar.no_samples(file, tar.name_text(found.names[0]))
+        yield Run(self._block(rows, end - start), [row, start])
+
+    def _block(self, rows: list[dict[str, Any]], nbytes: int) -> Block:
+        if not self.columns:
+            return Objects(rows, made_of=nbytes)
+        return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in self.columns})
+
+
+def _refusal(file: File, found: tar_headers.Members, problem: str) -> ValueError:
+    return ValueError(
+        f"{file.path} has {os.fsdecode(found.names[-1])} {problem}, which needs an index; leave "
+        "out index=False, or make the archive with tar --sort=name --hard-dereference"
+    )

@@ -1,0 +1,46 @@
+"""What the workloads with `index=False` share: shards behind a store with 20 ms of delay."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardpipe.storage.streams import codec
+from webserver import Server, serving_apart
+
+DELAY, GROUP_ROWS = 0.02, 1000
+
+
+def write_texts(folder: Path, suffix: str, texts: list[str], files: int, rows: int) -> list[str]:
+    """So many files of `rows` documents each."""
+    paths = [str(folder / f"part-{part}.{suffix}") for part in range(files)]
+    quoted = [json.dumps(text, ensure_ascii=False).encode() for text in texts]
+    for part, path in enumerate(paths):
+        ids = range(part * rows, (part + 1) * rows)
+        if suffix == "parquet":
+            table = pa.table({"id": ids, "text": [texts[i % len(texts)] for i in ids]})
+            pq.write_table(table, path, row_group_size=GROUP_ROWS)
+        else:
+            with codec("zstd").open(path, "wb", level=1) as file:
+                lines = (b'{"id": %d, "text": %s}\n' % (i, quoted[i % len(texts)]) for i in ids)
+                file.write(b"".join(lines))
+    return paths
+
+
+def link(folder: Path, files: Sequence[str], count: int, suffix: str) -> str:
+    """So many shards that lead to these files in turn; their pattern, from the folder above."""
+    folder.mkdir()
+    for number in range(count):
+        os.symlink(files[number % len(files)], folder / f"{number:06}.{suffix}")
+    return f"{folder.name}/{{000000..{count - 1:06}}}.{suffix}"
+
+
+@contextmanager
+def store(folder: Path) -> Iterator[Server]:
+    with serving_apart(folder, DELAY) as server:
+        os.environ["HF_ENDPOINT"] = server.url  # so that no peer can call the real Hub
+        yield server

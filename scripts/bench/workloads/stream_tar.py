@@ -1,0 +1,37 @@
+"""The `tar` workload's job with `index=False`, behind a store with 20 ms of delay."""
+
+from functools import partial
+from pathlib import Path
+
+import shardpipe as sp
+from bench import streaming
+from bench.harness import our_ways, race, with_workers
+from bench.report import Result
+from bench.workloads import jpeg, tar
+from bench.workloads.start import at_most
+
+SHARDS = 64
+
+
+def plan(urls: list[str]) -> sp.Pipe:
+    return sp.read_tar(urls, index=False).shuffle().batch(tar.BATCH).collate()
+
+
+def run(folder: Path) -> list[Result]:
+    files = tar.write(folder / "files", jpegs := jpeg.pictures())
+    streaming.link(folder / "shards", files, SHARDS, "tar")
+    with streaming.store(folder) as server:
+        urls = [f"{server.url}/shards/{number:06}.tar" for number in range(SHARDS)]
+        rows = sp.read_tar(urls, index=False).shuffle()
+        used = sum(1 for _ in rows.sharding_filter(rank=3, world_size=8, uneven="allow"))
+        stored = sum(Path(file).stat().st_size for file in files) / tar.ROWS
+        fetched = at_most(
+            "bytes fetched for each used", server.take_counts()[1] / used / stored, 1.25, "x"
+        )
+        ours = our_ways(partial(plan, urls), tar.ours)
+        peers = with_workers("WebDataset", partial(tar.web, urls))
+        check = partial(tar.check, jpegs)
+        return [
+            *race(ours, peers, check=check, target=2, unit="samples", rounds=3, stretch=2),
+            fetched,
+        ]
