@@ -28,6 +28,7 @@ from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Positions, Reading, readers_of
+from shardpipe.execution.cores import for_each
 from shardpipe.execution.locate import locate
 from shardpipe.execution.sections import Section, find_position, write_sections, write_stream
 from shardpipe.execution.simulate import simulate_rank
@@ -49,7 +50,7 @@ from shardpipe.stages.expand import Flatten
 from shardpipe.stages.filter import Filter
 from shardpipe.state.revisions import FIRST, at_revision
 from shardpipe.storage.destinations import Destination, find_destination
-from shardpipe.storage.files import sample_content, version_of
+from shardpipe.storage.files import File, sample_content, version_of
 from shardpipe.storage.paths import Options
 
 _NAMING = 1  # a part of the names of folders, which are those of format 1
@@ -159,9 +160,10 @@ class _Builder:
             for node in self._stages[:-1]
         )
         spans = pairwise(self.reader.file_offsets.tolist())
+        files = for_each(File.pinned, self.reader.files, self.reader.files[0].remote)
         return [
             (digest(version_of([file]), stop - start, placed and start), range(start, stop))
-            for file, (start, stop) in zip(self.reader.files, spans, strict=True)
+            for file, (start, stop) in zip(files, spans, strict=True)
         ]
 
     def _cut(self, folder: Destination, indexed: Node, ranks: int) -> list[tuple[str, range]]:

@@ -14,7 +14,7 @@ from shardpipe.execution.cores import for_each as for_each
 from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
 from shardpipe.storage.names import HIDDEN, reader_for
-from shardpipe.storage.progress import check_finished
+from shardpipe.storage.progress import MARKS, check_finished
 from shardpipe.storage.remote import Store, pin_revisions, redacted
 from shardpipe.storage.shards import check_fetched
 
@@ -123,6 +123,9 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     else:
         matches = {name: store.info(name)}
     found = {path: info for path, info in matches.items() if info["type"] != "directory"}
+    if glob.has_magic(name) and not literal:
+        marks = posixpath.join(posixpath.dirname(name), MARKS)
+        check_finished(found, lambda: store.call(url, lambda system: system.glob(marks)))
     for folder in matches.keys() - found.keys():
         found |= _remote_data(store, url, folder, suffixes)
     if not found:
@@ -152,7 +155,9 @@ def _remote_data(store: Store, url: str, root: str, suffixes: tuple[str, ...]) -
         return remote_file(store, paths[name], inside[paths[name]])
 
     folder = Folder(store.shown(root).rstrip("/"), sorted(paths), file, above)
-    return {paths[name]: inside[paths[name]] for name in folder.data(suffixes)}
+    found = {paths[name]: inside[paths[name]] for name in folder.data(suffixes)}
+    check_finished(found, inside.keys)
+    return found
 
 
 def _expand(entry: str, suffixes: tuple[str, ...], unnamed: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, ClassVar, Self, TypeVar
@@ -193,6 +193,10 @@ class SpanSource(BlockSource):
 
     def version(self) -> str:
         return f"{self.reader} {self.columns} {self.spans.index.version}"
+
+    def settings(self) -> dict[str, Any]:
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {**own, "spans": self.reader}
 
     def files(self) -> Sequence[File]:
         return self.spans.files
