@@ -12,10 +12,11 @@ import mmap
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import IO, Any, BinaryIO, TypeAlias
 
 from shardpipe.core.faults import NO_ROOM, blaming_the_store
 from shardpipe.storage.atomic import atomic_write, remove_stale_temps, synced
@@ -117,6 +118,13 @@ def _listed(section: Path) -> Iterator[tuple[Path, os.stat_result]]:
         with suppress(FileNotFoundError):
             if not path.is_dir():
                 yield path, path.stat()
+
+
+def scratch() -> IO[bytes]:
+    """A file with no name, for what may not fit in memory."""
+    with _naming_the_folder():
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder())
 
 
 def usage() -> dict[str, int]:

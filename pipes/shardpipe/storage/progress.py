@@ -20,6 +20,13 @@ def receipts_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.parts")
 
 
+def index_beside(path: str) -> str | None:
+    """If this is a part, the way from its folder to the index of all the parts."""
+    if not (match := _PART.fullmatch(path.rpartition("/")[2])) or match[1].endswith("-of"):
+        return None
+    return f"{receipts_of(Path(match[1] + match[2].replace('.bin', '.idx')))}/index"
+
+
 class Progress(NamedTuple):
     plan: str
     ranks: int

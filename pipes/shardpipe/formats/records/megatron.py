@@ -18,13 +18,17 @@ from shardpipe.core.node import stage
 from shardpipe.core.views import Store, Views
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import Records, SpanSource
+from shardpipe.storage import cache
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
+from shardpipe.storage.mapped import map_file
 from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
 
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\0\0"
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
+_PIECE = 2**20  # sequences or documents
+_FETCHED_BYTES = 2**25
 
 
 @stage
@@ -33,47 +37,74 @@ class MegatronSource(SpanSource):
 
     lends: bool = False
 
-    reader, kind = "read_megatron", "megatron 1"
+    reader, kind = "read_megatron", "megatron 2"
 
     @staticmethod
     def scan(file: File) -> Scanned:
+        """The .idx may be larger than memory, so it is worked through a piece at a time."""
         index = partner(file, ".idx")
         dtype, lengths, starts, documents = _read_index(index)
-        bounds = offsets_of(lengths) * np.dtype(dtype).itemsize  # (sequences + 1,)
-        if (wrong := np.flatnonzero((starts != bounds[:-1]) | (lengths < 0))).size:
-            raise ValueError(f"{index.path} is damaged: sequence {wrong[0]} is out of place")
-        if bounds[-1] != file.size:
+        size = 0
+        for first in range(0, len(lengths), _PIECE):
+            own = lengths[first : first + _PIECE]
+            bounds = size + offsets_of(own) * np.dtype(dtype).itemsize
+            if (wrong := (starts[first : first + _PIECE] != bounds[:-1]) | (own < 0)).any():
+                number = first + wrong.argmax()
+                raise ValueError(f"{index.path} is damaged: sequence {number} is out of place")
+            size = int(bounds[-1])
+        if size != file.size:
             raise ValueError(
-                f"{file.path} has {file.size} bytes, but {index.path} describes {bounds[-1]}; "
+                f"{file.path} has {file.size} bytes, but {index.path} describes {size}; "
                 "it is cut short, or they are no pair"
             )
-        if len(documents) < 2 and not documents.any():
-            documents = np.arange(len(bounds))  # its writer marked no documents
-        if documents[0] or documents[-1] != len(lengths):
+        marked = len(documents) > 1 or documents.any()  # some writers mark no documents
+        if marked and (documents[0] or documents[-1] != len(lengths)):
             raise ValueError(f"{index.path} is damaged: its documents do not cover its sequences")
-        if (wrong := np.flatnonzero(np.diff(documents) < 0)).size:
-            raise ValueError(f"{index.path} is damaged: document {wrong[0]} ends before it starts")
-        borders = bounds[documents]
-        return Scanned({"starts": borders[:-1], "stops": borders[1:]}, dtype)
+        count, empty = len(documents) if marked else len(lengths) + 1, False
+        with cache.scratch() as handle:
+            for first in range(0, count, _PIECE):
+                stop = min(first + _PIECE + 1, count)
+                own = documents[first:stop] if marked else np.arange(first, stop)
+                if (wrong := np.diff(own) < 0).any():
+                    number = first + wrong.argmax()
+                    problem = f"document {number} ends before it starts"
+                    raise ValueError(f"{index.path} is damaged: {problem}")
+                borders, inside = np.full(len(own), size), own < len(lengths)
+                borders[inside] = starts[own[inside]]
+                empty |= not np.diff(borders).all()
+                handle.write(borders[:_PIECE].data)
+            handle.flush()
+            borders = np.frombuffer(map_file(handle, 8 * count), np.int64)
+        return Scanned({"starts": borders[:-1], "stops": borders[1:]}, [dtype, empty])
 
     @cached_property
     def _dtypes(self) -> list[np.dtype[Any]]:
-        return list(map(np.dtype, self.spans.index.info))
+        return [np.dtype(dtype) for dtype, _ in self.spans.index.info]
 
     @cached_property
     def _widths(self) -> Ints:
-        return np.array([dtype.itemsize for dtype in self._dtypes])
+        summary = self.spans.index.summary
+        return np.array([np.dtype(dtype).itemsize for dtype, _ in summary.infos])[summary.which]
 
     @cached_property
     def _kinds(self) -> set[np.dtype[Any]]:
-        return set(self._dtypes)
+        return {np.dtype(dtype) for dtype, _ in self.spans.index.summary.infos}
 
     def lengths(self, column: str) -> Ints | None:
+        return self.lengths_at(column, np.arange(len(self)))
+
+    def lengths_at(self, column: str, rows: Ints) -> Ints | None:
         if column != "input_ids":
             return None
-        array = self.spans.index.array
-        widths = enumerate(self._widths)
-        return np.concatenate([(array(i, "stops") - array(i, "starts")) // w for i, w in widths])
+        numbers, rows = self.spans.place(rows)
+        starts, stops = (self.spans.index.gather(k, numbers, rows) for k in ("starts", "stops"))
+        return (stops - starts) // self._widths[numbers]  # type: ignore[no-any-return]
+
+    def block_totals(self, column: str) -> Ints | None:
+        blocks, infos = self.spans.ranges, self.spans.index.summary.infos
+        if column != "input_ids" or not blocks or any(empty for _, empty in infos):
+            return None
+        return (blocks.stops - blocks.starts) // self._widths[blocks.numbers]
 
     def lending(self, columns: Sequence[str]) -> MegatronSource:
         return replace(self, lends=len(self._kinds) == 1)
@@ -98,8 +129,12 @@ class MegatronSource(SpanSource):
 
 def _read_index(file: File) -> tuple[str, Ints, Ints, Ints]:
     """The tokens' dtype, each sequence's length and first byte, and each document's sequence."""
-    data = file.read(0, file.size)
-    if len(data) < HEADER.size or not data.startswith(MAGIC):
+    with cache.scratch() if file.remote else file.open() as handle:
+        for start in range(0, file.size * file.remote, _FETCHED_BYTES):
+            handle.write(file.read(start, start + _FETCHED_BYTES))
+        handle.flush()
+        data = map_file(handle, file.size)
+    if len(data) < HEADER.size or data[: len(MAGIC)] != MAGIC:
         raise ValueError(f"{file.path} is cut short or no Megatron index: it starts {data[:9]!r}")
     _, version, code, sequences, documents = HEADER.unpack_from(data)
     if version != 1 or code not in DTYPES:

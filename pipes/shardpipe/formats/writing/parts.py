@@ -153,6 +153,12 @@ class Parts:
         there, names = self._list(), (self._names(number)[0] for number in numbers)
         return [self._target.locate(name) for name in names if name in there]
 
+    def all_ended(self) -> bool:
+        if not self._receipts.remote:
+            return not Progress.of(Path(self._receipts.path)).left
+        marks = Mark.find(self._receipts.list())
+        return sum(mark.done and mark.plan == self._plan for mark in marks) == self._share.total
+
     def write(self, number: int, chunks: Iterator[Chunk], stream: ChunkReader | None) -> None:
         """Write a part unless it has no rows. The caller holds its lock."""
         if (first := next(chunks, None)) is None:

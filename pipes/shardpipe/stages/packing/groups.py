@@ -37,6 +37,7 @@ from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.packing.fitting import Plan
 from shardpipe.stages.packing.lengths import Lengths, keeps, kept, place_of, stored
 from shardpipe.stages.shuffle import BlockShuffle, Shuffle
+from shardpipe.storage.indexes.portable import IndexedFiles
 
 _AT_ONCE = 2**18  # rows whose lengths are looked up together
 _HELD = 2**21  # pieces in the plans that are kept for reuse
@@ -74,12 +75,12 @@ class GroupShuffle(BlockShuffle):
         return _groups(self.input, self.rows, self.least)
 
     @cached_property
-    def _strided(self) -> bool:
+    def strided(self) -> bool:
         return not trace_row_groups(self.input)
 
     def _rows(self, positions: Ints, epoch: int) -> Ints:
         rows, offsets = super()._rows(positions, epoch), self.stored.offsets
-        if not self._strided:
+        if not self.strided:
             return rows
         group = offsets.searchsorted(rows, "right") - 1
         return group + (rows - offsets[group]) * (len(offsets) - 1)
@@ -207,6 +208,17 @@ class Grouped(Indexed, Applying, Stored):
             lengths = of(self.measured, at) if offsets[-1] else offsets[:0]
             yield from (lengths[a:b] for a, b in pairwise(offsets.tolist()))
 
+    def _measure_strided(self, node: Node) -> Iterator[Ints]:
+        """The lengths in each group in turn. Neighbouring groups have neighbouring rows."""
+        sizes, last = np.diff(self.groups.offsets), (node.info.size or 0) - 1
+        step = max(_AT_ONCE // int(sizes[0]), 1)
+        for first in range(0, len(sizes), step):
+            own = sizes[first : first + step]
+            rows = np.arange(own[0])[:, None] * len(sizes) + np.arange(first, first + len(own))
+            at = Positions(torch.from_numpy(np.minimum(rows, last).ravel()), 0)
+            lengths = self.tables.lengths.of(node, at).reshape(rows.shape).T.copy()
+            yield from (row[:size] for row, size in zip(lengths, own.tolist(), strict=True))
+
     @cached_property
     def stated(self) -> Ints | None:
         """The totals, if the groups are a source's blocks and its metadata is enough."""
@@ -218,9 +230,12 @@ class Grouped(Indexed, Applying, Stored):
 
         def count() -> Iterator[Ints]:
             groups, rows = self._arrangement(0)
+            measured = self._measure(0, rows, np.arange(len(groups)))
+            if isinstance(self._below, GroupShuffle) and self._below.strided:
+                groups, measured = np.arange(len(groups)), self._measure_strided(self._below.input)
             totals = np.empty((len(groups), self.TALLIES), np.int64)
-            tallies = list(map(self.tally, self._measure(0, rows, np.arange(len(groups)))))
-            totals[groups] = np.reshape(tallies, totals.shape)  # there may be none
+            for group, lengths in zip(groups.tolist(), measured, strict=True):
+                totals[group] = self.tally(lengths)
             yield totals
 
         if self.stated is not None:
@@ -236,8 +251,14 @@ class Grouped(Indexed, Applying, Stored):
                 self.rows,
                 self.least,
                 self.tally_name,
+                len(self.groups.offsets),  # an index's files may be in blocks or not
+                self.groups.nbytes,
             )
-            found = next(count()) if None in versions else kept(key, "<i8", count)
+            find = (lambda: next(count())) if None in versions else partial(kept, key, "<i8", count)
+            files = readers_of(self)[0].files
+            if isinstance(files, IndexedFiles) and None not in versions:
+                find = partial(files.derived, key, find)
+            found = find()
             self.tables.totals[size] = found.reshape(-1, self.TALLIES)
         return self.tables.totals[size]
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Ints
 from shardpipe.core.errors import Interrupted, add_context
+from shardpipe.core.fingerprint import digest
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import (
     Applying,
@@ -43,6 +44,9 @@ from shardpipe.stages.rows import Map, RandomMap, SeededMap
 from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.cache import cached, shared
+from shardpipe.storage.files import File
+from shardpipe.storage.indexes import Scanned, indexed
+from shardpipe.storage.indexes.portable import IndexedFiles
 from shardpipe.storage.mapped import map_file
 
 _FORMAT = 1
@@ -98,7 +102,19 @@ class Counted(Protocol):
     """A source whose files may state how many values each block has."""
 
     def block_totals(self, column: str) -> Ints | None:
-        """The values in each block's lists in this column, if that is known exactly."""
+        """The values in each block's lists in this column, if that is known and none is empty."""
+
+
+@runtime_checkable
+class Measured(Protocol):
+    """A source whose index has the lengths of single rows."""
+
+    def lengths_at(self, column: str, rows: Ints) -> Ints | None:
+        """None if it does not know them for this column."""
+
+
+class _Blocks(Protocol):
+    """What a `Counted` source has, unless it is `Measured`."""
 
     def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
         """Their rows. A pass that announces some of them next does not read those again."""
@@ -126,7 +142,7 @@ class Lengths:
     name: Hashable
     presence: Presence | None = None  # if an empty row would vanish
     dtype: str = "<u4"  # as they are stored
-    _sources: dict[Hashable, NDArray[Any]] = field(default_factory=dict)
+    _sources: dict[Hashable, Callable[[Ints], Any]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lengths, (self.name, self.presence, self.dtype)
@@ -140,8 +156,8 @@ class Lengths:
             if isinstance(node.source, Parsed):
                 node = replace(node, source=node.source.source)
             if (key := (path, node.info.size)) not in self._sources:
-                self._sources[key] = self._all(node)
-            lengths: Ints = self._sources[key][at.positions.numpy()].astype(self._wide, copy=False)
+                self._sources[key] = self._find(node)
+            lengths: Ints = self._sources[key](at.positions.numpy()).astype(self._wide, copy=False)
             if self.presence:
                 self.presence.check(node, at.positions.numpy()[lengths == 0])
             return lengths
@@ -152,11 +168,44 @@ class Lengths:
             lengths[rows] = self.of(node.inputs[number], own, (*path, number))
         return lengths
 
+    def _find(self, source: Reading) -> Callable[[Ints], Any]:
+        """A function from rows to their lengths."""
+        own, files, names = source.source, source.files, _plain_names(self.name)
+        if isinstance(own, Measured) and len(names) == 1:
+            look_up = partial(own.lengths_at, names[0])
+            if look_up(np.zeros(0, np.int64)) is not None:
+                return look_up
+        far = files and (files[0].remote or (isinstance(files, IndexedFiles) and files.asked))
+        if not far or (settings := own.settings()) is None or source.file_offsets is None:
+            return self._all(source).__getitem__
+        # As a scan of each file, it is divided among ranks, and goes into a portable index.
+        firsts, numbers = source.file_offsets, dict[tuple[str, str], int]()
+
+        def scan(file: File) -> Scanned:
+            if not numbers:
+                numbers.update({(each.path, each.address): n for n, each in enumerate(files)})
+            start, stop = firsts[numbers[file.path, file.address] :][:2].tolist()
+            parts = []
+            for part in self._scan(source, start, stop):
+                parts.append(part.astype(self.dtype).tobytes())
+                if file.watch:
+                    file.watch(0)
+            return Scanned({"lengths": b"".join(parts)})
+
+        kind = f"lengths {_FORMAT} {self.name!r} {self.dtype} {digest(settings)[:12]}"
+        index, width = indexed(files, kind, scan), np.dtype(self.dtype).itemsize
+
+        def read(rows: Ints) -> NDArray[Any]:
+            which = firsts.searchsorted(rows, "right") - 1
+            return index.runs("lengths", which, rows - firsts[which], width).view(self.dtype)[:, 0]
+
+        return read
+
     def _all(self, source: Reading) -> NDArray[Any]:
         def build() -> Iterator[Ints]:
             source.prepare()
             known = _known(source, self.name)
-            return self._scan(source) if known is None else iter([known])
+            return self._scan(source, 0, source.info.size or 0) if known is None else iter([known])
 
         if source.version is None:
             return np.concatenate(list(build()))
@@ -166,6 +215,8 @@ class Lengths:
         """`of`, for rows of a `Counted` source, a block's together. No other block is measured."""
         while not isinstance(node, Reading):
             node, at = node.input, requests_of(node, at)[0].at
+        if isinstance(node.source, Measured):
+            return self.of(node, at)
         rows, offsets = at.positions.numpy(), cast(RowGroups, row_groups_of(node)).offsets
         owners = offsets.searchsorted(rows, "right") - 1
         cuts = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
@@ -174,7 +225,7 @@ class Lengths:
 
         def write(turn: int, handle: BinaryIO) -> None:
             if not reading:  # the later ones are likely to be missing too
-                blocks = closing(cast(Counted, node.source).whole_blocks(numbers[turn:]))
+                blocks = closing(cast(_Blocks, node.source).whole_blocks(numbers[turn:]))
                 reading.append(enumerate(stack.enter_context(blocks), turn))
             try:
                 block = next(block for at, block in reading[0] if at == turn)
@@ -190,11 +241,11 @@ class Lengths:
                 lengths[low:high] = known[rows[low:high] - start]
         return lengths
 
-    def _scan(self, source: Reading) -> Iterator[Ints]:
+    def _scan(self, source: Reading, start: int, stop: int) -> Iterator[Ints]:
         lending = source.source.lending(names) if (names := _plain_names(self.name)) else None
         source = source if lending is None else replace(source, source=lending)
         source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
-        start, announced, stop = 0, 0, source.info.size or 0
+        announced = start
         try:
             while start < stop:
                 if announced < min(start + _ROWS, stop):

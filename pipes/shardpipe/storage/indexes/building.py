@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.storage import cache
 from shardpipe.storage.files import File, key_of, lasting_version, sample_of
 from shardpipe.storage.indexes.entries import (
     Brief,
@@ -62,6 +62,7 @@ class Build(IndexedFiles):
         if stray := [f.path for f in files if not (f.address or f.path).startswith(root.address)]:
             raise ValueError(f"an index needs plain files below one folder, but {stray[0]} is not")
         self._files, self._old, self.scanned = files, None, 0
+        self.entry_names: set[str] = set()
         with suppress(OSError):
             self._old = Catalog.load(location)
         columns = (
@@ -84,6 +85,8 @@ class Build(IndexedFiles):
             summary = self._summarise(kind, scan, early)
             self.catalog.arrays["samples"] = summary.early["sample"]
             self.catalog.arrays[member("summary", kind)] = np.frombuffer(summary.dumps(), np.uint8)
+        ids = summary.early["id"].reshape(-1, 2)
+        self.entry_names |= {entry_name(id).rpartition("/")[2] for id in ids}
         return StoredEntries(self, summary)
 
     def derived(self, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
@@ -125,7 +128,7 @@ class Build(IndexedFiles):
         location, sample = self.catalog.location, sample_of(file)
         facts = repr((kind, key_of(file), sample)).encode()
         id = np.frombuffer(hashlib.sha256(facts).digest(), "<i8", 2)
-        with tempfile.TemporaryFile() as handle:
+        with cache.scratch() as handle:
             try:
                 sizes = expand_pages(location.load(entry_name(id)), handle)
             except (FileNotFoundError, zlib.error):

@@ -170,7 +170,7 @@ class IndexedFiles(FileList):
         asked: bool = True,
     ) -> None:
         """`queries` has one for all the URLs, or one for each. `asked` is false if it was found."""
-        self._asked = asked
+        self.asked = asked
         self.catalog, self.numbers, self._root, self._queries = catalog, numbers, root, queries
         self.sizes, self.remote = catalog.arrays["sizes"][numbers], root.store is not None
         packed = (catalog.arrays["compressions"][numbers] != b"").any() or catalog.facts["encoding"]
@@ -209,7 +209,7 @@ class IndexedFiles(FileList):
     def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
         if not (summary := self.catalog.summary(kind)):
             logging.getLogger("shardpipe").log(
-                logging.WARNING if self._asked else logging.INFO,
+                logging.WARNING if self.asked else logging.INFO,
                 "the index at %s lacks the scan %r, so that runs now. To add it, run %s with a "
                 "TARGET that has this pipe's options and stages",
                 *(self.catalog.location.path, kind, command(self.catalog.location)),
