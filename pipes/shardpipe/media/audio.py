@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,16 +18,21 @@ MOST_SAMPLES = 2**28  # in all channels: 1 GiB as float32
 _SLACK = 0.1  # seconds by which a file may end early, since manifests round their durations
 # libsndfile reads what there is of a cut file, and tells only its log.
 _CUT_CHUNK = re.compile(r"^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_CUT_OGG = re.compile(r"lacks an end-of-stream|ended unexpectedly|Junk after the last page")
+_CUT_OGG = re.compile(r"lacks an end-of-stream|ended unexpectedly|reports a hole")
 _UNKNOWN_SIZE = 2**31 - 2**16  # or more, in the header of a WAV that was written to a pipe
+_UNKNOWN_LENGTH = 2**63 - 1
+_TAG_BYTES = 2**12  # that may follow an MP3's last frame
 
 
 @contextmanager
-def _open(source: bytes | BinaryIO | int) -> Iterator[Any]:
-    soundfile = import_extra("soundfile", "audio")
+def _open(file: BinaryIO) -> Iterator[Any]:
+    soundfile, source = import_extra("soundfile", "audio"), file
+    with suppress(io.UnsupportedOperation):
+        source = file.fileno()  # type: ignore[assignment]  # which is read without the GIL
     try:
-        file = io.BytesIO(source) if isinstance(source, bytes) else source
-        with soundfile.SoundFile(file, closefd=False) as sound:
+        with soundfile.SoundFile(source, closefd=False) as sound:
+            if sound.frames == _UNKNOWN_LENGTH:
+                raise _no_length()
             yield sound
     except soundfile.LibsndfileError as error:
         raise ValueError(
@@ -34,22 +40,34 @@ def _open(source: bytes | BinaryIO | int) -> Iterator[Any]:
         ) from None
 
 
+def _no_length() -> ValueError:
+    return ValueError(
+        "the sound is cut short, or does not state its length, as when it is encoded to a pipe; "
+        "encode it to a file"
+    )
+
+
+def as_file(data: bytes) -> BinaryIO:
+    """With a descriptor if possible. libsndfile takes the GIL for each small read of an object."""
+    if not hasattr(os, "memfd_create"):
+        return io.BytesIO(data)
+    file = open(os.memfd_create("shardpipe-sound"), "r+b")  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file
+
+
 def read_duration(data: bytes) -> float:
-    with _open(data) as sound:
+    with _open(io.BytesIO(data)) as sound:
         return float(sound.frames / sound.samplerate)
 
 
 def decode_audio(
-    source: bytes | BinaryIO | int,
-    sample_rate: int | None,
-    mono: bool,
-    offset: float,
-    duration: float | None,
+    file: BinaryIO, sample_rate: int | None, mono: bool, offset: float, duration: float | None
 ) -> NDArray[np.float32]:
-    """(time,), or (channels, time). `source` is a file's bytes, its handle or its descriptor."""
-    with _open(source) as sound:
+    """(time,), or (channels, time)."""
+    with _open(file) as sound:
         rate = sound.samplerate
-        _refuse_cut(sound)
         start, count = _find_part(sound, offset, duration)
         if count * sound.channels * max((sample_rate or rate) / rate, 1) > MOST_SAMPLES:
             raise ValueError(
@@ -59,13 +77,32 @@ def decode_audio(
         if start or sound.format == "MP3":  # as soundfile.read does; it changes an MP3's last bits
             sound.seek(start)
         samples: NDArray[np.float32] = sound.read(count, "float32", always_2d=True)
-        if len(samples) < count:
-            raise ValueError(f"the sound is cut short, at {(start + len(samples)) / rate:.3f} s")
+        _refuse_cut(sound)
+        missing = count - len(samples)
+        if sound.format == "MP3" and start + count == sound.frames:
+            # With no header that states the length, libsndfile guesses it from the first frame.
+            unread = -file.tell() + file.seek(0, io.SEEK_END)
+            if (missing or unread > _TAG_BYTES) and not _states_length(file):
+                if unread > _TAG_BYTES:
+                    raise _no_length()
+                missing = 0 if duration is None else missing - _SLACK * rate
+        if missing > 0:
+            raise ValueError(
+                f"the sound is damaged or cut short, at {(start + len(samples)) / rate:.3f} s"
+            )
     if mono:
         samples = samples.mean(1) if samples.shape[1] > 1 else samples[:, 0]
     if sample_rate not in (None, rate):
         samples = import_extra("soxr", "audio").resample(samples, rate, sample_rate)
     return np.ascontiguousarray(samples.T)
+
+
+def _states_length(mp3: BinaryIO) -> bool:
+    """Whether its first frame is a Xing header. An ID3 tag before it has a size in 7-bit digits."""
+    mp3.seek(0)
+    if (tag := mp3.read(10)).startswith(b"ID3"):
+        mp3.seek(10 + sum(digit << 7 * place for place, digit in enumerate(tag[:5:-1])))
+    return bool(re.search(rb"Xing|Info", mp3.read(64)))
 
 
 def _find_part(sound: Any, offset: float, duration: float | None) -> tuple[int, int]:
@@ -85,4 +122,4 @@ def _refuse_cut(sound: Any) -> None:
     log = sound.extra_info
     sizes = (map(int, found) for found in _CUT_CHUNK.findall(log))
     if _CUT_OGG.search(log) or any(found + 1 < size < _UNKNOWN_SIZE for size, found in sizes):
-        raise ValueError("the sound is cut short: the file ends before its last samples")
+        raise ValueError("the sound is damaged or cut short: some of its samples are missing")

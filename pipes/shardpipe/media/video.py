@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
@@ -67,7 +68,7 @@ def decode_frames(
     read: Callable[[int, int], bytes],
     index: VideoIndex,
     numbers: Ints,
-    put: Callable[[Ints, NDArray[np.uint8]], None],
+    put: Callable[[slice, NDArray[np.uint8]], None],
 ) -> None:
     """Call `put(places in numbers, upright h w c pixels)` for each of these frames, which ascend.
 
@@ -75,8 +76,10 @@ def decode_frames(
     """
     reformatter = import_extra("av", "video").video.reformatter.VideoReformatter()
 
+    chosen = numbers.tolist()
+
     def convert(frames: Iterator[tuple[int, Any]]) -> None:
-        left = set(numbers.tolist())
+        left = set(chosen)
         with naming_damage(), closing(frames):  # type: ignore[type-var]
             for number, frame in frames:
                 if frame.is_corrupt or frame.decode_error_flags:  # later ones are made from it
@@ -84,7 +87,10 @@ def decode_frames(
                 if number in left:
                     left.remove(number)
                     rgb = reformatter.reformat(frame, index.width, index.height, "rgb24", threads=1)
-                    put(np.flatnonzero(numbers == number), _turn(rgb.to_ndarray(), index))
+                    put(
+                        slice(bisect_left(chosen, number), bisect_right(chosen, number)),
+                        _turn(rgb.to_ndarray(), index),
+                    )
         if left:
             raise ValueError(f"the video is damaged: its frame {min(left)} does not decode")
 

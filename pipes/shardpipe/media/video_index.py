@@ -20,6 +20,7 @@ _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif"
 _INDEXED = {"h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4"}
 _COLOURS = "color_range", "color_primaries", "color_trc", "colorspace"
 _PACKET = np.dtype([("time", "<i8"), ("start", "<i8"), ("size", "<i4"), ("key", "?")])
+_LEAST_MPEG4 = 20  # bytes; a smaller packet may only say that there is no frame
 _SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outer element
 
 
@@ -151,6 +152,8 @@ def _scan_packets(
             return None
         table["start"] += shift
     if len(set(times)) < len(times):
+        return None
+    if context.name == "mpeg4" and table["size"].min() < _LEAST_MPEG4:
         return None
     names = "extradata", "width", "height", "reorder_depth", *_COLOURS
     codec = Codec(context.name, {name: getattr(context, name) for name in names})

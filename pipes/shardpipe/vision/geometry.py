@@ -103,13 +103,15 @@ class Resize(Resizing):
         return len(self.size) == 2
 
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
+        return self.resize(pixels, self.output_size(*pixels.shape[-3:-1]), mask)
+
+    def output_size(self, height: int, width: int) -> tuple[int, ...]:
         if self.fixes_size:
-            return self.resize(pixels, self.size, mask)
-        height, width = pixels.shape[-3:-1]
+            return tuple(self.size)
         short, long = self.size[0], int(self.size[0] * max(height, width) / min(height, width))
         if self.max_size and long > self.max_size:
             short, long = max(int(self.max_size * short / long), 1), self.max_size
-        return self.resize(pixels, (long, short) if width <= height else (short, long), mask)
+        return (long, short) if width <= height else (short, long)
 
 
 @stage

@@ -1,5 +1,6 @@
 """`load_audio`, against soundfile and soxr."""
 
+import io
 import json
 import pickle
 import sys
@@ -124,6 +125,31 @@ def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
     data = (path := record(tmp_path / "a.wav")).read_bytes()
     unsized = data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:]
     assert torch.equal(load(unsized), load(path))
+
+
+def test_files_that_do_not_state_their_length(tmp_path):
+    def without_header(samples):
+        soundfile.write(path := tmp_path / "a.mp3", samples, 24_000)
+        data = path.read_bytes()
+        return data[data.index(data[:2], data.index(b"LAME") + 36) :]
+
+    swell = np.random.default_rng(0).normal(0, 0.1, 96_000) * (np.arange(96_000) > 24_000)
+    data = without_header(swell)  # the guess is too long, and harmless
+    assert 96_000 <= len(load(data)) < soundfile.info(io.BytesIO(data)).frames
+    flac = bytearray(record(tmp_path / "a.flac").read_bytes())
+    flac[22:26] = bytes(4)
+    fading = np.random.default_rng(0).normal(0, 0.3, 480_000) * (np.arange(480_000) < 2400)
+    for data in bytes(flac), without_header(fading):
+        with pytest.raises(ValueError, match="does not state its length"):
+            load(data)
+
+
+def test_a_lost_page_of_an_ogg_is_an_error(tmp_path):
+    data = record(tmp_path / "a.opus", 4).read_bytes()
+    assert len(load(data + b"TAG".ljust(128))) == 96_000
+    for at in np.linspace(1000, len(data) - 1, 6).astype(int):
+        with pytest.raises(ValueError, match="damaged"):
+            load(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
 def test_too_short_and_too_long(tmp_path):

@@ -29,6 +29,12 @@ KINDS = {
     "uneven.mkv": {"uneven": True},
     "edited.mp4": {"first": -5},
     "fragments.mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "deep.mp4": {"settings": {"pix_fmt": "yuv420p10le", "width": 62, "colorspace": 1}},
+    "full.webm": {
+        "codec": "libvpx",
+        "options": {},
+        "settings": {"colorspace": 1, "color_range": 2},
+    },
     "hevc.mp4": {"codec": "libx265", "options": {"x265-params": "keyint=10:log-level=none"}},
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8"}, "uneven": True},
     "vp9.mp4": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8"}},
@@ -49,6 +55,8 @@ def film(path, count=COUNT, codec="libx264", options=B_FRAMES, *, grain=0, turn=
         stream = file.add_stream(codec, rate=30, options=dict(options))
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = 64, 48, "yuv420p"
+        for name, value in more.get("settings", {}).items():
+            setattr(encoder, name, value)
         if turn:
             stream.set_display_rotation(*turn)
         sound = more.get("sound") and file.add_stream("aac", rate=8000, layout="mono")
@@ -232,7 +240,7 @@ def test_what_is_refused(tmp_path):
     with pytest.raises(ValueError, match="unknown kind"):
         load(playlist, frames=1)
     for options in {"stride": 0}, {"fps": 0}, {"start": -1}, {"size": (1, 2, 3)}:
-        with pytest.raises(ValueError, match="load_video"):
+        with pytest.raises(ValueError, match=r"load_video|size"):
             sp.arange(1).load_video(None, frames=1, **options)
     with pytest.raises(TypeError, match="a start in column 'at' must be an integer"):
         clips_from(path, [0.5], frames=1)

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardpipe.core import buffers
 from shardpipe.core.block import Ints, offsets_of
 
 
@@ -33,9 +34,15 @@ def _for_copying(tensors: Sequence[Tensor]) -> Sequence[Any]:
         return tensors
 
 
+def _allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if isinstance(own := _for_copying([like])[0], np.ndarray):
+        return torch.from_numpy(buffers.empty(shape, own.dtype))
+    return like.new_empty(shape)
+
+
 def spread(values: Tensor, mask: NDArray[np.bool_], fill: float) -> Tensor:
     """`values` in the places where `mask` is set, and `fill` in the others."""
-    result = values.new_empty((*mask.shape, *values.shape[1:]))
+    result = _allocate(values, (*mask.shape, *values.shape[1:]))
     target, source = _for_copying([result, values])
     target[...] = fill
     target[mask] = source
@@ -53,7 +60,7 @@ def padded_axes(
 ) -> Tensor:
     """A stack of tensors, each cut or padded to `shape`: at the start of the axis `left`, and at
     the end of the others."""
-    result = tensors[0].new_empty((len(tensors), *shape), dtype=common_dtype(tensors))
+    result = _allocate(tensors[0].to(common_dtype(tensors)), (len(tensors), *shape))
     target, *sources = _for_copying([result, *tensors])
     for i, source in enumerate(sources):
         source, place = source[tuple(map(slice, shape))], [i]

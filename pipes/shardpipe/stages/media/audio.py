@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from shardpipe.core.errors import import_extra, integer
 from shardpipe.core.node import Node, format_call
 from shardpipe.core.transform import Transform
-from shardpipe.media.audio import decode_audio
+from shardpipe.media.audio import as_file, decode_audio
 from shardpipe.stages.media.handles import Handle, build_loader, bytes_or_path, for_each_file
 from shardpipe.storage.fetch import Fetcher
 
@@ -46,19 +47,17 @@ class LoadAudio(Transform):
         return for_each_file(load, files, self.fetcher)
 
     def _load(self, file: Any, offset: float, duration: float | None) -> Tensor:
-        def decode(source: Any) -> Tensor:
+        with self._open(file, whole=not offset and duration is None) as handle:
             options = self.sample_rate, self.mono, offset, duration
-            return torch.from_numpy(decode_audio(source, *options))
+            return torch.from_numpy(decode_audio(handle, *options))
 
+    def _open(self, file: Any, whole: bool) -> AbstractContextManager[BinaryIO]:
         if isinstance(file, bytes):
-            return decode(file)
-        if self.fetcher.any_remote([file]) and not offset and duration is None:
-            return decode(self.fetcher.read(file))
-        if (found := self.fetcher.find(file)).remote:
-            with Handle(found.read, found.size).lend() as handle:
-                return decode(handle)
-        with found.open() as handle:
-            return decode(handle.fileno())  # which libsndfile reads without the GIL
+            return as_file(file)
+        if whole and self.fetcher.any_remote([file]):
+            return as_file(self.fetcher.read(file))
+        found = self.fetcher.find(file)
+        return Handle(found.read, found.size).lend() if found.remote else found.open()
 
 
 def _seconds(value: Any, option: str) -> float | None:

@@ -27,6 +27,7 @@ from shardpipe.stages.media.handles import Handle, build_loader, bytes_or_path, 
 from shardpipe.storage.cache import shared
 from shardpipe.storage.fetch import Fetcher
 from shardpipe.storage.files import File, version_of
+from shardpipe.vision.geometry import Resize
 
 _MOST_BYTES = 2**31  # in a clip
 _STORED_FROM = 2**25  # bytes in a local file whose index is worth a file in the cache folder
@@ -88,7 +89,7 @@ class LoadVideo(Transform):
     fetcher: Fetcher
     sampling: Sampling
     start: int | str
-    size: int | tuple[int, int] | None
+    resize: Resize | None
 
     cost = "nogil"
 
@@ -97,7 +98,8 @@ class LoadVideo(Transform):
         return self.start == "random"
 
     def __repr__(self) -> str:
-        options = {**self.sampling._asdict(), "start": self.start, "size": self.size}
+        size = self.resize and self.resize.size
+        options = {**self.sampling._asdict(), "start": self.start, "size": size}
         return format_call("", f"root={self.fetcher!r}", **options)[1:-1]
 
     def __call__(self, files: Any, *columns: Any, seeds: Any) -> Tensor | list[Tensor | None]:
@@ -124,40 +126,27 @@ class LoadVideo(Transform):
         def decode(row: int) -> Tensor:
             clip = cast(_Clip, clips[row])
             out = buffers.empty(clip.shape, np.uint8) if whole is None else whole[row]
-            _decode_into(out, clip)
+            self._decode_into(out, clip)
             return torch.from_numpy(out)
 
         decoded = for_each_file(decode, files, self.fetcher)
         return decoded if whole is None else torch.from_numpy(whole)
 
     def _shape(self, index: VideoIndex) -> tuple[int, ...]:
-        size = upright_size(index)
-        if isinstance(self.size, int):  # the shorter side, as in torchvision
-            size = size[0] * self.size // min(size), size[1] * self.size // min(size)
-        elif self.size:
-            size = self.size
+        size: tuple[int, ...] = upright_size(index)
+        size = self.resize.output_size(*size) if self.resize else size
         if math.prod(shape := (self.sampling.frames, *size, 3)) > _MOST_BYTES:
             raise ValueError(
                 f"a clip of shape {shape} is over the limit of 2 GiB; lower frames= or size="
             )
         return shape
 
+    def _decode_into(self, out: NDArray[np.uint8], clip: _Clip) -> None:
+        def put(places: slice, pixels: NDArray[np.uint8]) -> None:
+            out[places] = self.resize.edit(pixels, [], False) if self.resize else pixels
 
-def _decode_into(out: NDArray[np.uint8], clip: _Clip) -> None:
-    def put(places: Ints, pixels: NDArray[np.uint8]) -> None:
-        if pixels.shape != out.shape[1:]:
-            pixels = _resize(pixels, out.shape[1:3])
-        for place in places:
-            out[place] = pixels
-
-    with Handle(clip.file.read, clip.file.size).lend() as handle:
-        decode_frames(handle, clip.file.read, clip.video, clip.numbers, put)
-
-
-def _resize(pixels: NDArray[np.uint8], size: tuple[int, ...]) -> NDArray[np.uint8]:
-    image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(image, size, mode="bilinear", antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()
+        with Handle(clip.file.read, clip.file.size).lend() as handle:
+            decode_frames(handle, clip.file.read, clip.video, clip.numbers, put)
 
 
 def build_load_video(
@@ -180,11 +169,7 @@ def build_load_video(
     if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
         raise ValueError(f"load_video(fps) must be a number above 0, got {fps!r}")
     start = start if isinstance(start, str) else integer(start, "load_video(start)", 0)
-    if isinstance(size, list | tuple):
-        if len(size := tuple(integer(side, "load_video(size)", 1) for side in size)) != 2:
-            raise ValueError(f"load_video(size) must be the shorter side or (h, w), got {size}")
-    elif size is not None:
-        size = integer(size, "load_video(size)", 1)
-    load = LoadVideo(fetcher, Sampling(frames, stride, fps and float(fps)), start, size)
+    resize = None if size is None else Resize(size)
+    load = LoadVideo(fetcher, Sampling(frames, stride, fps and float(fps)), start, resize)
     names = [start] if isinstance(start, str) and start not in _PLACES else []
     return build_loader(node, "load_video", load, input_col, names, output_col, seed)
