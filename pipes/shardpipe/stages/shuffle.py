@@ -33,6 +33,7 @@ from shardpipe.core.protocols import (
     row_groups_of,
 )
 from shardpipe.formats.streamed.interleave import Interleave
+from shardpipe.index.blocks import PermutedBlocks
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
 from shardpipe.plan.row_groups import FEWEST_LANES, lanes_for, trace_row_groups
@@ -139,19 +140,17 @@ class BlockShuffle(Shuffle):
         return [Request(at.moved(torch.from_numpy(rows)))]
 
     @cached_property
-    def _layouts(self) -> dict[int, tuple[Ints, Ints]]:
+    def _layouts(self) -> dict[int, PermutedBlocks]:
         return {}
 
     def _rows(self, positions: Ints, epoch: int) -> Ints:
         if not (layout := self._layouts.get(epoch)):
-            order = self.block_order(epoch)
-            layout = order, offsets_of(np.diff(self.stored.offsets)[order])
+            layout = PermutedBlocks(self.stored.offsets, int(self._key(epoch)))
             self._layouts.clear()
             self._layouts[epoch] = layout
-        order, starts = layout
-        slot = starts.searchsorted(positions, "right") - 1
+        blocks, rows = layout.find(positions)
         key = extend(int(self._key(epoch)), _ROWS)
-        return within_blocks(positions - starts[slot], order[slot], self.stored.offsets, key)
+        return within_blocks(rows, blocks, self.stored.offsets, key)
 
     @cached_property
     def traits(self) -> Traits:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +26,7 @@ from shardpipe.storage.paths import (
     find_files,
     natural,
 )
+from shardpipe.storage.progress import index_beside
 from shardpipe.storage.remote import redacted, same_version
 from shardpipe.storage.streams import encoding_named
 
@@ -53,7 +53,7 @@ def data_files(
     if index is False:
         raise ValueError("index=False is for JSON Lines, Parquet, tar and text; leave it out here")
     if index is None:
-        return _with_writers_index(reader, listed(), options)
+        return _with_writers_index(reader, listed())
     root, patterns, queries = _split(given)
     if not (catalog := open_index(index, given, options)):
         files = listed()
@@ -138,19 +138,9 @@ def _locate(index: Any, given: list[str], options: Options) -> Location:
     return Location.of(url, options)
 
 
-def index_beside(name: str) -> str | None:
-    """If this is the name of a part, the path from its folder to the index of all the parts."""
-    match = re.fullmatch(r"(.*)-\d{5,}(\.[^-/]+)", name, re.S)
-    return f".{match[1]}{match[2]}.parts/index" if match else None
-
-
-def _with_writers_index(reader: str, files: Sequence[File], options: Options) -> Sequence[File]:
+def _with_writers_index(reader: str, files: Sequence[File]) -> Sequence[File]:
     """With the index that `write` left beside these parts, if they are still as it wrote them."""
-    if (
-        not files
-        or files[0].encoding
-        or not (index := index_beside(posixpath.basename(files[0].path)))
-    ):
+    if not files or files[0].encoding or not (index := index_beside(files[0].path)):
         return files
     root = Location.above(files[0])
     with suppress(OSError, ValueError, KeyError):
