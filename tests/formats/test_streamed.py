@@ -20,7 +20,7 @@ import shardpipe as sp
 from reference import assert_resumes, leaves, saved
 from shardpipe.formats.records import lines
 from shardpipe.formats.streamed import parquet, records
-from shardpipe.storage import streams
+from shardpipe.storage import remote, streams
 from webserver import serving
 
 SUFFIXES = ["jsonl", "jsonl.gz", "txt", "tar", "tar.gz", "parquet"]
@@ -274,6 +274,18 @@ def test_a_file_with_other_columns_is_refused_at_its_turn(tmp_path):
     pq.write_table(pa.table({"id": [1]}), write(tmp_path, "parquet", [2]) / "1.parquet")
     with pytest.raises(ValueError, match=r"1\.parquet has no column 'text'"):
         list(sp.read(tmp_path, index=False))
+
+
+def test_failed_requests_are_retried_and_a_replaced_file_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "WAITS", (0,) * 4)
+    write(tmp_path, "tar", [200])
+    with serving(tmp_path) as server:
+        pipe, server.faults = sp.read(f"{server.url}/0.tar", index=False), [503, "cut", 0, 429]
+        assert list(map(number, pipe)) == list(range(200)) and not server.faults
+        next(rows := iter(pipe))
+        write(tmp_path, "tar", [200])
+        with pytest.raises(OSError, match="has changed"):
+            list(rows)
 
 
 def test_leaving_early_leaves_no_thread(tmp_path):

@@ -22,6 +22,7 @@ from shardpipe.execution.cores import for_each
 from shardpipe.storage.remote import Store, same_version
 from shardpipe.storage.streams import (
     Decompressed,
+    Download,
     Ranges,
     Recoded,
     Watched,
@@ -32,7 +33,6 @@ from shardpipe.storage.streams import (
 
 _MOST_NAMED = 4
 _SAMPLED_FILES, _SAMPLE_BYTES = 8, 2**15  # part of the state format
-_STREAMED_BYTES = 2**23  # in one request
 _CHECK_SECONDS = 0.002  # of one round of checks
 _CHECK_SHARE = 0.005  # of the time that goes to them
 # The parameters of signed URLs in S3, CloudFront, GCS and Azure.
@@ -107,14 +107,18 @@ class File(Waited):
             handle.seek(start)
             return handle.read(stop - start)
 
+    def _read_checked(self, start: int, stop: int) -> bytes:
+        data = self.read(start, stop)
+        self.check()
+        return data
+
     def stream(self) -> BinaryIO:
         """The contents, decompressed, in UTF-8 and buffered, for reading and seeking forward."""
-        stream: Any = self.open()
+        stream: Any = Download(self._read_checked, self.size) if self.store else self.open()
         if self.watch:
             stream = Watched(stream, self.watch)
         if self.store or self.watch:
-            size = _STREAMED_BYTES if self.store else io.DEFAULT_BUFFER_SIZE
-            stream = io.BufferedReader(stream, min(size, self.size + 1))
+            stream = io.BufferedReader(stream, 2**16 if self.store else io.DEFAULT_BUFFER_SIZE)
         if self.compression:
             stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
         if self.encoding:

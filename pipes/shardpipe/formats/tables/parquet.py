@@ -30,7 +30,13 @@ from shardpipe.formats.tables.base import (
     stored_schemas,
     with_partition,
 )
-from shardpipe.formats.tables.parquet_files import footer, group_footer, opened, split_footer
+from shardpipe.formats.tables.parquet_files import (
+    chunks_of,
+    footer,
+    group_footer,
+    opened,
+    split_footer,
+)
 from shardpipe.formats.tables.parquet_values import may_repeat, peaks, scan_strings, scan_times
 from shardpipe.storage.files import File, FileList, paths_of
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
@@ -223,17 +229,20 @@ def read_batches(
     groups: int = 1,
     whole: bool = True,
 ) -> Iterator[pa.RecordBatch]:
-    """So many `groups`. `place` has a footer with them in it, and their first row in the file."""
+    """So many `groups`. `place` has a footer with them in it, and their first row in the file.
+
+    Remote ones are fetched `whole`, or else as they are decoded.
+    """
     metadata, first = place or (footer(file), None)
     stored = [name for name in schema.names if name not in partition]
     index, labels = _range_index(metadata)
-    with opened(file, metadata, unit, whole=whole) as parquet:
+    numbers = range(group, group + groups)
+    chunks = chunks_of(metadata, numbers, stored) if file.remote and whole else ()
+    with opened(file, metadata, unit, chunks=chunks) as parquet:
         if ranged := index in stored and index not in parquet.schema_arrow.names:
             stored = [name for name in stored if name != index]
             labels = labels[first or sum(metadata.row_group(i).num_rows for i in range(group)) :]
-        for batch in parquet.iter_batches(
-            rows, range(group, group + groups), stored, use_threads=False
-        ):
+        for batch in parquet.iter_batches(rows, numbers, stored, use_threads=False):
             if ranged:
                 own, labels = labels[: len(batch)], labels[len(batch) :]
                 values = pa.array(np.arange(own.start, own.stop, own.step))

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from itertools import accumulate
@@ -17,10 +18,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.tables.base import reading
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Indexes
+from shardpipe.storage.streams import Ranges
 
+_GAP_BYTES = 2**13  # between columns, that are fetched to save a request
 _SMALL_FOOTER, _KEPT_FOOTER = 2**14, 2**19  # bytes
 _LIST, _STRUCT, _ROW_GROUPS = 9, 12, 4
 _FIXED_BYTES = {1: 0, 2: 0, 3: 1, 7: 8, 13: 16}  # by type; a field's header holds its bool
@@ -32,23 +36,55 @@ def opened(
     metadata: pq.FileMetaData | None,
     unit: str = "ns",
     read_dictionary: Iterable[int] | None = None,
-    whole: bool = True,
+    chunks: Sequence[tuple[int, int]] = (),
 ) -> Iterator[pq.ParquetFile]:
-    """`unit` is that of INT96 times. A remote row group is fetched `whole`, or as it is decoded."""
+    """`unit` is that of INT96 times. A remote file's `chunks` are fetched at once."""
     with reading(file, "Parquet"), ExitStack() as stack:
-        source = stack.enter_context(file.open() if file.remote else pa.OSFile(file.path))
+        source = stack.enter_context(_fetch(file, chunks) if file.remote else pa.OSFile(file.path))
         if not file.remote:
             file.check()
-        # A buffer keeps a large column from being read whole. A store wants few requests instead.
+        # A buffer keeps a large column from being read whole. With `pre_buffer`, Arrow's own
+        # threads would wait for the store, and abort the process if it ended meanwhile.
         yield pq.ParquetFile(
             source,
             metadata=metadata,
             read_dictionary=read_dictionary,
-            pre_buffer=file.remote and whole,
-            buffer_size=0 if file.remote and whole else 2**20,
+            pre_buffer=False,
+            buffer_size=0 if chunks else 2**20,
             coerce_int96_timestamp_unit=unit,
             page_checksum_verification=True,
         )
+
+
+def chunks_of(
+    metadata: pq.FileMetaData, groups: range, names: Sequence[str]
+) -> list[tuple[int, int]]:
+    """Where these columns lie in these row groups, with ranges that nearly adjoin made one."""
+    paths = (metadata.schema.column(leaf).path for leaf in range(metadata.num_columns))
+    stems = tuple(f"{name}." for name in names)
+    leaves = [leaf for leaf, path in enumerate(paths) if f"{path}.".startswith(stems)]
+    spans: list[tuple[int, int]] = []
+    for group in map(metadata.row_group, groups):
+        for chunk in map(group.column, leaves):
+            start = min(
+                filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0
+            )
+            stop = start + chunk.total_compressed_size
+            joins = spans and 0 <= start - spans[-1][1] <= _GAP_BYTES
+            spans.append((spans.pop()[0] if joins else start, stop))
+    return sorted(spans)
+
+
+def _fetch(file: File, chunks: Sequence[tuple[int, int]]) -> Ranges:
+    held = for_each(lambda span: file.read(*span), chunks, len(chunks) > 1)
+
+    def read(start: int, stop: int) -> Any:
+        number = bisect_right(chunks, (start, file.size)) - 1
+        if number < 0 or stop > chunks[number][1]:
+            return file.read(start, stop)
+        return memoryview(held[number])[start - chunks[number][0] : stop - chunks[number][0]]
+
+    return Ranges(read, file.size)
 
 
 @lru_cache(maxsize=32)
