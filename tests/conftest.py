@@ -18,3 +18,14 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("own") / "cache"
     monkeypatch.setenv("SHARDPIPE_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """The URL of an S3 server on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()

@@ -50,15 +50,11 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def s3():
+def s3(s3_endpoint):
     """The options for a bucket with JSON Lines under data/."""
     import boto3
-    from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    url = "http://{}:{}".format(*server.get_host_and_port())
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
+    url, keys = s3_endpoint, {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
     client = boto3.client("s3", "us-east-1", endpoint_url=url, **keys)
     client.create_bucket(Bucket="bucket")
     lines = TEXT.splitlines(keepends=True)
@@ -70,8 +66,7 @@ def s3():
     for name, stop in ("table/part=1/a.parquet", None), ("cut.parquet", -9):
         client.put_object(Bucket="bucket", Key=name, Body=table.getvalue()[:stop])
     client.close()
-    yield {"key": "dummy", "secret": SECRET, "endpoint_url": url}
-    server.stop()
+    return {"key": "dummy", "secret": SECRET, "endpoint_url": url}
 
 
 def by_id(rows):

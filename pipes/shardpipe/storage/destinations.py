@@ -135,13 +135,13 @@ class RemoteFolder(Destination):
         """`request(file system, path)`, or None if there is no such file to read."""
         path = (self / name).path
 
-        def fresh(system: Any) -> T:
+        def fresh(system: Any) -> T | None:
             system.invalidate_cache()
-            return request(system, path)
+            with suppress(FileNotFoundError) if verb != "write" else nullcontext():
+                return request(system, path)
+            return None
 
-        with suppress(FileNotFoundError) if verb != "write" else nullcontext():
-            return self.store.call(path, fresh, verb)
-        return None
+        return self.store.call(path, fresh, verb)
 
     def _list(self) -> dict[str, Any]:
         found = self._call("", lambda system, path: system.ls(path, detail=True)) or []
