@@ -170,6 +170,10 @@ def test_bad_options_and_a_missing_package(monkeypatch):
             rows.load_audio("a", **options)
     with pytest.raises(ValueError, match=r"(?s)must be seconds.*row 0"):
         list(rows.load_audio("a", offset="t"))
+    with pytest.raises(TypeError, match="put it before the batches"):
+        rows.batch(2).load_audio("a")
+    with pytest.raises(TypeError, match="give load_audio an output_col"):
+        list(rows.map(len, "a").batch_by_length(4, "a.duration"))
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(ImportError, match=r"pip install 'shardpipe\[audio\]'"):
         rows.load_audio("a")

@@ -265,6 +265,8 @@ def test_fractions_of_a_second():
     for bad in float("nan"), -1.0:
         with pytest.raises(TypeError, match=r"(?s)or its length.*row 1"):
             list(sp.from_sequence([1.0, bad]).batch_by_length(4))
+    with pytest.raises(TypeError, match=r"holds the text '9\.5'"):
+        list(sp.from_sequence([{"duration": "9.5"}]).batch_by_length(4, "duration"))
     for budget in 0, float("inf"), "4":
         with pytest.raises((TypeError, ValueError), match="budget"):
             rows.batch_by_length(budget)

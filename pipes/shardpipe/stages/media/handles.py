@@ -31,6 +31,8 @@ def build_loader(
     """The results replace the column `files` by default. The `others` are only read."""
     if isinstance(files, list | tuple) or (files is None and others):
         raise TypeError(f"{name}(input_col) must be one column, got {files!r}")
+    if node.traits.kind == "batch" or node.info.batch_axes:
+        raise TypeError(f"{name} takes single rows; put it before the batches are made")
     inputs = [files, *others] if others else files
     return build_apply(
         node, [load], inputs, files if output_col is None else output_col, seed, name

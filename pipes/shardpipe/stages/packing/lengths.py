@@ -30,6 +30,7 @@ from shardpipe.core.protocols import (
     row_groups_of,
 )
 from shardpipe.core.slice_size import SliceSizer
+from shardpipe.core.source import BlockSource
 from shardpipe.execution.locate import locate
 from shardpipe.stages.apply import Apply, MapColumns
 from shardpipe.stages.combine import Concat, Cycle
@@ -76,6 +77,14 @@ def _plain_names(name: Hashable) -> list[str]:
     names, dim = Longest.of(name)
     plain = [own for own in names if isinstance(own, str)]
     return plain if len(plain) == len(names) and not dim else []
+
+
+def _narrow(source: BlockSource, name: Hashable) -> BlockSource:
+    """Without other columns where it can, since they may hold sound or images."""
+    names = Longest.of(name).names
+    outer = [next(splits(own), (own,))[0] for own in names]
+    narrow = source.selecting(names)
+    return source.selecting(outer) if narrow is source else narrow
 
 
 def _known(source: Reading, name: Hashable) -> NDArray[Any] | None:
@@ -242,6 +251,7 @@ class Lengths:
         return lengths
 
     def _scan(self, source: Reading, start: int, stop: int) -> Iterator[Ints]:
+        source = replace(source, source=_narrow(source.source, self.name))
         lending = source.source.lending(names) if (names := _plain_names(self.name)) else None
         source = source if lending is None else replace(source, source=lending)
         source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own

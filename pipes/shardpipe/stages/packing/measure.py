@@ -75,7 +75,11 @@ def _field(value: Any, outer: str, inner: str) -> Any:
     except ValueError:  # it keeps a place, to fail or be skipped where it is decoded
         return None
     if not isinstance(value, Mapping | None):
-        raise TypeError(f"column {outer!r} holds {value!r:.60}, which has no field {inner!r}")
+        hint = "; a sound's is read from its bytes, so give load_audio an output_col"
+        raise TypeError(
+            f"column {outer!r} holds {value!r:.60}, which has no field {inner!r}"
+            + hint * (inner == "duration")
+        )
     return None if value is None else cell_of(value, inner)
 
 
@@ -102,6 +106,8 @@ def _measure_column(block: Block, name: Hashable, dim: int) -> NDArray[Any]:
             return shape[dim]
         if getattr(row, "ndim", None) == 0:
             row = row.item()
+        if isinstance(row, str) and str(name).endswith("duration"):
+            raise TypeError(f"column {name!r} holds the text {row!r:.60}; save it as a number")
         if row is None or isinstance(row, Sized):
             return 0 if row is None else len(row)
         if not isinstance(row, float | int | Real | Decimal) or not 0 <= float(row) < math.inf:
