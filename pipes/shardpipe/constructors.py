@@ -14,7 +14,7 @@ from shardpipe.formats.iterable import FromIterable
 from shardpipe.formats.memory import Arange, FromArrays, FromSequence, by_name, by_position
 from shardpipe.integrations.huggingface import find_shuffle_seeds
 from shardpipe.pipe import Pipe, nodes_of
-from shardpipe.stages.mix import build_mix
+from shardpipe.stages.mixing.mix import build_mix
 
 T = TypeVar("T", covariant=True)
 F = TypeVar("F", bound=Callable[..., Iterable[Any]])
@@ -96,15 +96,23 @@ def from_source(source: Source) -> Pipe[dict[str, Any]]:
 
 def mix(
     pipes: Sequence[Pipe[T]] | Mapping[str, Pipe[T]],
-    weights: Sequence[Any] | Mapping[Any, Any],
+    weights: Sequence[Any] | Mapping[Any, Any] | None = None,
     *,
+    by: str | None = None,
+    max_epochs: float | Mapping[Any, float] | None = None,
     seed: int = 0,
 ) -> Pipe[T]:
-    """An endless blend of pipes, given as a list or by name, with counts that follow `weights`."""
+    """A blend of pipes, given as a list or by name, with counts that follow `weights`.
+
+    Those are shares of the rows, or of the items in the column `by`; by default the sizes.
+    It is endless, unless all sources have `max_epochs`.
+
+    >>> sorted(mix([from_sequence("ab"), from_sequence("C")], max_epochs=2))
+    ['C', 'C', 'a', 'a', 'b', 'b']
+    """
     named = dict(pipes) if isinstance(pipes, Mapping) else dict(enumerate(pipes))
-    return Pipe(
-        build_mix(dict(zip(named, nodes_of("mix", *named.values()), strict=True)), weights, seed)
-    )
+    nodes = dict(zip(named, nodes_of("mix", *named.values()), strict=True))
+    return Pipe(build_mix(nodes, weights, seed, by, max_epochs))
 
 
 def IterableWrapper(iterable: Iterable[T], deepcopy: bool = True) -> Pipe[T]:

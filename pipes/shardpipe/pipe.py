@@ -44,6 +44,7 @@ from shardpipe.stages.collate import build_collate
 from shardpipe.stages.combine import Cycle, Zip, build_concat
 from shardpipe.stages.decode import build_decode
 from shardpipe.stages.device import check_on_host, moved, moved_again
+from shardpipe.stages.exclude import DropMarked, build_exclude
 from shardpipe.stages.expand import build_flatmap, build_map_batches, build_unbatch
 from shardpipe.stages.filter import Filter, Predicate
 from shardpipe.stages.holdout import Ends
@@ -54,8 +55,9 @@ from shardpipe.stages.media.video import build_load_video
 from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.buckets import build_bucket_batch
+from shardpipe.stages.packing.build import build_pack, mark_excluded
 from shardpipe.stages.packing.length_batch import build_length_batch
-from shardpipe.stages.packing.pack import build_pack
+from shardpipe.stages.packing.pack_shuffle import for_packs
 from shardpipe.stages.rows import Map, RandomMap, SeededMap
 from shardpipe.stages.sampling.sample import build_sample
 from shardpipe.stages.shapes.axes import build_context_parallel, build_rearrange, build_reindex_axis
@@ -116,7 +118,7 @@ class Pipe(IterableDataset[T]):
         default 10,000. `lanes` concerns formats that are read a block or a file at a time.
         """
         node = build_unbatch(self._node, integer(unbatch_level, "shuffle(unbatch_level)", -1))
-        return Pipe(build_shuffle(node, seed, buffer_size, lanes))
+        return Pipe(for_packs(build_shuffle(node, seed, buffer_size, lanes)))
 
     def header(self, limit: int | None = 10) -> Pipe[T]:
         """The first `limit` outputs, or all for None."""
@@ -438,6 +440,16 @@ class Pipe(IterableDataset[T]):
         """Add `__origin__`: each row's source, file and number there. Other rows go in "value"."""
         return Pipe(WithOrigin((self._node,)))
 
+    def exclude(self, values: Iterable[Any], input_col: Hashable) -> Pipe[T]:
+        """Leave out the rows with these values and move no other, so that a state still loads.
+
+        >>> import shardpipe as sp
+        >>> rows = sp.from_sequence([{"id": n} for n in range(4)]).exclude([1], "id")
+        >>> [batch["id"].tolist() for batch in rows.batch(2).collate()]
+        [[0], [2, 3]]
+        """
+        return Pipe(build_exclude(self._node, values, input_col))
+
     def skip_errors(self, limit: int) -> Pipe[T]:
         """Log and leave out up to `limit` rows a pass on which the stages so far fail."""
         return Pipe(SkipErrors((self._node,), integer(limit, "skip_errors(limit)", 0)))
@@ -519,17 +531,20 @@ class Pipe(IterableDataset[T]):
         drop_last: bool = False,
         wrapper_class: Callable[[list[T]], list[T]] = list,
         *,
-        global_size: int | None = None,
+        global_size: int | Mapping[Any, int] | None = None,
         by: Hashable = None,
     ) -> Pipe[list[T]]:
         """Lists of `batch_size` rows, or of `global_size` divided by the ranks.
 
+        A dict is a ramp: each global size, by the number of rows after which it holds.
         After `sharding_filter`, the last two batches are cut so that all ranks take equal steps.
         With `by`, the rows of a batch have one value in that column.
         """
-        node: Node = build_batch(self._node, batch_size, global_size, drop_last)
+        rows = self._node if self._node.info.indexed else mark_excluded(self._node, "batch")
+        node: Node = build_batch(rows, batch_size, global_size, drop_last)
         if by is not None:
-            node = build_bucket_batch(self._node, batch_size, by, bool(drop_last))
+            node = build_bucket_batch(rows, batch_size, by, bool(drop_last))
+        node = node if rows is self._node else DropMarked((node,))
         if wrapper_class is not list:
             node = Map((node,), "batch", function(wrapper_class, "batch(wrapper_class)"))
         return Pipe(node)
@@ -588,9 +603,16 @@ class Pipe(IterableDataset[T]):
         pad: int | Mapping[str, float] | None = None,
         overflow: Literal["split", "truncate", "drop"] | None = None,
         shift: bool = False,
+        eos: int | None = None,
+        keep: str | Sequence[str] = (),
     ) -> Pipe[dict[str, Tensor]]:
-        """Rows of `length` tokens made of whole or split documents, with positions and segments."""
-        return Pipe(build_pack(self._node, length, columns, method, pad, overflow, shift))
+        """Rows of `length` tokens made of whole or split documents, with positions and segments.
+
+        `eos` ends each document. Each column in `keep` becomes a list, with a value per segment.
+        """
+        return Pipe(
+            build_pack(self._node, length, columns, method, pad, overflow, shift, eos, keep)
+        )
 
     # Extending
 
@@ -665,6 +687,22 @@ class Pipe(IterableDataset[T]):
         """Make the next pass start at output `step` of the coming epoch, or of an endless run."""
         self._session.seek(step)
         return self
+
+    def advance(self, steps: int) -> Self:
+        """Pass over the next outputs, in the loop or before it. An indexed pipe reads none."""
+        self._session.advance(steps)
+        return self
+
+    def consumed(self) -> dict[str, dict[str, Any]]:
+        """Each source's "rows", "epochs" and, if lengths are stored, "tokens", over all ranks."""
+        return self._session.consumed()
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        """The source, file and row of all that the ranks get in a step of this run or epoch."""
+        from shardpipe.tools.audit.origins import step_origins
+
+        start, step = self._session.epoch_start(), integer(step, "origins(step)", 0)
+        return step_origins(self._session.whole_run(), step, start.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last output delivered, as a small JSON-safe dict."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 import atexit
 import copy
 import os
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from multiprocessing.context import get_spawning_popen
 from time import perf_counter
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from torch.utils.data import get_worker_info
 
@@ -30,23 +31,32 @@ from shardpipe.execution.next_epoch import NextEpoch
 from shardpipe.execution.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
 from shardpipe.execution.read_ahead import bytes_ahead
-from shardpipe.execution.run import Pass, fetch, prepare
+from shardpipe.execution.run import Pass, fetch, follow_stream, prepare
 from shardpipe.integrations import checkpoints, dataloader, lightning
 from shardpipe.integrations.callers import split_by_accelerate, trail
 from shardpipe.integrations.guard import guard
 from shardpipe.plan.bind import Binding
+from shardpipe.plan.resume import restore_position
 from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import NESTED, WORKER_POSES, Ranks, find_ranks, find_worker, nested
+from shardpipe.stages.mixing.usage import Usage
 from shardpipe.state import format as state
 from shardpipe.state import saving
 from shardpipe.state.agreement import Agreement, rank_filters
 from shardpipe.state.content import Content
 from shardpipe.state.epochs import BEFORE_BIRTH, EpochTracker, Launch, LaunchId
-from shardpipe.state.format import Record, ResumePoint, restore_histories, save_histories
+from shardpipe.state.format import Record, ResumePoint
+from shardpipe.state.history import (
+    find_position,
+    parse_place,
+    restore_histories,
+    save_histories,
+    start_at_phase,
+)
 from shardpipe.state.resharding import ReshardedStream
 from shardpipe.state.resize import is_shared, warn_if_tied, with_ranges
-from shardpipe.state.revisions import FIRST, LATEST, at_revision, is_revised
+from shardpipe.state.revisions import FIRST, LATEST, at_revision
 from shardpipe.state.stats import Stats
 from shardpipe.storage.files import sample_content
 from shardpipe.tools.explain import explain
@@ -70,6 +80,7 @@ class Session(PlanHolder):
         self._parents_ranks, self._pid = parents_ranks, os.getpid()
         self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
         self._saved, self._next_epoch, self._stats = False, NextEpoch(), Stats()
+        self._usage: Usage | None = None
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,8 +116,12 @@ class Session(PlanHolder):
     def epoch_start(self) -> ResumePoint:
         """The start of the current epoch, with what a loaded state says of its past."""
         place = self._current()
-        memos = place.memos and save_histories(restore_histories(self.bound(looking=True), place))
-        return ResumePoint(place.epoch, memos=memos, restored=place.restored)
+        start = ResumePoint(place.epoch, history=place.history, restored=place.restored)
+        return save_histories(self.whole_run(), start) if place.memos or place.history else start
+
+    def whole_run(self) -> Node:
+        """This rank's plan for the current epoch, with the past that a loaded state tells of."""
+        return restore_histories(self.bound(looking=True), self._current())
 
     def explain(self) -> str:
         try:
@@ -122,7 +137,7 @@ class Session(PlanHolder):
         return size
 
     def get(self, index: int) -> Any:
-        plan, index = self.bound(looking=True), integer(index, "a pipe's index")
+        plan, index = self.whole_run(), integer(index, "a pipe's index")
         if not plan.info.indexed or plan.info.size is None:
             raise TypeError("pipe[i] needs an indexed pipe; for a streamed one use skip(i)")
         position = index + plan.info.size if index < 0 else index
@@ -131,15 +146,17 @@ class Session(PlanHolder):
                 "an endless pipe" if plan.info.size == ENDLESS else f"a pipe of {plan.info.size}"
             )
             raise IndexError(f"index {index} is outside {length}")
-        plan = restore_histories(plan, start := self.epoch_start())
-        prepare(plan)
-        block = fetch(plan, positions(position, position + 1, start.epoch))
+        start = start_at_phase(plan, ResumePoint(self._current().epoch, steps=position))
+        prepare(plan := restore_position(plan, start.position) if start.position else plan)
+        block = fetch(plan, positions(start.steps, start.steps + 1, start.epoch))
         return next(deliver((row for row in block.rows()), self.plan))
 
     def iterate(self) -> Iterator[Any]:
         objection = self._catch_up()
         self.epochs.latest = None
-        return deliver(self._outputs(self.epochs.open(), objection), self.plan)
+        outputs = self._outputs(self.epochs.open(), objection, itself := [])
+        itself.append(ref(outputs))
+        return deliver(outputs, self.plan)
 
     def launch(self, claim: tuple[int, int, int], launch: Launch) -> None:
         """A DataLoader's workers are to begin a pass. An error here would not be heard."""
@@ -177,7 +194,9 @@ class Session(PlanHolder):
         run.stats = self._stats
         return run
 
-    def _outputs(self, number: int, objection: str | None) -> Generator[Any, None, None]:
+    def _outputs(
+        self, number: int, objection: str | None, itself: list[Any]
+    ) -> Generator[Any, None, None]:
         tracker, worker = self.epochs, find_worker()
         start, launch = tracker.take(number), tracker.launch if worker else Launch()
         try:
@@ -191,31 +210,86 @@ class Session(PlanHolder):
             raise
         if worker:
             transport.send_by_parcel()
-        run.held = not _is_inner() and lightning.reads_ahead()
-        tracker.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
-        tracker.delivered = 0
-        _running.add(chunks)
-        pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
-        try:
-            asked = perf_counter()
-            while chunk := pull():
-                self._next_epoch.consider(run, self._make_pass)
-                rows = chunk.block.rows()
-                run.stats.add_wait(perf_counter() - asked)
-                rows = list(map(transport.marked, rows)) if launch.as_is else rows
-                tracker.delivered = (tracker.delivered or 0) + run.used
-                run.before, run.cursor, run.used = (run.cursor, run.used), chunk.cursor, 0
-                for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
-                    tracker.latest = run
-                    yield row
+        held, tracker.delivered = not _is_inner() and lightning.reads_ahead(), 0
+        later = [run]  # `advance` adds the pass that takes over
+
+        def jump(steps: int) -> None:
+            if not (now := later[-1] if later else run).plan.info.indexed:
+                deque(islice(itself[0](), steps), 0)
+            else:
+                later[:] = [self._make_pass(now.place(steps))]
+                tracker.latest, later[0].jump = later[0], jump
+
+        while later:
+            run = later.pop()
+            tracker.latest, chunks, bar = run, run.chunks(), progress_bar(run.plan)
+            run.held, run.jump = held, jump
+            _running.add(chunks)
+            pull = partial(nested(), next, chain.from_iterable(map(in_pieces, chunks)), None)
+            try:
                 asked = perf_counter()
-                del chunk, rows  # as in `StreamRunner`
-        finally:
-            chunks.close()
-            if bar is not None:
-                bar.close()
+                while not later and (chunk := pull()):
+                    self._next_epoch.consider(run, self._make_pass)
+                    rows = chunk.block.rows()
+                    run.stats.add_wait(perf_counter() - asked)
+                    rows = list(map(transport.marked, rows)) if launch.as_is else rows
+                    tracker.delivered = (tracker.delivered or 0) + run.used
+                    run.before, run.cursor, run.used = (run.cursor, run.used), chunk.cursor, 0
+                    for run.used, row in enumerate(rows if bar is None else counted(rows, bar), 1):
+                        tracker.latest = run
+                        yield row
+                        if later:
+                            break
+                    asked = perf_counter()
+                    del chunk, rows  # as in `StreamRunner`
+            except BaseException:
+                for each in later:
+                    each.jump = None
+                raise
+            finally:
+                run.jump = None
+                chunks.close()
+                if bar is not None:
+                    bar.close()
         # A worker that ends early stays in the epoch that its siblings are still in.
         run.ended = not worker
+
+    def _latest(self) -> Pass | None:
+        if self.epochs.left_to_workers:
+            raise RuntimeError(
+                "a DataLoader's workers are running this pipe, so this copy has no position. Use "
+                "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
+            )
+        return self.epochs.latest
+
+    def advance(self, steps: int) -> None:
+        steps, run = integer(steps, "advance(steps)", 0), self._latest()
+        if not steps:
+            return
+        if run and run.jump:
+            return run.jump(steps)
+        run = run if run and not run.ended else self._make_pass(self.epochs.peek())
+        place = run.place(steps)
+        if not self.plan.info.indexed and is_shared(self.plan) and not run.iterables:
+            # A cursor holds for any ranks, and a count of steps does not.
+            rest = self._make_pass(run.place())
+            cursor = follow_stream(place.epoch, rest.plan, None, steps)
+            rest.cursor = lambda used: cursor
+            place = rest.place()
+        self.epochs.put(replace(place, restored=run.start.restored))
+
+    def consumed(self) -> dict[str, dict[str, Any]]:
+        run = self._latest() or self._make_pass(self.epochs.peek())
+        try:
+            order, position = find_position(run.whole, run.reach())
+            if not self._usage or self._usage.order is not order:
+                self._usage = Usage(order, run.start.epoch)
+        except TypeError as error:
+            raise TypeError(
+                f"consumed() cannot be computed, since {error}. It needs an indexed order, with "
+                "only maps and batch after sharding_filter()"
+            ) from None
+        return self._usage.count(position)
 
     def stats(self) -> dict[str, float]:
         totals, run = self._stats, self.epochs.latest
@@ -238,33 +312,29 @@ class Session(PlanHolder):
 
     def seek(self, step: int) -> None:
         step = integer(step, "seek(step)", 0)
-        if self.plan.info.size is not None and step > self.plan.info.size:
-            raise IndexError(f"seek({step}) is past the end of the epoch")
         place = self._current()
+        size = (self.whole_run() if place.memos or place.history else self.plan).info.size
+        if size is not None and step > size:
+            raise IndexError(f"seek({step}) is past the end of the epoch")
         if not self.plan.info.indexed and (place.cursor is not None or place.worker):
-            self._check_replayable(step)
+            self._check_replayable(step, place)
         self.epochs.put(replace(self.epoch_start(), steps=step))
 
-    def _check_replayable(self, step: int) -> None:
+    def _check_replayable(self, step: int, place: ResumePoint) -> None:
         """A stream is sought by running it from its start, which must give what the run gave."""
         plan = with_ranges(self.bound(looking=True))
-        if any(
+        if "lengths" in place.history or any(
             isinstance(n, ReshardedStream | Remembering) and not n.info.indexed for n in plan.walk()
         ):
             raise ValueError(
                 f"seek({step}) would run this stream from its start, and the loaded state may be "
-                "from a run whose ranks or weights changed, so rows could be repeated. Pass over "
-                "outputs after the load instead, or seek in a pipe that has loaded no state"
+                "from a run whose ranks or weights changed, so rows could be repeated. Use "
+                "advance() after the load instead, or seek in a pipe that has loaded no state"
             )
 
     def state_dict(self, *, linger: bool = False) -> dict[str, Any]:
         """With `linger`, a pass that has ended gives its end, and not the next epoch's start."""
-        if self.epochs.left_to_workers:
-            raise RuntimeError(
-                "a DataLoader's workers are running this pipe, so this copy has no position. Use "
-                "pipe.loader(num_workers=...), or torchdata's StatefulDataLoader and save its state"
-            )
-        run = self.epochs.latest
+        run = self._latest()
         saved = self.state_at(run if run and (linger or not run.ended) else None)
         if not self._saved and not _is_inner():
             self._saved = True
@@ -294,7 +364,7 @@ class Session(PlanHolder):
         if not run and place.steps and place.layout is None:
             place = Pass(self.plan, place, self.find_ranks, None).place()
         record = state.record_of(place, self.order)
-        if self._revised and place.revision != FIRST:
+        if place.revision != FIRST:
             record["revision"] = LATEST
         if content := self._content.save():
             record["content"] = content
@@ -304,20 +374,15 @@ class Session(PlanHolder):
 
     def load_state_dict(self, saved: Any) -> None:
         records, listed = saving.read_records(saved, self.find_ranks)
-        places = [state.parse(record, self.order) for record in records]
+        places = [parse_place(record, self.plan, self.order) for record in records]
         plan = at_revision(self.plan, revision := places[0].revision)
-        place = replace(
-            saving.choose_place(plan, self.find_ranks, places, listed), revision=revision
-        )
+        follow = partial(follow_stream, places[0].epoch)
+        place = saving.choose_place(plan, self.find_ranks, places, listed, follow)
         own = records[self.find_ranks().share.id % len(records) if listed else 0]
         self._content.check(own.get("content", {}))
         saving.restore_iterables(self.plan, place.epoch, own)
-        self.epochs.put(place)
+        self.epochs.put(replace(place, revision=revision))
         self.epochs.delivered, self.saved_length = None, records[0].get("length")
-
-    @cached_property
-    def _revised(self) -> bool:
-        return is_revised(self.plan)
 
     @cached_property
     def order(self) -> list[str]:

@@ -118,7 +118,7 @@ def test_each_rank_finds_its_own_state_in_a_list():
 
 
 @pytest.mark.parametrize(
-    "change", [{"format": 2}, {"epoch": 1}, {"position": "3"}, {"place": "{"}, {"place": None}]
+    "change", [{"format": 3}, {"epoch": 1}, {"position": "3"}, {"place": "{"}, {"place": None}]
 )
 def test_a_damaged_state_is_refused(change):
     with pytest.raises(ValueError, match=next(iter(change))):

@@ -55,7 +55,7 @@ def content_of(node: Node) -> Any:
     if isinstance(node, Reading):
         return node.content()
     options = {name: value for name, value in _fields(node) if not _is_function(node, value)}
-    history = node.save_history() if isinstance(node, Remembering) else None
+    history = node.content() if isinstance(node, Remembering) else None
     return list(map(content_of, node.inputs)), repr(node), node.fingerprint(), history, options
 
 

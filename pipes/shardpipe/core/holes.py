@@ -28,6 +28,11 @@ class Holed(Block):
             return block
         return Holed(block, np.ones(len(block), bool), [()] * len(block))
 
+    def __post_init__(self) -> None:
+        if isinstance(inner := self.values, Holed):  # the stage that made them left holes too
+            self.values, self.present = inner.values, self.present.copy()
+            self.present[self.present] = inner.present
+
     def __len__(self) -> int:
         return len(self.present)
 

@@ -38,6 +38,7 @@ class Traits:
     divisible: bool = False  # run apart on the parts of its input, it still uses each row once
     shares_cursor: bool = False  # in a stream, its cursors are its input's
     replays: bool = False  # in a stream, a resume reads some used rows of its input again
+    leaves_holes: bool = False  # it leaves rows out, which only an indexed plan can keep places for
     transparent: bool = False  # it changes how a plan runs, and never what it gives
     regroups: bool | None = None  # see `PlanInfo.regrouped`; None leaves it to the input
 

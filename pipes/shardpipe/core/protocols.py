@@ -183,6 +183,10 @@ class Applying(Prepared):
         """Its name for an output that it made of no input, in an error."""
         return f"row {position}"
 
+    def where_at(self, at: Positions) -> str:
+        """The same, if it takes the epoch to tell."""
+        return self.where(int(at.positions))
+
 
 class RowGroups(NamedTuple):
     """The runs of rows that can only be read together."""
@@ -384,6 +388,15 @@ class Evening(Node):
         raise NotImplementedError
 
 
+class Reach(NamedTuple):
+    """How far a saved pass had come in a node's outputs."""
+
+    epoch: int
+    position: int | None  # that no rank has passed, if that is known; ENDLESS puts changes off
+    replayed: bool  # a later stage will ask again for outputs that it had before the save
+    obstacle: str | None  # why the outputs that were used may not be all those before the position
+
+
 class Remembering(Node):
     """Its state is more than a position. It answers for all that lies upstream of it."""
 
@@ -391,13 +404,19 @@ class Remembering(Node):
         """The part of its fingerprint that cannot change at a resume."""
         raise NotImplementedError
 
+    @property
+    def shuffles(self) -> int:
+        """The shuffles that it counts as having upstream, whatever changes there."""
+        raise NotImplementedError
+
+    def content(self) -> Any:
+        """What stands for its history in the names of caches."""
+        raise NotImplementedError
+
     def save_history(self) -> Any:
         """As JSON."""
         raise NotImplementedError
 
-    def restore_history(self, saved: Any, position: int | None, replayed: bool) -> Node:
-        """The node that goes on, with no rank past its output `position` if that is known.
-
-        If `replayed`, a later stage will ask again for outputs that it had before the save.
-        """
+    def restore_history(self, saved: Any, reach: Reach) -> Node:
+        """The node that goes on."""
         raise NotImplementedError

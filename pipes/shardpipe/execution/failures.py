@@ -32,13 +32,21 @@ class Skips:
 
     def passed(self, chunk: Chunk, block: Holed) -> Iterator[Chunk]:
         """The rows that are there, up to the first failure that cannot be skipped."""
-        start = 0
-        for stop in [*compress(range(len(block)), block.skipped), len(block)]:
+        start, absent = 0, (~block.present & self._keep_step).tolist()
+        for stop in [
+            *compress(range(len(block)), map(any, zip(block.skipped, absent, strict=True))),
+            len(block),
+        ]:
             part = block.cut(start, stop)
             assert isinstance(part, Holed)
             if len(part.values):
                 rows = start + np.flatnonzero(part.present)
                 yield replace(chunk.keep(rows), block=part.values)
+            if stop < len(block) and not block.skipped[stop]:
+                raise ValueError(
+                    f"exclude leaves nothing of {chunk.where(stop)}, so this rank would be a step "
+                    "short; pass over that step on all ranks with advance()"
+                )
             for skip in block.skipped[stop] if stop < len(block) else ():
                 self._count(
                     skip, skip.failure.place or chunk.where(stop), bool(block.present[stop])

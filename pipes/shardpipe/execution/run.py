@@ -32,13 +32,8 @@ from shardpipe.plan.resume import Remainder, restore_position, save_position
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard
 from shardpipe.plan.topology import NESTED, Ranks, nested
-from shardpipe.state.format import (
-    ResumePoint,
-    check_layout,
-    layout_of,
-    restore_histories,
-    save_histories,
-)
+from shardpipe.state.format import ResumePoint, check_layout, layout_of
+from shardpipe.state.history import restore_histories, save_histories, start_at_phase
 from shardpipe.state.iterables import iterables_of
 from shardpipe.state.resharding import ready_for
 from shardpipe.state.resize import with_ranges
@@ -70,13 +65,14 @@ class Pass:
         worker: ShardSpec | None,
         rows: int = 1,
     ) -> None:
-        self.start, self.worker = start, worker if worker and worker.total > 1 else None
+        self.worker = worker if worker and worker.total > 1 else None
         self.cursor: Callable[[int], Cursor] | None = None
         self.used, self._rows = 0, rows
         # Those two at the end of the previous chunk.
         self.before: tuple[Callable[[int], Cursor] | None, int] = None, 0
         self.held = False  # whether the consumer has yet to use the latest output
         self.ended = False
+        self.jump: Callable[[int], None] | None = None  # passes over outputs, while it is running
         self.overlap: Overlap | None = None
         self.stats = Stats()
         self._nested = NESTED.get()  # in another pass, which is watched
@@ -87,9 +83,10 @@ class Pass:
         plan = at_revision(plan, start.revision)
         binding = Binding(plan, find_ranks, None if start.begun else worker)
         self._found, self._evener = binding.found, binding.lockstep and Evener(binding.lockstep)
-        self._whole = node = restore_histories(binding.plan, start)
+        self.whole = node = restore_histories(binding.plan, start)
         if start.begun and start.layout is not None:
             check_layout(start.layout, node, elastic=not start.steps)
+        self.start = start = start_at_phase(node, start)
         if start.position:
             if not node.info.indexed or start.position > node.info.extent:
                 raise ValueError(f"the state's position, {start.position}, is not in this pipe")
@@ -115,7 +112,7 @@ class Pass:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
         if not self.plan.info.shard_id:  # the first rank's first worker speaks for all
-            for shard in (node for node in self._whole.walk() if isinstance(node, Shard)):
+            for shard in (node for node in self.whole.walk() if isinstance(node, Shard)):
                 for note in shard.notes(shard.info.ranks):
                     if note.startswith("cost: "):
                         _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
@@ -147,33 +144,46 @@ class Pass:
             own = replace(runner, in_worker=bool(self.worker), skips=skips, stats=self.stats)
             yield from own.open(self.plan, self.start.worker and self.start.worker["mark"])
 
-    def place(self) -> ResumePoint:
+    def reach(self, ahead: int = 0) -> ResumePoint:
+        """The bare place after the latest output, or so many outputs further."""
         start = self.start
         cursors, used = self.cursor, self.used
-        if self.held and not self.ended:
+        if self.held and not self.ended and not ahead:
             cursors, used = (cursors, used - 1) if used > 1 else self.before
         cursor = cursors(used) if cursors else start.worker and start.worker["mark"]
         if self.worker:
-            own = {
-                "layout": layout_of(self.plan, elastic=False),
-                "rows": self._rows,
-                "mark": cursor,
-            }
-            return replace(self._with_layout(start), worker=own)
+            layout = layout_of(self.plan, elastic=False)
+            return replace(start, worker={"layout": layout, "rows": self._rows, "mark": cursor})
         if not self.plan.info.indexed:
-            return self._with_layout(
-                start if cursor is None else ResumePoint(start.epoch, cursor=cursor)
+            place = start if cursor is None else ResumePoint(start.epoch, cursor=cursor)
+            return replace(place, steps=place.steps + ahead)
+        if ahead and (left := (self.plan.info.spread[1] or 0) - (cursor or 0)) < ahead:
+            raise IndexError(
+                f"advance({ahead}) is past the end of the epoch, which has {left} more"
             )
-        steps = start.steps + (cursor or 0)
+        steps = start.steps + (cursor or 0) + ahead
         position = save_position(self._resumed, steps) if steps else start.position
         if position is None:
-            return self._with_layout(ResumePoint(start.epoch, start.position, steps=steps))
-        return self._with_layout(ResumePoint(start.epoch, position))
+            return ResumePoint(start.epoch, start.position, steps=steps)
+        return ResumePoint(start.epoch, position)
 
-    def _with_layout(self, place: ResumePoint) -> ResumePoint:
-        layout = layout_of(self._whole, elastic=not place.steps) if place.begun else []
-        memos = save_histories(self._whole) if place.begun or self.start.memos else []
-        return replace(place, layout=layout, memos=memos, revision=self.start.revision)
+    def place(self, ahead: int = 0) -> ResumePoint:
+        """The same, with all that a state holds."""
+        place, start = self.reach(ahead), self.start
+        layout = layout_of(self.whole, elastic=not place.steps) if place.begun else []
+        place = replace(place, layout=layout, history=start.history, revision=start.revision)
+        remembers = place.begun or start.memos or start.history
+        return save_histories(self.whole, place) if remembers else place
+
+
+def follow_stream(epoch: int, node: Node, cursor: Cursor, count: int) -> Cursor:
+    """A bound stream's cursor after so many more outputs, which are made to find it."""
+    with run(node, epoch) as runner:
+        chunks = runner.open(node, cursor)
+        while count and (chunk := nested()(next, chunks, None)):
+            used = min(count, len(chunk))
+            cursor, count = chunk.cursor(used), count - used
+    return cursor
 
 
 def prepare(plan: Node) -> None:
@@ -188,7 +198,9 @@ def fetch(plan: Node, at: Positions) -> Block:
     block, _, failure, _ = outcome
     if isinstance(block, Holed):
         if not block.present.all():
-            failure = block.skipped[block.present.argmin()][0].failure
+            if not (skips := block.skipped[block.present.argmin()]):
+                raise IndexError("exclude leaves nothing of this output")
+            failure = skips[0].failure
         block = block.values
     if failure:
         fail(failure, failure.place)

@@ -9,7 +9,7 @@ Key = int | Tensor
 
 def wrap(value: Key) -> Key:
     """Overflow an int the way an int64 tensor does."""
-    return value if isinstance(value, Tensor) else (value + 2**63) % 2**64 - 2**63
+    return (value + 2**63) % 2**64 - 2**63 if isinstance(value, int) else value
 
 
 def _fold(value: Key, bits: int) -> Key:

@@ -12,8 +12,11 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import count
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe.index.hashing import Key, extend
@@ -39,42 +42,48 @@ class Mixture:
         self._root, self._depth = heap[0][1], depths[heap[0][1]]
         self._table = torch.tensor(table, device="cpu").T.contiguous()  # (5, nodes)
 
-    def _lighter(self, node: Tensor, t: Tensor, key: Key, ahead: int) -> list[Tensor]:
-        """How many of a node's first t positions go to its lighter child, up to t + ahead."""
-        a, d, period = self._table[2:, node]
-        key = extend(key, node)
-        chunk, within = t // period, t % period
-
-        def share(t: Tensor, phase: Key) -> Tensor:
-            return torch.add(t // d * a, (t % d * a + phase) // d)
-
-        # Each period has a phase of its own, and ends on the count that the next begins with.
-        phase = extend(key, chunk) % d
-        last = share(t - within + period, extend(key, chunk + 1) % d)
-        return [
-            share(t + i, phase).clamp(last - (period - within - i), last) for i in range(ahead + 1)
-        ]
-
     def __call__(self, t: Tensor, key: Key) -> tuple[Tensor, Tensor]:
         """The source of each position, and how many earlier positions had it."""
         node = torch.full_like(t, self._root)
         for _ in range(self._depth):
-            before, after = self._lighter(node, t, key, 1)
+            before, after = _lighter(self._table, node, t, key, 1)
             light = after > before
             t = torch.where(light, before, t - before)
             node = torch.where(light, self._table[0, node], self._table[1, node])
         return node, t
 
-    def counts(self, t: Tensor, key: Tensor) -> Tensor:
-        """How many of the first t positions each source has, as (sources, len(t))."""
-        counts = torch.zeros(self._table.shape[1], len(t), dtype=torch.int64, device="cpu")
-        counts[self._root], nodes = t, torch.tensor([self._root], device="cpu")
+    def counts(self, t: NDArray[np.int64], key: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many of the first t positions each source has, as (sources, len(t)).
+
+        It is asked at every step, and NumPy is several times quicker on so few numbers.
+        """
+        table, nodes = self._table.numpy(), np.array([self._root])
+        counts = np.zeros((table.shape[1], len(t)), np.int64)
+        counts[self._root] = t
         while len(nodes := nodes[nodes >= self.sources]):
-            (light,) = self._lighter(nodes[:, None], counts[nodes], key, 0)
-            children = self._table[:2, nodes]
+            (light,) = _lighter(table, nodes[:, None], counts[nodes], key, 0)
+            children = table[:2, nodes]
             counts[children[0]], counts[children[1]] = light, counts[nodes] - light
             nodes = children.flatten()
         return counts[: self.sources]
+
+
+def _lighter(table: Any, node: Any, t: Any, key: Any, ahead: int) -> list[Any]:
+    """How many of a node's first t positions go to its lighter child, up to t + ahead.
+
+    It takes tensors, or NumPy arrays.
+    """
+    a, d, period = table[2:, node]
+    key = extend(key, node)
+    chunk, within = t // period, t % period
+
+    def share(t: Any, phase: Any) -> Any:
+        return t // d * a + (t % d * a + phase) // d
+
+    # Each period has a phase of its own, and ends on the count that the next begins with.
+    phase = extend(key, chunk) % d
+    last = share(t - within + period, extend(key, chunk + 1) % d)
+    return [share(t + i, phase).clip(last - (period - within - i), last) for i in range(ahead + 1)]
 
 
 def _pattern(share: Fraction) -> tuple[int, int, int]:

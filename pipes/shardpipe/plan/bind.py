@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Batching
+from shardpipe.plan.changes import Ramping, phases_of
 from shardpipe.plan.filler import Filler
 from shardpipe.plan.sharding import (
     DEFAULT,
@@ -66,6 +67,8 @@ class Binding:
     def _bind(self, node: Node, path: _Path) -> Node:
         if isinstance(node, ShardingFilter):
             return self._split(node, path)
+        if not node.info.indexed and not node.traits.one_to_one:
+            _check_holes(node)
         if isinstance(node, Unsharded):
             path = replace(path, ranks=path.ranks or 1)
         if not node.inputs and path.ranks is None and not self._looking:
@@ -173,6 +176,14 @@ class Binding:
         return True
 
 
+def _check_holes(node: Node) -> None:
+    if hole := next((own for own in node.walk() if own.traits.leaves_holes), None):
+        raise ValueError(
+            f"{hole!r} at {hole.site} would move the other rows in the streamed {node!r} at "
+            f"{node.site}. Put it after that stage, or end the stream with pack() or batch()"
+        )
+
+
 def _is_worker_filter(node: Node) -> bool:
     return isinstance(node, ShardingFilter) and not node.splits_ranks
 
@@ -232,7 +243,7 @@ def deal(node: Node, worker: ShardSpec, run: int = 1, exact: bool = False) -> No
     if not node.info.indexed:
         if node.traits.one_to_one:
             return node.on(deal(node.input, worker, run, exact))
-        if isinstance(node, Batching):
+        if isinstance(node, Ramping) and len(phases_of(node.ramps)) == 1:
             return node.on(deal(node.input, worker, run * node.rows, exact or node.drop_last))
         # Ranks that promise equal steps need equal last batches in their workers.
         free = not exact and (not node.info.strict or node.info.size == ENDLESS)

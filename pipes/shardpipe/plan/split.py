@@ -15,7 +15,7 @@ from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.columns import IGNORED, Selection
 from shardpipe.core.info import PlanInfo, Size, cap
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, format_call, stage
+from shardpipe.core.node import Node, Traits, format_call, skip_maps, stage
 from shardpipe.core.protocols import (
     Context,
     Evening,
@@ -26,6 +26,7 @@ from shardpipe.core.protocols import (
     StreamContext,
     Streaming,
 )
+from shardpipe.plan.changes import Holding
 from shardpipe.plan.resume import Resumable, save_position
 from shardpipe.plan.row_groups import split_notes
 from shardpipe.plan.sharding import ShardSpec, Uneven
@@ -34,7 +35,7 @@ PAD = "__pad__"
 
 
 @stage
-class Shard(Indexed, Streaming, Resumable):
+class Shard(Indexed, Streaming, Resumable, Holding):
     """One rank's rows: those whose position in the whole epoch is `id` modulo `total`."""
 
     share: ShardSpec
@@ -246,6 +247,14 @@ def share_evenly(node: Node, ranks: int) -> Node:
     if node.traits.one_to_one:
         return node.on(share_evenly(node.input, ranks))
     return node.shared_by(ranks) if isinstance(node, Evening) else node
+
+
+def reads_shared_order(node: Node) -> bool:
+    """Whether its input is the order that the ranks share, or this rank's stride of it."""
+    node = skip_maps(node.input)
+    if isinstance(node, Shard) and not node.contiguous and node.uneven != "pad":
+        node = node.input
+    return node.info.ranks == 1 and not node.info.regrouped
 
 
 def shares_of(plan: Node) -> list[ShardSpec]:

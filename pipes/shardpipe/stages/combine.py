@@ -172,7 +172,7 @@ def _last(node: Node, kind: type[Shuffle | Split]) -> tuple[Shuffle | Split, obj
             return None
         lanes = node.count if isinstance(node, Lanes) else lanes
         node = node.input
-    own = (node.fingerprint(), node.depth) if isinstance(node, Shuffle) else None
+    own = (repr(node), node.depth) if isinstance(node, Shuffle) else None
     if isinstance(node, BlockShuffle | BlockSplit):
         return node, (own, lanes, node.stored.offsets.tobytes())
     return node, own

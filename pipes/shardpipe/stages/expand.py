@@ -22,6 +22,7 @@ from shardpipe.core.node import Node, Traits, stage
 from shardpipe.core.protocols import Context, StreamContext, Streaming
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index.hashing import extend
+from shardpipe.plan.changes import Holding
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.rows import Map
 
@@ -38,13 +39,16 @@ class Expanding(Streaming):
 
 
 @stage
-class Flatten(Expanding):
+class Flatten(Expanding, Holding):
     """The items of each row, which may be a long or endless iterator."""
 
     name: str
 
     def fingerprint(self) -> str:
         return f"{self.name}()"
+
+    def split_cursor(self, cursor: Cursor) -> tuple[Cursor, int]:
+        return cursor[1], min(cursor[0], 1)
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         used, inner = cursor or (0, None)  # items used of the first row

@@ -18,6 +18,7 @@ from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Traits, stage
 from shardpipe.core.protocols import Context, StreamContext
+from shardpipe.plan.changes import Holding
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.rows import Map
 
@@ -132,7 +133,7 @@ def _sifted(fn: _Function, rows: Sequence[Any], first: _Function | None = None) 
 
 
 @stage
-class Filter(Expanding):
+class Filter(Expanding, Holding):
     """Its input is a `Predicate`."""
 
     traits = Traits("select", streams=True, divisible=True)
@@ -142,6 +143,9 @@ class Filter(Expanding):
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return info  # its rows keep their axes
+
+    def split_cursor(self, cursor: Cursor) -> tuple[Cursor, int]:
+        return cursor, 0
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         for chunk in context.open(self.input, cursor):

@@ -29,12 +29,13 @@ from shardpipe.core.protocols import (
     file_offsets_of,
 )
 from shardpipe.index import Layout
+from shardpipe.plan.changes import Holding
 from shardpipe.plan.resume import Resumable, save_position
 from shardpipe.plan.row_groups import trace_row_groups
 
 
 @stage
-class Slice(Indexed, Resizable, Stored, Resumable):
+class Slice(Indexed, Resizable, Stored, Resumable, Holding):
     """`pipe[start:stop:step]`, with Python's meaning."""
 
     start: int | None

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 from shardpipe.core.chunk import Cursor
 from shardpipe.core.node import Node, format_call
-from shardpipe.core.protocols import Batching, Remembering
+from shardpipe.core.protocols import Batching
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.state.revisions import FIRST, LATEST
 
-FORMAT = 1
+FORMAT = 2  # adds `history`, and more to a mix's memo
 # A place and its order; or a list of those under "shards" or "ranks".
 Record: TypeAlias = dict[str, Any]
 _KINDS: dict[str, Any] = {
@@ -26,6 +26,7 @@ _KINDS: dict[str, Any] = {
     "layout": list,
     "worker": dict | None,
     "memos": list,
+    "history": dict,
 }
 _FIELDS = {"mark": "cursor"}  # where a key's spelling is not its field's
 
@@ -41,42 +42,13 @@ class ResumePoint:
     layout: list[str] | None = None  # the splits and batches that it holds for; None if unsaved
     worker: dict[str, Any] | None = None  # one worker's `layout`, and its `cursor` from there on
     memos: list[Any] = field(default_factory=list)
+    history: dict[str, Any] = field(default_factory=dict)  # see history.py
     revision: int | None = None  # of the orders; None leaves it as it has been in this run
     restored: bool = field(default=False, compare=False)  # whether its epoch is a loaded state's
 
     @property
     def begun(self) -> bool:
         return bool(self.position or self.steps or self.cursor is not None)
-
-
-def save_histories(plan: Node) -> list[Any]:
-    """What the nodes need saved besides a position."""
-    if isinstance(plan, Remembering):
-        return [plan.save_history()]
-    return [history for node in plan.inputs for history in save_histories(node)]
-
-
-def restore_histories(
-    plan: Node, place: ResumePoint, frontiers: Mapping[Node, int] | None = None
-) -> Node:
-    """The plan with each node's saved history handed back to it.
-
-    `frontiers` has positions that no rank has passed, where a stream's cursor tells of none.
-    """
-    memos = iter(place.memos)
-
-    def visit(node: Node, position: int | None, replayed: bool) -> Node:
-        position = (frontiers or {}).get(node, position)
-        if isinstance(node, Remembering):
-            return node.restore_history(next(memos), position, replayed)
-        replayed = replayed or node.traits.replays or node.traits.repeats
-        passes = node.traits.one_to_one or (
-            node.info.regrouped and node.info.extent == node.input.info.extent
-        )
-        return node.on(*(visit(n, position if passes else None, replayed) for n in node.inputs))
-
-    exact = plan.info.indexed and not place.steps and not place.worker
-    return visit(plan, place.position if exact else None, place.steps > 0) if place.memos else plan
 
 
 def layout_of(plan: Node, *, elastic: bool) -> list[str]:
@@ -135,9 +107,9 @@ def load(state: Any) -> Record:
     """The record in a state."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(f"expected what Pipe.state_dict() returns, got {state!r:.200}")
-    if state["format"] != FORMAT:
+    if state["format"] not in (1, FORMAT):
         raise ValueError(
-            f"the state has format {state['format']!r}, and this shardpipe reads format {FORMAT}; "
+            f"the state has format {state['format']!r}, and this shardpipe reads up to {FORMAT}; "
             "upgrade shardpipe"
         )
     try:
@@ -155,6 +127,7 @@ def load(state: Any) -> Record:
 
 
 def parse(record: Record, order: list[str]) -> ResumePoint:
+    record = {"history": {}} | record
     for name, kind in {**_KINDS, "order": list}.items():
         value: Any = record.get(name)
         if name not in record or not isinstance(value, kind) or (kind is int and value < 0):

@@ -16,7 +16,8 @@ from shardpipe.core.node import Node, skip_maps
 from shardpipe.core.protocols import ENDED, Evening, Resizable
 from shardpipe.plan.sharding import ShardingFilter, ShardSpec
 from shardpipe.plan.split import Shard, shares_of
-from shardpipe.state.format import ResumePoint, layout_of, restore_histories, save_histories
+from shardpipe.state.format import ResumePoint, layout_of
+from shardpipe.state.history import restore_histories, save_histories
 from shardpipe.state.resharding import (
     CountingTap,
     InterleavingTap,
@@ -184,6 +185,5 @@ def resize(bound: Node, places: Sequence[ResumePoint], *, evened: bool) -> Resum
     merger = _Merger([ShardSpec(len(places), id) for id in range(len(places))], epoch)
     cursor = merger.merge(plan, [ENDED if p.epoch > epoch else p.cursor for p in places])
     place = ResumePoint(epoch, cursor=cursor, layout=layout, memos=begun[0].memos if begun else [])
-    return replace(
-        place, memos=save_histories(restore_histories(plan, place, merger.frontiers)), restored=True
-    )
+    restored = restore_histories(plan, place, merger.frontiers)
+    return replace(save_histories(restored, place), restored=True)

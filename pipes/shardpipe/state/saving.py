@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Choice
+from shardpipe.core.protocols import Choice, Remembering
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import Ranks
 from shardpipe.state import format as state
 from shardpipe.state.format import Record, ResumePoint
+from shardpipe.state.history import Follow, find_position, restore_histories, save_histories
 from shardpipe.state.iterables import iterables_of
 from shardpipe.state.resize import is_shared, resize
 
@@ -56,11 +59,12 @@ def read_records(saved: Any, ranks: Callable[[], Ranks]) -> tuple[list[Record], 
 
 
 def choose_place(
-    plan: Node, ranks: Callable[[], Ranks], places: list[ResumePoint], listed: bool
+    plan: Node, ranks: Callable[[], Ranks], places: list[ResumePoint], listed: bool, follow: Follow
 ) -> ResumePoint:
     """This rank's saved place, or else one made of them all for another number of ranks."""
     alike = all(place == places[0] for place in places)
-    if alike and not places[0].memos and (not listed or plan.info.indexed):
+    bare = not places[0].memos and "lengths" not in places[0].history
+    if alike and bare and (not listed or plan.info.indexed):
         return places[0]
     binding = Binding(plan, ranks, None)
     shares = shares_of(binding.plan)
@@ -68,11 +72,29 @@ def choose_place(
         if not alike and [share.total for share in shares[:1]] != [len(places)]:
             raise ValueError(f"these {len(places)} states resume only on {len(places)} ranks")
         place = places[0 if alike else shares[0].id]
-        state.restore_histories(binding.plan, place)
+        place = _settle(binding.plan, place, follow)
         if listed and place.begun:
             state.check_layout(place.layout or [], binding.plan, elastic=not place.steps)
     except ValueError:
         if is_shared(binding.plan) or not shares:
             raise
         return resize(binding.plan, places, evened=binding.lockstep is not None)
+    return place
+
+
+def _settle(plan: Node, place: ResumePoint, follow: Follow) -> ResumePoint:
+    """The place, checked. A mix changes only after the rows that a pack or a buffer holds."""
+    try:
+        restore_histories(plan, place)
+    except ValueError as refusal:
+        mixes = [node for node in plan.walk() if isinstance(node, Remembering)]
+        unchanged = restore_histories(plan, place, dict.fromkeys(mixes, ENDLESS))
+        try:
+            mix, frontier = find_position(unchanged, place, follow)
+        except TypeError:
+            raise refusal from None
+        if not isinstance(mix, Remembering):
+            raise
+        changed = restore_histories(plan, place, dict.fromkeys(mixes, frontier))
+        return replace(place, memos=save_histories(changed, place).memos)
     return place

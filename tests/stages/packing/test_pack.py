@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from reference import assert_resumes, saved
-from shardpipe.stages.packing import pack as pack_module
+from shardpipe.stages.packing import build as pack_module
 
 LENGTHS = st.lists(st.integers(0, 20), max_size=14)
 RULES = st.sampled_from(

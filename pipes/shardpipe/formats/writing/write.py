@@ -21,7 +21,7 @@ from shardpipe.formats.writing.parts import Parts
 from shardpipe.plan.sharding import WHOLE, ShardingFilter
 from shardpipe.plan.split import Shard
 from shardpipe.session import Session
-from shardpipe.state.format import restore_histories
+from shardpipe.state.history import restore_histories
 
 _log = logging.getLogger("shardpipe")
 

@@ -35,6 +35,7 @@ from shardpipe.execution.locate import locate
 from shardpipe.stages.apply import Apply, MapColumns
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.decode import Decode
+from shardpipe.stages.exclude import Exclude
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.origin import WithOrigin
@@ -67,7 +68,7 @@ def keeps(node: Node, name: Hashable) -> bool:
         return bool(selection.inputs) and isinstance(name, str) and {*read}.isdisjoint(written)
     if isinstance(node, Decode):  # these are measured alike before and after it
         return isinstance(name, str) and bool(_FIELD.search(name))
-    if isinstance(node, WithOrigin):
+    if isinstance(node, WithOrigin | Exclude):
         return name is not None
     return node.traits.one_to_one and (isinstance(node, Widen) or not isinstance(node, Applying))
 

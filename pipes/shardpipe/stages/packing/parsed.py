@@ -22,18 +22,18 @@ _HELD_TOKENS = 2**24  # besides the latest document, whatever its length
 
 
 @dataclass(eq=False)
-class _Memory:
+class HeldDocuments:
     """What one pass remembers, in one process."""
 
-    held: dict[int, Block] = field(default_factory=dict)  # long documents by row, the latest last
+    held: dict[Any, Block] = field(default_factory=dict)  # long documents by row, the latest last
     announced: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     weight: int = 0  # of the rows that were last read
     lock: Lock = field(default_factory=Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Memory, ()
+        return HeldDocuments, ()
 
-    def hold(self, row: int, document: Block) -> None:
+    def hold(self, row: Any, document: Block) -> None:
         with self.lock:
             self.held.pop(row, None)
             while sum(block.nbytes() for block in self.held.values()) > _HELD_TOKENS:
@@ -47,12 +47,13 @@ class Parsed(Wrapper):
 
     columns: tuple[str, ...]
     most: int
+    keep: tuple[str, ...] = ()
 
     reads_ahead = True
 
     @cached_property
-    def _memory(self) -> _Memory:
-        return _Memory()
+    def _memory(self) -> HeldDocuments:
+        return HeldDocuments()
 
     def weight(self, block: Block) -> int:
         return self._memory.weight
@@ -62,7 +63,8 @@ class Parsed(Wrapper):
         rows, before = at.positions.numpy(), self._memory.announced
         self._memory.announced = rows
         firsts = _firsts(rows)
-        self.source.expect(at.select(torch.from_numpy(firsts[~np.isin(rows[firsts], before)])))
+        if len(new := firsts[~np.isin(rows[firsts], before)]):
+            self.source.expect(at.select(torch.from_numpy(new)))
 
     def finish(self) -> None:
         self._memory.held = {}
@@ -78,9 +80,7 @@ class Parsed(Wrapper):
         fresh = self._read(at.select(torch.from_numpy(firsts))) if len(firsts) else join([])
         if len(fresh):
             for i in np.flatnonzero(token_counts(fresh) > 2 * self.most)[-64:].tolist():
-                columns = views_of(fresh.cut(i, i + 1)).items()  # a copy frees its neighbours
-                copy = Columns({name: Views.of(own.rows()) for name, own in columns})
-                memory.hold(int(rows[firsts[i]]), copy)
+                memory.hold(int(rows[firsts[i]]), _copied(fresh.cut(i, i + 1)))
         found = np.append(known, rows[firsts])
         order = found.argsort()
         return join([*parts, fresh]).take(order[found.searchsorted(rows, sorter=order)])
@@ -89,9 +89,16 @@ class Parsed(Wrapper):
         try:
             block = self.source.read_at(at)
             self._memory.weight = self.source.weight(block)
-            return Documents((), self.columns, None).read(block)
+            return Documents((), self.columns, None, keep=self.keep).read(block)
         except Interrupted as stop:  # it counts these rows, and not the ones that were asked for
             raise stop.cause from None
+
+
+def _copied(document: Block) -> Block:
+    """A copy frees its neighbours."""
+    assert isinstance(document, Columns)
+    copies = {name: Views.of(own.rows()) for name, own in views_of(document).items()}
+    return Columns(document.columns | copies)
 
 
 def _firsts(rows: Ints) -> Ints:

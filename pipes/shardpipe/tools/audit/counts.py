@@ -18,7 +18,7 @@ from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
 from shardpipe.stages.order import Reindex, Slice
-from shardpipe.stages.packing.documents import Excerpts
+from shardpipe.stages.packing.excerpts import Excerpts
 from shardpipe.stages.packing.groups import Grouped
 from shardpipe.stages.packing.pack import Pack
 from shardpipe.stages.sampling.sample import Sample
@@ -130,7 +130,7 @@ class Counts:
             makes //= len(node.inputs) if isinstance(node, Mux) else 1
             drops = math.inf if has > _MOST else max(has - makes, 0)
         elif isinstance(node, Batch) and node.drop_last:
-            drops = has - makes * node.rows if has <= _MOST else 0
+            drops = has - int(node.rows_before(makes)) if has <= _MOST else 0
         elif isinstance(node, Shard) and node.uneven == "drop":
             drops = has % node.share.total if has <= _MOST else 0
         elif isinstance(node, Reindex | Sample):

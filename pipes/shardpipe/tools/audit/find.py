@@ -20,9 +20,9 @@ from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
 from shardpipe.stages.order import Reindex
 from shardpipe.stages.origin import ORIGIN, WithOrigin
-from shardpipe.stages.packing.documents import Excerpts
+from shardpipe.stages.packing.excerpts import Excerpts
 from shardpipe.stages.packing.groups import Grouped
-from shardpipe.stages.packing.pack import StreamedPack
+from shardpipe.stages.packing.streamed_pack import StreamedPack
 from shardpipe.stages.sampling.sample import Sample
 from shardpipe.stages.shapes.tiles import Tile
 from shardpipe.stages.shapes.windows import Window

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardpipe.core.block import Block, Objects, Ragged
 from shardpipe.core.node import Node, stage
-from shardpipe.core.protocols import Context, Positions, Reading, RowStage
+from shardpipe.core.protocols import Context, Positions, Reading, RowStage, positions
+from shardpipe.plan.changes import shared_order
 from shardpipe.plan.directives import SkipErrors
+from shardpipe.plan.resume import restore_position, save_position
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Zip
 from shardpipe.stages.order import Slice
 from shardpipe.stages.origin import ORIGIN, WithOrigin
 from shardpipe.stages.packing.length_batch import LengthBatch, StreamedLengthBatch
+from shardpipe.state.history import find_phase
 from shardpipe.tools.audit.trace import branches, label_of
 
 BATCHES = Batch, LengthBatch, StreamedLengthBatch
@@ -47,6 +50,38 @@ def _origins(node: Node, at: Positions, label: str) -> list[Any]:
     return found
 
 
+def step_origins(plan: Node, step: int, epoch: int) -> list[dict[str, Any]]:
+    """The distinct rows in one step of all ranks. `plan` is bound, and has its history."""
+    order = shared_order(plan)
+    if not plan.info.indexed or order.info.ranks > 1:
+        raise TypeError(
+            "origins(step) needs an indexed pipe, with only maps and batch after "
+            "sharding_filter(); in another, use with_origin() and pack(keep=)"
+        )
+    if step >= (plan.info.spread[1] or 0):
+        raise IndexError(f"step {step} is past the end of the epoch")
+    at = positions(_find_start(plan, step), _find_start(plan, step + 1), epoch)
+    found = _flattened(_origins(order, at, ""))
+    return list({tuple(origin.values()): origin for origin in found}.values())
+
+
+def _find_start(plan: Node, step: int) -> int:
+    if phase := find_phase(plan, step):
+        if phase.size % plan.info.ranks:  # it is from a job with other ranks
+            return phase.position + (step - phase.step) * phase.size
+        plan, step = restore_position(plan, phase.position), step - phase.step
+    if (position := save_position(plan, step)) is None:
+        raise TypeError("this pipe's steps are not runs of one order that the ranks share")
+    return position
+
+
+def _flattened(origins: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(origins, dict):
+        yield origins
+    else:
+        yield from (each for own in origins for each in _flattened(own))
+
+
 def _attached(block: Block, origins: list[Any]) -> Block:
     """As `with_origin` before the batch stages would have it."""
     if isinstance(block, Ragged) and not block.stacked:
@@ -68,7 +103,8 @@ def _part(origin: Any, name: str) -> Any:
 
 
 def with_origins(plan: Node) -> Node:
-    if plan.info.indexed and not any(isinstance(node, SkipErrors) for node in plan.walk()):
+    holed = any(isinstance(node, SkipErrors) or node.traits.leaves_holes for node in plan.walk())
+    if plan.info.indexed and not holed:
         return Traced((plan,))
     return _below_batches(plan)
 

@@ -12,6 +12,7 @@ from shardpipe.core.block import Ints
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Choice, Positions, positions, requests_of
 from shardpipe.stages.memory_cache import MemoryCache
+from shardpipe.stages.packing.excerpts import Excerpts
 
 # The input taken at each node that has several. It names one source on all ranks and workers.
 Route: TypeAlias = tuple[int, ...]
@@ -32,6 +33,9 @@ def branches(node: Node, at: Positions) -> Iterator[Branch]:
         return
     if isinstance(node, MemoryCache):  # it repeats epoch 0, and locates only the rows that it lacks
         yield Branch(0, Positions(at.positions, 0), np.asarray, False)
+        return
+    if isinstance(node, Excerpts):  # it does not locate the documents that it holds
+        yield Branch(0, node.documents(at), np.asarray, False)
         return
     if isinstance(node, Choice):
         for number, (rows, own) in node.routes(at)[1].items():

@@ -3,6 +3,7 @@ import random
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 
@@ -35,7 +36,7 @@ def test_counts_follow_the_weights_at_every_prefix(start):
         weights = [Fraction(rng.random() ** 4) for _ in range(rng.choice([1, 2, 5, 40]))]
         mixture, t = Mixture(weights), torch.arange(start, start + 3000)
         source, number = mixture(t, seed)
-        counts = mixture.counts(t, torch.tensor(seed))  # (sources, positions)
+        counts = torch.tensor(mixture.counts(t.numpy(), np.array([seed])))  # (sources, positions)
         assert torch.equal(counts[source, torch.arange(len(t))], number)
         assert torch.equal(counts.diff(), torch.eye(len(weights))[source[:-1]].T.long())
         shares = torch.tensor([float(w / sum(weights)) for w in weights])
@@ -122,11 +123,8 @@ def test_new_weights_and_sources_go_on_where_each_was(source):
 def test_other_data_under_an_old_name_is_refused():
     pipe = sp.mix({"a": named("a"), "b": named("b")}, [1, 1])
     first(pipe, 3)
-    for others, words in ({"b": named("b", 9)}, "9 items"), ({}, "weight 0"):
-        with pytest.raises(ValueError, match=f"source 'b'.*{words}"):
-            sp.mix({"a": named("a"), **others}, [1] * (1 + len(others))).load_state_dict(
-                saved(pipe)
-            )
+    with pytest.raises(ValueError, match=r"source 'b'.*9 items.*Build it as it was"):
+        sp.mix({"a": named("a"), "b": named("b", 9)}, [1, 1]).load_state_dict(saved(pipe))
 
 
 @pytest.mark.parametrize("source", [sp.from_sequence, sp.from_iterable])

@@ -1,0 +1,1 @@
+"""Weighted blends of pipes, and what they have drawn of each."""

@@ -1,0 +1,63 @@
+"""How much of each source a run has used, from its position alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shardpipe.core.info import ENDLESS
+from shardpipe.core.node import Node
+from shardpipe.core.protocols import readers_of
+from shardpipe.stages.mixing.meter import Meter
+from shardpipe.stages.mixing.mix import Mix
+from shardpipe.stages.packing.recut import find_rounds
+from shardpipe.stages.packing.spans import Spans
+
+
+class Usage:
+    """For one epoch of a mix, or of another indexed order, which then counts as one source."""
+
+    def __init__(self, order: Node, epoch: int) -> None:
+        if not order.info.indexed or order.info.ranks > 1:
+            raise TypeError(f"a source of {order!r} at {order.site} is streamed or sharded")
+        self.order, self._epoch = order, epoch
+        sources, column = (
+            (order.inputs, order.column) if isinstance(order, Mix) else ([order], None)
+        )
+        self._meters = [Meter(node, column, epoch) for node in sources]
+        self._whole: int | None = None
+
+    def count(self, position: int) -> dict[str, dict[str, Any]]:
+        mix = self.order
+        if not isinstance(mix, Mix):
+            return {readers_of(mix)[0].name: self._count_alone(position)}
+        drawn, meters = (
+            mix.schedule.drawn(position),
+            dict(zip(mix.versions, self._meters, strict=True)),
+        )
+        found: dict[str, dict[str, Any]] = {name: {"rows": 0} for name in mix.memo.sources}
+        latest = dict.fromkeys(found, 0)  # the rows since its pack length last changed
+        for (name, _), meter in meters.items():
+            found[name] |= {"tokens": 0} if meter.known else {}
+        for (name, number), counts in drawn.items():
+            found[name]["rows"] += (rows := int(counts.sum()))
+            latest[name] = rows if number == len(mix.memo.lengths.get(name, ())) else latest[name]
+            if "tokens" in found[name]:
+                found[name]["tokens"] += meters[name, number].count_drawn(counts)
+        for name, own in found.items():
+            size, shift = mix.memo.rounds.get(name, (0, 0))
+            own["epochs"] = (latest[name] - shift) / size if size else None
+        return found
+
+    def _count_alone(self, position: int) -> dict[str, Any]:
+        (meter,), (size, shift) = self._meters, find_rounds(self.order)
+        whole = self.order.info.size or 0
+        earlier = self._epoch * (whole != ENDLESS)  # an endless pass is the whole run
+        rows = earlier * (whole - shift) + position
+        found = {"rows": rows, "epochs": (rows - shift) / size if size else None}
+        if not meter.known:
+            return found
+        if self._whole is None:
+            self._whole = earlier and meter.count(Spans.between(0, whole))
+        return found | {"tokens": earlier * self._whole + meter.count_drawn(np.array([position]))}

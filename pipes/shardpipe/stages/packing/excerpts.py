@@ -1,0 +1,207 @@
+"""Cutting pieces from documents, and making packs of the pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from shardpipe.core.block import (
+    Block,
+    Columns,
+    Dense,
+    Ints,
+    Ragged,
+    join,
+    offsets_of,
+    part_order,
+    spans,
+)
+from shardpipe.core.columns import IGNORED, Selection
+from shardpipe.core.errors import Interrupted, add_context
+from shardpipe.core.lazy import cached_property
+from shardpipe.core.node import INCIDENTAL, Traits, stage
+from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request
+from shardpipe.core.views import Views
+from shardpipe.execution.locate import locate
+from shardpipe.stages.exclude import EXCLUDED
+from shardpipe.stages.packing.builder import PackBuilder
+from shardpipe.stages.packing.documents import Documents, token_counts
+from shardpipe.stages.packing.parsed import HeldDocuments
+
+_FEW = 4  # the packs of a document that each have it made anew
+
+
+@stage
+class Excerpts(Documents, Indexed):
+    """Pieces of documents, at most `most` tokens long. A position spells a row and a piece of it.
+
+    A piece either starts its row, or goes on as far as it can, so that one number describes it.
+    """
+
+    most: int
+
+    reads_positions = True
+
+    @cached_property
+    def _holds(self) -> bool:
+        """Whether stages work on whole documents, which must not happen for each piece."""
+        return any(isinstance(node, Applying) and node.inputs for node in self.input.walk())
+
+    @cached_property
+    def traits(self) -> Traits:
+        calls_user = self._holds and any(node.traits.calls_user for node in self.input.walk())
+        return Traits("expand", "python" if calls_user else "nogil")
+
+    @cached_property
+    def _bits(self) -> int:
+        return 63 - (self.input.info.size or 0).bit_length()
+
+    @cached_property
+    def _memory(self) -> HeldDocuments:
+        return HeldDocuments()
+
+    def address(self, rows: Ints, starts: Ints, counts: Ints) -> Ints:
+        positions: Ints = (rows << self._bits) + np.where(starts, starts + self.most, counts)
+        return positions
+
+    def extents(self, at: Positions) -> tuple[Ints, Ints]:
+        """Each piece's first token, and the most that it takes."""
+        codes = at.positions.numpy() & ((1 << self._bits) - 1)
+        return codes - (counts := np.minimum(codes, self.most)), counts
+
+    def documents(self, at: Positions) -> Positions:
+        return at.moved(torch.from_numpy(at.positions.numpy() >> self._bits))
+
+    def _late(self, at: Positions) -> Any:
+        """Which pieces are far into a document that `apply` makes once, and holds; None if none."""
+        late = self.extents(at)[0] >= _FEW * self.most if self._holds else None
+        return late if late is not None and late.any() else None
+
+    def locate(self, at: Positions) -> Sequence[Request]:
+        if (late := self._late(at)) is None:
+            return [Request(self.documents(at))]
+        return [Request(self.documents(at).select(torch.from_numpy(~late)), offsets_of(~late))]
+
+    def where_at(self, at: Positions) -> str:
+        return locate(self.input, self.documents(at)).where(0)
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        starts, counts = self.extents(at := context.at)
+        try:
+            block = self.read(blocks[0]) if len(blocks[0]) else blocks[0]
+        except Interrupted as stop:
+            if self._late(at) is not None:  # it counts the other pieces alone
+                raise stop.cause from None
+            done = len(stop.done)
+            stop.done = cut_pieces(stop.done, starts[:done], counts[:done], self.eos)
+            raise
+        if (late := self._late(at)) is not None:
+            rows = self.documents(at).select(torch.from_numpy(late))
+            keys = np.stack(np.broadcast_arrays(rows.positions.numpy(), np.asarray(rows.epoch)), 1)
+            distinct, which = np.unique(keys, axis=0, return_inverse=True)
+            order = np.cumsum(~late) - 1
+            order[late] = len(block) + which.ravel()
+            block = join([block, *(self._fetch(*key) for key in distinct.tolist())]).take(order)
+        return cut_pieces(block, starts, counts, self.eos)
+
+    def _fetch(self, row: int, epoch: int) -> Block:
+        if (document := self._memory.held.get((row, epoch))) is None:
+            made = locate(self.input, Positions(torch.tensor([row], device="cpu"), epoch)).run()
+            skipped = getattr(made.block, "skipped", None)
+            if failure := made.failure or (skipped and skipped[0] and skipped[0][0].failure):
+                add_context(failure.error, f"in {failure.stage}")
+                raise failure.error
+            self._memory.hold((row, epoch), document := self.read(made.block))
+        return document
+
+    def finish(self) -> None:
+        self._memory.held = {}
+        super().finish()
+
+
+@stage
+class FreeExcerpts(Excerpts):
+    """Any pieces of the documents in one `epoch`. A position spells a row and a piece's start.
+
+    That leaves no room for its length, which travels in the place of its epoch.
+    """
+
+    epoch: int = field(kw_only=True, metadata=INCIDENTAL)
+
+    def address(self, rows: Ints, starts: Ints, counts: Ints) -> Ints:
+        return (rows << self._bits) + starts
+
+    def extents(self, at: Positions) -> tuple[Ints, Ints]:
+        return at.positions.numpy() & ((1 << self._bits) - 1), np.asarray(at.epoch)
+
+    def documents(self, at: Positions) -> Positions:
+        return Positions(super().documents(at).positions, self.epoch)
+
+
+def cut_pieces(block: Block, starts: Ints, counts: Ints, eos: int | None) -> Block:
+    """A piece of each of these documents, which are taken to end with any `eos`."""
+    columns, lengths = dict(cast(Columns, block).columns), token_counts(block)
+    for number, (name, own) in enumerate(columns.items()):
+        if isinstance(own, Views) and eos is None:
+            columns[name] = own.pieces(starts, counts)
+        elif isinstance(own, Views):
+            ends = (starts <= lengths) & (lengths < starts + counts) & (lengths > 0)
+            last = own.pieces(np.maximum(lengths - 1, 0), ends.astype(np.int64))
+            value = eos if not number or name == "labels" else None
+            columns[name] = _append(own.pieces(starts, counts), last, value)
+    return Columns(columns)
+
+
+def _append(pieces: Views, last: Views, eos: int | None) -> Views:
+    """Each piece and then any `last` value, which `eos` replaces unless it is an ignored label."""
+    if not len(pieces):
+        return pieces
+    if len(pieces.dtypes()) > 1:
+        kinds = np.array([store.dtype.num for store in pieces.stores])[pieces.which]
+        groups = (np.flatnonzero(kinds == kind) for kind in np.unique(kinds))
+        parts = [_append(pieces.take(rows), last.take(rows), eos) for rows in groups]
+        return Views.joined(parts).take(part_order(kinds))
+    (dtype,), offsets = pieces.dtypes(), offsets_of(pieces.counts + last.counts)
+    if eos is not None and dtype.kind in "iu" and not 0 <= eos <= np.iinfo(dtype).max:
+        dtype = np.dtype(np.int64)
+    pairs = np.arange(2 * len(pieces)).reshape(2, -1).T.ravel()
+    values = Views.joined([pieces, last]).take(pairs).laid(dtype)
+    if eos is not None:
+        ends = offsets[1:][last.counts > 0] - 1
+        values[ends[values[ends] != IGNORED]] = eos
+    return Views.over(values, offsets)
+
+
+def fill_packs(form: PackBuilder, pieces: Block, offsets: Ints) -> Block:
+    """One pack from each run of pieces, with lists of their other columns."""
+    others = dict(cast(Columns, pieces).columns)
+    packs = form.fill(Columns({name: others.pop(name) for name in form.pads}), offsets)
+    flags = others.pop(EXCLUDED, None)
+    if flags is not None and (excluded := np.array(flags.rows(), bool)).any():
+        if not isinstance(packs, Columns):  # they differ in dtype
+            runs = zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
+            return join([fill_packs(form, pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
+        _blank(form, packs, token_counts(pieces), offsets, excluded)
+        others = {name: own.take(np.flatnonzero(~excluded)) for name, own in others.items()}
+        offsets = offsets_of(~excluded)[offsets]
+    for name, own in others.items():
+        packs = Selection((name,)).write(packs, Ragged(own, offsets))
+    return packs
+
+
+def _blank(form: PackBuilder, packs: Columns, counts: Ints, offsets: Ints, excluded: Any) -> None:
+    """Turn the `excluded` pieces into padding, and number the other segments without them."""
+    owners = np.repeat(np.arange(len(packs)), np.diff(offsets))
+    borders, kept = offsets_of(counts), offsets_of(~excluded)
+    starts = owners * form.length + borders[:-1] - borders[offsets[owners]]
+    flat = {name: cast(Dense, own).tensor.numpy().ravel() for name, own in packs.columns.items()}
+    numbers = (kept[1:] - kept[offsets[owners]]) * ~excluded
+    flat["segment_ids"][spans(starts, borders)] = numbers.repeat(counts)
+    blanks = spans(starts[excluded], offsets_of(counts[excluded]))
+    made = {"position_ids": 0, "labels": IGNORED} if form.shift else {"position_ids": 0}
+    for name, pad in {**form.pads, **made}.items():
+        flat[name][blanks] = pad
