@@ -177,6 +177,11 @@ class FromArrays(_InMemory):
     def example(self) -> Block:
         return self.read_at(positions(0, 0, 0))
 
+    def selecting(self, columns: Sequence[Hashable]) -> BlockSource:
+        if not self.arrays.keys() >= {*columns}:
+            return self
+        return replace(self, arrays={name: self.arrays[name] for name in columns})
+
     def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> BlockSource | None:
         if not self.arrays.keys() >= sizes.keys():
             return None  # the fields of a structured array are columns too, but not stored apart

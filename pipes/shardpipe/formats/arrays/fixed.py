@@ -233,6 +233,11 @@ class NpySource(_ArraySource):
         columns = self.columns.items()
         return named({k: numbers if k in left else block_of(own.read(rows)) for k, own in columns})
 
+    def selecting(self, columns: Sequence[Hashable]) -> BlockSource:
+        if not self.columns.keys() >= {*columns}:
+            return self
+        return replace(self, columns={name: self.columns[name] for name in columns})
+
     def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> BlockSource | None:
         local = self.row_groups() is None and self.columns.keys() >= sizes.keys()
         return replace(self, deferred=tuple(sizes)) if local else None

@@ -207,6 +207,11 @@ class SpanSource(BlockSource):
     def file_offsets(self) -> Ints:
         return self.spans.firsts
 
+    def selecting(self, columns: Sequence[Any]) -> BlockSource:
+        if not {*columns} <= {*(self.columns or ())}:
+            return self
+        return replace(self, columns=tuple(columns))
+
     def row_groups(self) -> RowGroups | None:
         return self.spans.blocks
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -80,6 +80,11 @@ class Arrow(Tables):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
+
+    def unpacked(self, names: Sequence[str]) -> Self:
+        own = super().unpacked(names)
+        own._open = {}  # whose batches have only the schema's columns
+        return own
 
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
         for batch in filter(len, self._stored(number, block)):

@@ -18,6 +18,7 @@ from shardpipe.formats.tables.csv.records import Text
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _UNBOUNDED = "nan|NaN|-?(inf|Inf|Infinity)"
 _NUMBER = rf"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|{_UNBOUNDED}"
+_WITH_COMMA = "-?[0-9][0-9. \xa0\u202f]*,[0-9]+([eE][-+]?[0-9]+)?"
 _TRUTH = "true|True|TRUE|false|False|FALSE"
 
 _log = logging.getLogger("shardpipe")
@@ -73,7 +74,7 @@ def observe(text: Text, table: pa.Table, name: str, before: Seen) -> Seen:
     others = spelled.filter(pc.invert(_matching(values, _NUMBER)))
     kinds |= _INTEGERS * (2 * len(others) < len(values))
     if dialect.delimiter == ";" and not (dialect.delimiter_stated or dialect.decimal):
-        kinds |= _COMMAS * (len(others) > 0 and _all_match(others, r"-?\d+,\d+([eE][-+]?\d+)?"))
+        kinds |= _COMMAS * (len(others) > 0 and _all_match(others, _WITH_COMMA))
     return before[0] | kinds, (others if len(others) else spelled)[0].as_py()[:80]
 
 
