@@ -44,7 +44,7 @@ class Preview:
     def describe(self, node: Node) -> tuple[str, str]:
         """An output's form and its devices; empty where finding out would take more."""
         if (source := source_of(node, Window)) is not None and source.deferred:
-            return "left for tile to read", ""
+            return "left for a later stage to read", ""
         with kept_generators():
             block = self._sample(node)
         if block is None:

@@ -190,3 +190,35 @@ def test_padding_of_bare_rows_and_tiles_of_offsets():
 def test_bad_options(stage, options, cause):
     with pytest.raises((TypeError, ValueError, KeyError), match=cause):
         list(stage(sp.from_arrays(t=np.arange(4))).window(2, **options))
+
+
+class Counted(np.ndarray):
+    """An array that counts the rows that are taken from it."""
+
+    rows = 0
+
+    def __getitem__(self, index):
+        found = np.asarray(self)[index]
+        Counted.rows += len(found)
+        return found
+
+    def take(self, rows, axis):
+        return self[rows]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_images_are_read_only_at_their_own_steps(stored, tmp_path):
+    image, action = np.arange(20 * 1024, dtype="i2").reshape(20, 32, 32), np.arange(20)
+    rows = sp.from_arrays(image=image.view(Counted), action=action)
+    if stored:
+        np.save(tmp_path / "image.npy", image)
+        np.save(tmp_path / "action.npy", action)
+        rows = sp.read_npy(image=tmp_path / "image.npy", action=tmp_path / "action.npy")
+    windows = rows.window(1, offsets={"image": [-1, 0], "action": range(8)}, pad="edge")
+    Counted.rows = 0
+    assert windows[5]["image"].tolist() == image[4:6].tolist() and Counted.rows <= 2
+    plain = rows.map(dict).window(1, offsets={"image": [-1, 0], "action": range(8)}, pad="edge")
+    torch.testing.assert_close(list(windows.shuffle()), list(plain.shuffle()))
+    tiles = windows.tile((None, 16, 32), input_col="image")
+    assert len(tiles) == 40 and tiles[11]["image"].tolist() == image[4:6, 16:].tolist()
+    assert "image: int16[2, 32, 32]" in windows.explain()

@@ -280,6 +280,8 @@ def _only_picks(node: Node) -> bool:
 
 def source_of(node: Node, *through: type) -> BlockSource | None:
     """The source whose rows these are, if no stage but those of `through` has touched them."""
+    if isinstance(node, Window) and node.late:
+        return None
     if _only_picks(node) or isinstance(node, through):
         return source_of(node.input, *through)
     return node.source if isinstance(node, Reading) else None
@@ -287,6 +289,8 @@ def source_of(node: Node, *through: type) -> BlockSource | None:
 
 def _defer(node: Node, sizes: dict[Hashable, tuple[int, ...]]) -> Node:
     """Have the source leave these columns to `read_regions`, if it can."""
+    if isinstance(node, Window) and node.late:
+        return node
     if isinstance(node, Window) and node.rows > 1 and all(len(n) > 2 for n in sizes.values()):
         sizes = {name: (size[0] * node.rows, *size[2:]) for name, size in sizes.items()}
         return node.on(_defer(node.input, sizes))

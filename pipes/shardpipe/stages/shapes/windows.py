@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from shardpipe.core.protocols import (
     Context,
     Indexed,
     Positions,
+    Reading,
     Request,
     RowGroups,
     Stored,
@@ -41,6 +42,7 @@ from shardpipe.stages.sampling.columns import Arrays, ColumnTable, check_fixed, 
 from shardpipe.stages.shapes.samples import picked, regular, written
 
 IS_PAD = "is_pad"
+_WIDE = 1024  # values in a row of a column, from which it pays to read that column apart
 
 
 @stage
@@ -51,6 +53,8 @@ class Window(Indexed, Applying, Streaming, Stored):
     stride: int
     cuts: Ints
     by: Hashable = field(default=None, kw_only=True, metadata=INCIDENTAL)  # what gave the cuts
+    # The columns in which the source gives row numbers, for the window to read the rows itself.
+    late: tuple[Hashable, ...] = field(default=(), kw_only=True, metadata=INCIDENTAL)
 
     traits = Traits("group", replays=True)
 
@@ -133,7 +137,7 @@ class Window(Indexed, Applying, Streaming, Stored):
         return self._collate(block, self.rows)
 
     def _collate(self, block: Block, rows: int) -> Block:
-        runs = Ragged(block, np.arange(0, len(block) + 1, rows))
+        runs = Ragged(regular(block), np.arange(0, len(block) + 1, rows))
         return regular(Collate(self.inputs, site=self.site).apply([runs], None))  # type: ignore[arg-type]
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
@@ -175,7 +179,7 @@ class Window(Indexed, Applying, Streaming, Stored):
 class OffsetWindow(Window):
     """A window is counted from one row, and each column may have steps of its own from there.
 
-    It reads the `rows` different steps that any column has.
+    It asks for the `rows` different steps that any column has.
     """
 
     size: int
@@ -225,7 +229,14 @@ class OffsetWindow(Window):
                 windows = written(windows, name, picked(own, name))
         except Interrupted as stop:  # whose windows lack columns; the runner finds the bad one
             raise stop.cause from None
+        for name in self.late:
+            windows = written(windows, name, self._read_late(name, picked(windows, name)))
         return self._with_masks(windows, at) if self.padded else windows
+
+    def _read_late(self, name: Hashable, numbers: Any) -> Block:
+        rows, source = numbers.tensor.flatten(), cast(Reading, self.input).source
+        found: Any = source.read_regions([name], rows, rows.new_empty(len(rows), 0), ())[0]
+        return Dense(found.tensor.unflatten(0, numbers.tensor.shape))
 
     def _gather(self, block: Block, steps: Sequence[int]) -> Block:
         if list(steps) != self._steps.tolist():
@@ -246,6 +257,26 @@ class OffsetWindow(Window):
 
 def _all_steps(size: int, offsets: Mapping[Hashable, Sequence[int]]) -> Ints:
     return np.unique(np.concatenate([np.arange(size), *offsets.values()]))
+
+
+def _defer_wide_columns(window: OffsetWindow) -> OffsetWindow:
+    """Spare a column of images the steps that only the actions beside it have."""
+    node = window.input
+    if not isinstance(node, Reading) or node.row_groups or len(node.source) < 2:
+        return window
+    if not isinstance(example := node.source.example(), Columns):
+        return window
+    late = tuple(
+        name
+        for name, own in example.columns.items()
+        if isinstance(own, Dense)
+        and own.tensor.shape[1:].numel() >= _WIDE
+        and len(window.offsets.get(name, range(window.size))) < window.rows
+    )
+    source = node.source.deferring(dict.fromkeys(late, (1,))) if late else None
+    if source is None or source.example() is None:  # which `tile` needs to stay indexed
+        return window
+    return replace(window, inputs=(replace(node, source=source),), late=late)
 
 
 def _settled(chunk: Chunk, start: int) -> Chunk:
@@ -318,4 +349,5 @@ def build_window(
     if not (steps or pad):
         return Window((node,), size, stride, np.unique(cuts), by=by)
     rows = len(_all_steps(size, steps))
-    return OffsetWindow((node,), rows, stride, np.unique(cuts), size, steps, bool(pad), by=by)
+    window = OffsetWindow((node,), rows, stride, np.unique(cuts), size, steps, bool(pad), by=by)
+    return _defer_wide_columns(window)
