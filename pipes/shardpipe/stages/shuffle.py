@@ -130,14 +130,7 @@ class BlockShuffle(Shuffle):
         return _block_order(self.stored, int(self._key(epoch)))
 
     def locate(self, at: Positions) -> Sequence[Request]:
-        positions = at.positions.numpy()
-        if isinstance(at.epoch, int):
-            return [Request(at.moved(torch.from_numpy(self._rows(positions, at.epoch))))]
-        rows, epochs = np.empty_like(positions), at.epoch.numpy()
-        for epoch in np.unique(epochs).tolist():
-            mask = epochs == epoch
-            rows[mask] = self._rows(positions[mask], epoch)
-        return [Request(at.moved(torch.from_numpy(rows)))]
+        return [Request(moved_by_epoch(at, self._rows))]
 
     @cached_property
     def _layouts(self) -> dict[int, PermutedBlocks]:
@@ -207,6 +200,17 @@ def _with_size(
     return [*cursor(count), own if count < rows else later]
 
 
+def moved_by_epoch(at: Positions, move: Callable[[Ints, int], Ints]) -> Positions:
+    """`move(positions, epoch)`, called once for each epoch among them."""
+    positions = at.positions.numpy()
+    if isinstance(at.epoch, int):
+        return at.moved(torch.from_numpy(move(positions, at.epoch)))
+    rows, epochs = np.empty_like(positions), at.epoch.numpy()
+    for epoch in np.unique(epochs).tolist():
+        rows[epochs == epoch] = move(positions[epochs == epoch], epoch)
+    return at.moved(torch.from_numpy(rows))
+
+
 def _block_order(stored: RowGroups, key: int) -> Ints:
     count = len(stored.offsets) - 1
     return permute(torch.arange(count, device="cpu"), count, key).numpy() if count else np.arange(0)
@@ -227,7 +231,7 @@ def build_shuffle(node: Node, seed: int, buffer_size: int | None, lanes: int | N
     if leads_to_files(node):
         files = _with_files_shuffled(node, seed, lanes or FEWEST_LANES)
         return FileShuffle((files,), seed, rows, capped=buffer_size is None)
-    if stored := trace_row_groups(plain := _in_storage_order(node)):
+    if stored := trace_row_groups(plain := in_storage_order(node)):
         return Lanes((BlockShuffle((plain,), seed),), lanes or lanes_for(stored))
     return Shuffle((node,), seed, rows)
 
@@ -240,11 +244,11 @@ def _with_files_shuffled(node: Node, seed: int, lanes: int) -> Node:
     return node.on(*(_with_files_shuffled(source, seed, lanes) for source in node.inputs))
 
 
-def _in_storage_order(node: Node) -> Node:
+def in_storage_order(node: Node) -> Node:
     """The same rows without their last block shuffle, for a stage that will reorder them all."""
     if isinstance(node, Lanes) and isinstance(node.input, BlockShuffle | BlockSplit):
         return node.input.input if isinstance(node.input, BlockShuffle) else node.input
-    if node.traits.one_to_one and (plain := _in_storage_order(node.input)) is not node.input:
+    if node.traits.one_to_one and (plain := in_storage_order(node.input)) is not node.input:
         return node.on(plain)
     return node
 
@@ -355,6 +359,9 @@ def split(
         raise ValueError(f"random_split needs weights of 0 or more, not all 0; got {weights}")
     if not node.info.settled:
         raise ValueError("random_split must come before sharding_filter, or it varies with ranks")
+    for drawn in (n for n in node.walk() if n.traits.random and n.traits.kind == "select"):
+        if not isinstance(drawn, Shuffle):
+            raise ValueError(f"random_split must come before {drawn!r}, or its sides share rows")
     if node.info.size == ENDLESS or (total is None and node.info.size is None):
         raise TypeError("random_split needs a finite pipe; if it is streamed, pass total_length=")
     total = integer(node.info.size if total is None else total, "random_split(total_length)", 0)
@@ -368,7 +375,7 @@ def split(
     # Shuffles upstream stand still, or rows would change sides. Each side gets a new one.
     shuffles = [n for n in node.walk() if isinstance(n, Shuffle) and not n.pinned]
     seed, pinned = integer(seed, "random_split(seed)"), rewrite(node, _pin)
-    stored = trace_row_groups(plain := _in_storage_order(pinned))
+    stored = trace_row_groups(plain := in_storage_order(pinned))
     sides: dict[Hashable, Node] = {}
     for name, start, stop in zip(weights, cuts, cuts[1:], strict=False):
         if stored:

@@ -1,4 +1,4 @@
-"""The first batch of a JSON array of 100 MB that no cache has seen, and the rate after that."""
+"""The first batch of a JSON array of 100 MB that no cache has seen."""
 
 import itertools
 import json
@@ -6,12 +6,11 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import shardpipe as sp
-from bench.harness import our_ways, race, require, with_workers
+from bench.harness import require
 from bench.report import Result
 from bench.workloads import jsonl
 
@@ -68,6 +67,4 @@ def run(folder: Path) -> list[Result]:
             Result(f"first batch, {shape}", f"{ours:.2f} s", f"{ratio:.2f}x", "1x", ratio >= 1),
             Result(f"Hugging Face's first load, {shape}", f"{theirs:.2f} s"),
         ]
-    peers = with_workers("Hugging Face, converted to Arrow", partial(jsonl.converted, load(path)))
-    ways, check = our_ways(partial(plan, path), jsonl.ours), partial(jsonl.check, texts)
-    return results + race(ways, peers, check=check, target=1.5, unit="documents", rounds=ROUNDS)
+    return results

@@ -155,6 +155,7 @@ def test_weights_that_a_function_makes(rows):
         (lambda p: p.sample([1, 0, 1], 3, replace=False), "2 have a weight above 0"),
         (lambda p: p.shuffle().sample([1, 1, 1]), "must come before shuffle"),
         (lambda p: p.sharding_filter().sample(balance="w"), "before sharding_filter"),
+        (lambda p: p.sample([1, 1, 1]).random_split({"a": 1}), "must come before sample"),
         (lambda p: p.filter(bool).sample(balance="w"), "finite, indexed pipe"),
     ],
 )

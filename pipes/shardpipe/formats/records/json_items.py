@@ -17,7 +17,7 @@ from shardpipe.formats.records.spans import MOST_RECORD_BYTES
 from shardpipe.storage.files import File
 
 _CHUNK_BYTES = 2**18  # stays in the processor's cache between the searches
-_QUOTE, _COMMA, _COLON = b'",:'
+_QUOTE, _COMMA, _COLON, _BACKSLASH = b'",:\\'
 _OPEN, _CLOSE = b"{}"  # square brackets differ from these in one bit
 
 
@@ -34,14 +34,15 @@ class Marks(NamedTuple):
 
 def _find_marks(data: bytes, depth: int, colons: bool) -> Marks:
     """`data` starts outside a string, inside `depth` brackets."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     array = np.frombuffer(data, np.uint8)
     curly = array | 32
     found = (array == _QUOTE) | (array == _COMMA) | (curly == _OPEN) | (curly == _CLOSE)
     places = np.flatnonzero(found | (array == _COLON) if colons else found)
     quotes = array[places] == _QUOTE
-    places = places[~(np.logical_xor.accumulate(quotes) | quotes)]
+    escaped = quotes & (array.take(places - 1, mode="clip") == _BACKSLASH)
+    if (array[places[escaped & (places > 1)] - 2] == _BACKSLASH).any():  # seldom, and slow
+        return _find_marks(data.replace(b"\\\\", b"__"), depth, colons)
+    places = places[~(np.logical_xor.accumulate(quotes & ~escaped) | quotes)]
     signs = array[places]
     opens, closes = signs | 32 == _OPEN, signs | 32 == _CLOSE
     return Marks(places, signs, np.cumsum(opens.view(np.int8) - closes) + depth + closes)

@@ -5,7 +5,7 @@ The draws are part of the state format.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import field
 from typing import Any, BinaryIO
 
@@ -24,7 +24,7 @@ from shardpipe.plan.row_groups import lanes_for, trace_row_groups
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.sampling.columns import check_fixed
 from shardpipe.stages.sampling.weights import STEP_ROWS, Floats, Weights
-from shardpipe.stages.shuffle import _in_storage_order
+from shardpipe.stages.shuffle import in_storage_order, moved_by_epoch
 from shardpipe.storage.cache import shared
 
 _SAMPLE = -3  # in the place of a shuffle's depth, so that no shuffle has a sample's key
@@ -53,16 +53,6 @@ def _find(sums: Floats, points: Floats) -> Ints:
     order, rows = points.argsort(), np.empty(len(points), np.int64)
     rows[order] = sums.searchsorted(points[order], "right")  # rising points share cache lines
     return rows
-
-
-def moved_by_epoch(at: Positions, move: Callable[[Ints, int], Ints]) -> Positions:
-    positions = at.positions.numpy()
-    if isinstance(at.epoch, int):
-        return at.moved(torch.from_numpy(move(positions, at.epoch)))
-    rows, epochs = np.empty_like(positions), at.epoch.numpy()
-    for epoch in np.unique(epochs).tolist():
-        rows[epochs == epoch] = move(positions[epochs == epoch], epoch)
-    return at.moved(torch.from_numpy(rows))
 
 
 @stage
@@ -173,9 +163,12 @@ class DistinctSample(Sample):
         rows, times, held, latest = list[Ints](), list[Floats](), 0, np.inf
         for start in range(0, len(self.weights.values), STEP_ROWS):
             weights = self.weights.values[start : start + STEP_ROWS]
-            own = np.flatnonzero(weights)
-            with np.errstate(over="ignore"):
-                waits = -_log(_uniform(key, own + start)) / weights[own]
+            draws = _uniform(key, np.arange(start, start + len(weights)))
+            with np.errstate(over="ignore", invalid="ignore"):
+                # Most rows are too late even by this bound, which spares them the logarithm.
+                own = np.flatnonzero(1 - 2**-40 - draws < weights * latest)
+                own = own[weights[own] > 0]
+                waits = -_log(draws[own]) / weights[own]
             early = waits <= latest
             rows.append(own[early] + start)
             times.append(waits[early])
@@ -196,7 +189,7 @@ def build_sample(
     seed = integer(seed, "sample(seed)")
     n = None if n is None else integer(n, "sample(n)", 0)
     if balance is not None or isinstance(weights, str):  # which go with the rows in any order
-        node = _in_storage_order(node)
+        node = in_storage_order(node)
     table = Weights(node, weights, balance, cumulative=bool(replace))
     if not replace:
         if n is not None and n > table.positive:

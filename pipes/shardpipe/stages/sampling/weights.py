@@ -18,7 +18,7 @@ from shardpipe.stages.sampling.columns import Arrays, ColumnTable, number_values
 if TYPE_CHECKING:
     import pyarrow as pa
 
-STEP_ROWS = 2**16  # that are worked on at a time, which stay in the processor's cache
+STEP_ROWS = 2**15  # at a time: they stay in the processor's cache, and torch starts no threads
 Floats = NDArray[np.float64]
 
 
