@@ -49,9 +49,9 @@ def serve() -> None:
 
 
 @contextmanager
-def start_version(pipes: Path, cache: Path) -> Iterator[Version]:
+def start_version(pipes: Path, cache: Path, **variables: str) -> Iterator[Version]:
     path = os.pathsep.join(map(str, [pipes, ROOT / "scripts"]))
-    env = {**os.environ, "PYTHONPATH": path, "SHARDPIPE_CACHE": str(cache)}
+    env = {**os.environ, "PYTHONPATH": path, "SHARDPIPE_CACHE": str(cache), **variables}
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:
 

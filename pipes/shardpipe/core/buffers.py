@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _LEAST, _MOST, _KEPT = 2**18, 2**26, 2**27  # bytes
-_spare: deque[NDArray[np.uint8]] = deque(maxlen=12)
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=32)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -81,8 +81,7 @@ def single_threaded() -> Iterator[None]:
             runtime.set_num_threads(threads)
 
 
-# One more than the cores, since a thread may be waiting for the work of the others.
-COMPUTE = Pool("shardpipe-compute", lambda: default_threads() + 1, around=single_threaded)
+COMPUTE = Pool("shardpipe-compute", default_threads, around=single_threaded)
 IO = Pool("shardpipe-io", lambda: REQUESTS, around=single_threaded)
 os.register_at_fork(before=IO.end_idle_threads, after_in_child=IO.reset)
 os.register_at_fork(

@@ -14,7 +14,7 @@ from time import perf_counter
 
 from shardpipe.core.block import Objects
 from shardpipe.core.chunk import Chunk
-from shardpipe.execution.cores import COMPUTE
+from shardpipe.execution.cores import COMPUTE, single_threaded
 from shardpipe.execution.read_ahead import has_room, leave_budget
 from shardpipe.execution.threads import Call, Threads
 from shardpipe.plan.topology import nested
@@ -104,7 +104,8 @@ class Overlap:
     def _make(self) -> None:
         start, chunk, nbytes = perf_counter(), None, 0
         try:
-            chunk = self._call_nested(next, self._chunks, None)
+            with single_threaded(), COMPUTE.joined():
+                chunk = self._call_nested(next, self._chunks, None)
             if chunk and self.timing.step:
                 nbytes = chunk.block.weight()
                 if 0 < chunk.block.containers() <= _MOST_BUILT:

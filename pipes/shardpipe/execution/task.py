@@ -206,7 +206,8 @@ class Step(Task):
         if failure:
             blocks = [b.cut(0, task.count) for b, task in zip(blocks, work.inputs, strict=True)]
         holed = Holed in map(type, blocks)
-        with single_threaded() if self.node.movable else nullcontext():
+        threaded = torch.get_num_threads() > 1 and self.node.movable
+        with single_threaded() if threaded else nullcontext():
             block, failed = work._apply_around(blocks) if holed else work._apply(blocks)
         if self.node.weighed:
             weight = max(weight, self.node.weight(block))

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -46,7 +46,10 @@ class Call(Future[T]):
                     raise  # Ctrl-C
 
     def get(self) -> T:
-        """Its result. The caller runs it, if no thread has begun to."""
+        """Its result. Until that is there, the caller runs its owner's calls that wait."""
+        while not self.done() and (call := self.owner.pool.steal(self.owner)):
+            call.run()
+            del call
         self.run()
         try:
             return self.result()
@@ -96,6 +99,7 @@ class Pool:
         self._workers: set[_Worker] = set()
         self._idle: dict[_Worker, None] = {}
         self._holds: list[None] = []
+        self._guests: set[int] = set()
 
     def end_idle_threads(self) -> None:
         Threads(self).shutdown()
@@ -124,12 +128,29 @@ class Pool:
             self._calls.append(call)
         self._wake()
 
+    def steal(self, owner: Threads) -> Call[Any] | None:
+        with self._lock:
+            if call := next((call for call in list(self._calls) if call.owner is owner), None):
+                self._calls.remove(call)
+            return call
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Count the caller as one of its threads. One too many for the cores costs a tenth."""
+        if not _current_worker():
+            self._guests.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._guests.discard(threading.get_ident())
+
     def _wake(self) -> None:
         with self._lock:
+            working = len(self._workers) - len(self._idle)
+            if self._holds or (working and working + len(self._guests) >= self._size()):
+                return
             with suppress(KeyError):
                 return self._idle.popitem()[0].alarm.put(None)
-            if self._holds or len(self._workers) >= self._size():
-                return
             self._workers.add(worker := _Worker(self))
         worker.start()  # without the lock, which the collector may want on the new thread
 

@@ -17,9 +17,9 @@ os.register_at_fork(
 )
 
 if TYPE_CHECKING:
-    from shardpipe.kernels import packs, pixels
+    from shardpipe.kernels import packs, pixels, records
 
-    __all__ = ["packs", "pixels"]
+    __all__ = ["packs", "pixels", "records"]
 else:
 
     def __getattr__(name: str) -> ModuleType:

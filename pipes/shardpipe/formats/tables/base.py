@@ -24,7 +24,7 @@ from shardpipe.core.views import Views
 from shardpipe.formats.hive import Folders, folder_values, has_partitions
 from shardpipe.formats.tables.arrow_columns import conformed
 from shardpipe.formats.tables.decoding import Decoder
-from shardpipe.formats.tables.gathering import Groups, picked
+from shardpipe.formats.tables.gathering import Groups
 from shardpipe.formats.tables.packed import Packing
 from shardpipe.storage.files import File, fingerprint
 from shardpipe.storage.indexes import Indexes
@@ -69,7 +69,7 @@ class Tables(ABC):
         self.fingerprint = fingerprint(self.files)
         facts = repr((self.reader, index.version, options)).encode()
         self.version = hashlib.sha256(facts + schema.serialize().to_pybytes()).hexdigest()[:32]
-        self.packing, self.form = Packing(schema), self.version  # `form` names decoded pieces
+        self.form = self.version  # it names decoded pieces
         self.decodes: dict[int, tuple[int, int]] = {}  # by piece: the last epoch, and how often
 
         # A corpus may have tens of millions of blocks, so the others go by file or by bisection.
@@ -79,6 +79,7 @@ class Tables(ABC):
         offsets[1:] = self.rows
         np.cumsum(offsets, out=offsets)
         self.file_offsets = offsets[self._firsts]
+        self.packing = Packing(schema, rows=int(offsets[-1]))
         if not self.rows.all():
             offsets = offsets[np.append(self.rows != 0, True)]
         self.blocks, self.starts = RowGroups(offsets, stated), offsets[:-1]  # the pieces' starts
@@ -183,18 +184,17 @@ class Tables(ABC):
         return Columns(columns)
 
     def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
-        """One gather from each piece, and then one for all columns to restore the order."""
         if not len(positions):
             return Objects([])
         groups = Groups(self.starts, positions)
         parts: list[pa.RecordBatch] = []
         try:
-            parts.extend(picked(groups, decoder, epoch))
+            parts.extend(piece.batch for piece in decoder.get(list(groups.counts()), epoch))
         except Exception as error:
             before = self.read(positions[: groups.first(len(parts))], decoder, epoch)
             raise Interrupted(before, error) from None
         decoder.used(groups.counts())
-        return self.packing.unpack(groups.restored(parts))
+        return self.packing.gather(parts, groups)
 
 
 def schema_text(schema: pa.Schema) -> str:

@@ -88,7 +88,7 @@ class Decoder:
         # An order that keeps coming back to a block is served from the disk too.
         if mapped := share or count > 2 or tables.file_of(block).remote:
             with blaming_the_store():
-                data = cache.shared(f"table 4 {tables.form} {block}", partial(self._write, block))
+                data = cache.shared(f"table 5 {tables.form} {block}", partial(self._write, block))
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardpipe.core.block import Ints, offsets_of, spans
-from shardpipe.formats.tables.decoding import Decoder
 
 _SCANNED_RUN = 16  # consecutive rows, on average
 
@@ -35,7 +34,7 @@ class Groups:
         self._lows, self._highs = cuts[:-1][self._turns], cuts[1:][self._turns]
         self.sizes = self._highs - self._lows
         self._runs = runs[self._order[self._lows]]
-        self._rows = (positions - starts[runs])[self._order]
+        self.within = positions - starts[runs]  # each position's row in its run
 
     def counts(self) -> dict[int, int]:
         return dict(zip(self._runs.tolist(), self.sizes.tolist(), strict=True))
@@ -45,7 +44,8 @@ class Groups:
 
     def rows(self, pairs: bool = False) -> Iterator[Ints]:
         """Each group's rows, counted from the start of its run; or `pairs` of each and the next."""
-        rows = np.stack([self._rows, self._rows + 1], 1) if pairs else self._rows
+        rows = self.within[self._order]
+        rows = np.stack([rows, rows + 1], 1) if pairs else rows
         return map(rows.__getitem__, map(slice, self._lows.tolist(), self._highs.tolist()))
 
     def spread(self, values: Ints) -> Ints:
@@ -68,8 +68,3 @@ def pick(batch: pa.RecordBatch, rows: Ints) -> pa.RecordBatch:
     if count == 1 or (rows[-1] - first == count - 1 and (rows[1:] > rows[:-1]).all()):
         return batch.slice(first, count)
     return batch.take(pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(rows)]))
-
-
-def picked(groups: Groups, decoder: Decoder, epoch: int) -> Iterator[pa.RecordBatch]:
-    pieces = decoder.get(list(groups.counts()), epoch)
-    return map(pick, (piece.batch for piece in pieces), groups.rows())

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,11 @@ import torch
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shardpipe import kernels
 from shardpipe.core import buffers
-from shardpipe.core.block import Block, Columns, Dense, join, offsets_of
+from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of
 from shardpipe.core.errors import Interrupted, each
+from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.nullable import nullable
 from shardpipe.core.views import Store
@@ -29,9 +30,10 @@ from shardpipe.formats.tables.arrow_columns import (
     to_block,
     valid_of,
 )
+from shardpipe.formats.tables.gathering import Groups, pick
 
 _FEWEST_PACKED = 4
-_STAGGER = 16  # items between long rows, which would else compete for the same lines of a cache
+_FEWEST_CELLS = 2**22  # fewer are not worth loading a kernel for
 
 
 def _relabelled(array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -79,13 +81,12 @@ class Packing:
     of numbers pass for bytes, which Arrow copies whole instead of one by one.
     """
 
-    def __init__(self, schema: pa.Schema, gathered: bool = True) -> None:
-        """Rows that will not be `gathered` stay as they are."""
+    def __init__(self, schema: pa.Schema, gathered: bool = True, rows: int = ENDLESS) -> None:
+        """It is for so many `rows` in all. Those that will not be `gathered` stay as they are."""
         self._names = schema.names
         numbers = [field for field in schema if is_number(field.type)]
-        if len(numbers) < _FEWEST_PACKED or not gathered:
+        if len(numbers) < _FEWEST_PACKED or rows * len(numbers) < _FEWEST_CELLS or not gathered:
             numbers = []
-        numbers.sort(key=lambda field: field.type.bit_width)
         self._packed = [field.name for field in numbers]
         self._others = [name for name in self._names if name not in self._packed]
         self._lists = {
@@ -95,9 +96,12 @@ class Packing:
             and types.is_large_list(field.type)
             and (types.is_integer(item := field.type.value_type) or types.is_floating(item))
         }
-        # Fields are named by number, and "nulls" has a bit for each.
-        fields = [(str(i), field.type.to_pandas_dtype()) for i, field in enumerate(numbers)]
-        self._record = np.dtype([("nulls", "u4", (-(-len(numbers) // 32),)), *fields])
+        # A record has the numbers, and then words with a bit for each that is null.
+        self._words = -(-len(numbers) // 32)
+        kinds = [field.type.to_pandas_dtype() for field in numbers] + [np.uint32] * self._words
+        self._dtypes = list(map(np.dtype, kinds))
+        self._sizes = np.array([dtype.itemsize for dtype in self._dtypes], np.int64)
+        self._width = int(self._sizes.sum())
 
     def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The other columns, then a spare one for each list, then the numbers."""
@@ -113,47 +117,80 @@ class Packing:
         return pa.record_batch(columns, [str(i) for i in range(len(columns))])
 
     def _records(self, batch: pa.RecordBatch) -> pa.Array:
-        width, arrays = self._record.itemsize, batch.select(self._packed).columns
-        records = np.empty(len(batch), self._record)  # NumPy asks for huge pages, and Arrow not
-        records["nulls"] = 0
-        cells, at = records.view(np.uint8).reshape(-1, width), self._record["nulls"].itemsize
-        # One transposition for each width is quicker than strided writes, and seldom wants the GIL.
-        for size, group in groupby(map(numbers_of, arrays), attrgetter("itemsize")):
-            columns = [values.view(f"u{size}") for values in group]
-            stacked = buffers.empty((len(columns), len(batch) + _STAGGER), f"u{size}")
-            np.stack(columns, out=(stacked := stacked[:, : len(batch)]))
-            cells[:, at : (at := at + size * len(columns))].view(f"u{size}")[...] = stacked.T
+        arrays, words = (
+            batch.select(self._packed).columns,
+            np.zeros((self._words, len(batch)), "u4"),
+        )
         for i, array in enumerate(arrays):
             if array.null_count:
-                records["nulls"][~valid_of(array), i // 32] |= np.uint32(1 << i % 32)
-        return pa.Array.from_buffers(pa.binary(width), len(batch), [None, pa.py_buffer(cells)])
+                words[i // 32, ~valid_of(array)] |= np.uint32(1 << i % 32)
+        cells = np.empty(len(batch) * self._width, np.uint8)
+        records = cells.ctypes.data + np.arange(len(batch)) * self._width
+        self._transpose([*map(numbers_of, arrays), *words], records, True)
+        return pa.Array.from_buffers(
+            pa.binary(self._width), len(batch), [None, pa.py_buffer(cells)]
+        )
+
+    def _transpose(self, columns: list[NDArray[Any]], records: Ints, into_records: bool) -> None:
+        addresses = np.array([column.ctypes.data for column in columns], np.int64)
+        kernels.records.transpose(addresses, self._sizes, records, into_records)
+
+    def gather(self, batches: Sequence[pa.RecordBatch], groups: Groups) -> Block:
+        """The rows of packed batches, one for each group, in the order of the positions."""
+        if not self._packed:
+            return self.unpack(groups.restored(list(map(pick, batches, groups.rows()))))
+        others = None
+        if self._others:
+            rests = (batch.remove_column(batch.num_columns - 1) for batch in batches)
+            others = groups.restored(list(map(pick, rests, groups.rows())))
+        firsts = np.repeat(list(map(self._address, batches)), groups.sizes)
+        return self._unpack(others, groups.spread(firsts) + groups.within * self._width)
+
+    def _address(self, batch: pa.RecordBatch) -> int:
+        records = batch.column(batch.num_columns - 1)
+        return int(records.buffers()[1].address + records.offset * self._width)
 
     def unpack(self, batch: pa.RecordBatch) -> Block:
-        """`block`, raising `Interrupted` at a value that Python cannot hold, such as bad UTF-8."""
+        """It raises `Interrupted` at a value that Python cannot hold, such as bad UTF-8."""
+        first = self._address(batch) if self._packed else 0
+        return self._unpack(batch, first + np.arange(len(batch)) * self._width)
+
+    def _unpack(self, batch: Any, records: Ints) -> Block:
         with suppress(ValueError, OverflowError):
-            return self.block(batch)
-        rows = [batch.slice(row, 1) for row in range(len(batch))]
+            return self._build(batch, records)
+        rows = [batch.slice(row, 1) for row in range(len(records))]
         try:
-            return join(each(self.block, rows))
+            return join(each(self._build, rows, records[:, None]))
         except Interrupted as stop:
             raise Interrupted(join(stop.done.rows()), stop.cause) from None
 
-    def block(self, batch: pa.RecordBatch) -> Block:
-        arrays = dict(zip(self._others, rest := iter(batch.columns), strict=False))
+    def _build(self, batch: pa.RecordBatch | None, records: Ints) -> Block:
+        """From the other columns, and the address of each row's numbers."""
+        rest = iter(() if batch is None else batch.columns)
+        arrays = dict(zip(self._others, rest, strict=False))
         for (name, kind), spare in zip(self._lists.items(), rest, strict=False):
             arrays[name] = _relabelled(arrays[name], kind)
             if spare.null_count < len(spare):
                 arrays[name] = pc.coalesce(spare, arrays[name])
         columns = {name: to_block(array) for name, array in arrays.items()}
         if self._packed:
-            packed = next(rest)
-            start = packed.offset * self._record.itemsize
-            records = np.frombuffer(packed.buffers()[1], self._record, len(batch), start)
-            words = records["nulls"].T.copy()  # (words, rows)
-            present = np.bitwise_or.reduce(words, 1).tolist()
-            for i, name in enumerate(self._packed):
-                word, bit = i // 32, 1 << i % 32
-                columns[name] = Dense(torch.from_numpy(records[str(i)].copy()))
-                if present[word] & bit:
-                    columns[name] = nullable(columns[name], (words[word] & bit) == 0)
+            columns |= self._gather_numbers(records)
         return Columns({name: columns[name] for name in self._names})
+
+    def _gather_numbers(self, records: Ints) -> dict[str, Block]:
+        # One buffer, in which each column starts on another line of the cache.
+        starts = offsets_of((self._sizes * len(records) // 64 + 1 | 1) * 64).tolist()
+        memory = buffers.empty((starts.pop(),), np.uint8)
+        pairs = zip(self._dtypes, starts, strict=True)
+        found: list[Any] = [
+            np.frombuffer(memory, dtype, len(records), start) for dtype, start in pairs
+        ]
+        self._transpose(found, records, False)
+        words, columns = found[-self._words :], dict[str, Block]()
+        present = [int(np.bitwise_or.reduce(own)) for own in words]
+        for i, name in enumerate(self._packed):
+            word, bit = i // 32, 1 << i % 32
+            columns[name] = Dense(torch.from_numpy(found[i]))
+            if present[word] & bit:
+                columns[name] = nullable(columns[name], (words[word] & bit) == 0)
+        return columns

@@ -61,7 +61,7 @@ class TableSource(BlockSource):
             needed = [range(*tables.pieces_of(number)) for number in numbers]
             pieces = schedule.get([piece for own in needed for piece in own], 0)
             for own in needed:
-                yield join([tables.packing.block(each.batch) for each in islice(pieces, len(own))])
+                yield join([tables.packing.unpack(each.batch) for each in islice(pieces, len(own))])
         finally:
             if not running:
                 schedule.close()

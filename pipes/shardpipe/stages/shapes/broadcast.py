@@ -89,7 +89,7 @@ class BroadcastMap(ShapeStage):
     @property
     def slice_bytes(self) -> int:
         """A chain has no temporaries, and keeps to the cache by itself."""
-        return 2**23 if self.movable else 0
+        return 2**24 if self.movable else 0
 
     @cached_property
     def _columns(self) -> list[Hashable]:

@@ -135,7 +135,15 @@ def _tabulate(steps: Steps, sample: Tensor, dtype: torch.dtype) -> Tensor | None
     if sample.dtype != torch.uint8 or not sample.is_cpu or sample.ndim < 2:
         return None
     shape = (len(sample), *[1] * (sample.ndim - 1))
+    steps = tuple((method, _unexpand(other)) for method, other in steps)
     constants = [other.shape for _, other in steps if isinstance(other, Tensor)]
     if shape[0] > _MOST_CHANNELS or torch.broadcast_shapes(shape, *constants) != shape:
         return None
     return _in_place(_BYTES.to(dtype).repeat(*shape), steps).view(-1, 256)
+
+
+def _unexpand(value: Any) -> Any:
+    """With a size of 1 along the axes that only repeat it."""
+    if not isinstance(value, Tensor):
+        return value
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())]

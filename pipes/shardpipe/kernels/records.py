@@ -1,0 +1,42 @@
+"""Turning columns of numbers into records and back. A tile of rows stays in the cache meanwhile."""
+
+from typing import Any
+
+import numpy as np
+from numba import carray  # type: ignore[attr-defined]
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from shardpipe.kernels.compiling import kernel, pointer_at
+
+Ints = NDArray[np.int64]
+_TILE = 64
+
+
+@register_jitable(inline="always")
+def _move(column: int, records: Ints, field: int, dtype: type, into_records: bool) -> None:
+    values: Any = carray(pointer_at(column), len(records), dtype)
+    if into_records:
+        for row in range(len(records)):
+            carray(pointer_at(records[row] + field), 1, dtype)[0] = values[row]
+    else:
+        for row in range(len(records)):
+            values[row] = carray(pointer_at(records[row] + field), 1, dtype)[0]
+
+
+@kernel
+def transpose(columns: Ints, sizes: Ints, records: Ints, into_records: bool) -> None:
+    """Copy between the columns and records at these addresses. An item has its column's size."""
+    for low in range(0, len(records), _TILE):
+        tile, field = records[low : low + _TILE], 0
+        for number, size in enumerate(sizes):
+            column = columns[number] + low * size
+            if size == 4:
+                _move(column, tile, field, np.uint32, into_records)
+            elif size == 8:
+                _move(column, tile, field, np.uint64, into_records)
+            elif size == 2:
+                _move(column, tile, field, np.uint16, into_records)
+            else:
+                _move(column, tile, field, np.uint8, into_records)
+            field += size
