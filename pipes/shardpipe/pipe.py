@@ -716,6 +716,10 @@ class Pipe(IterableDataset[T]):
         """The stages as this rank would run them, with their lengths and what is guaranteed."""
         return self._session.explain()
 
+    def stats(self) -> dict[str, float]:
+        """What this process has waited for and read so far, and what is queued, for a logger."""
+        return self._session.stats()
+
     def profile(self, steps: int | None = 100) -> Profile:
         """Time each stage over the first `steps` outputs of the coming epoch, and begin none."""
         from shardpipe.tools.profile import profile
