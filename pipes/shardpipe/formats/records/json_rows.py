@@ -101,6 +101,11 @@ class JsonSource(Lines):
     def version(self) -> str:
         return f"{super().version()}{self.folders or ''}{self._selection}"
 
+    def settings(self) -> dict[str, Any]:
+        """The values of a file's folders are in its path."""
+        kinds = {(key, type(value)) for own in self.folders for key, value in own.items()}
+        return {**super().settings(), "folders": kinds}
+
     def slice_bytes(self) -> int:
         return 2**20  # parsed rows are visited again, and should still be in the core's cache
 

@@ -81,6 +81,7 @@ class Parquet(Tables):
             self._step = self._rows_at_once(schema.names + self._tested.names, _FILTERED_ROWS)
             text = re.sub(r"\s+", " ", str(self._filter))
             self.selection = f"; {self._counts.joined('rows').sum()} rows where {text}"
+        self.settings = self._unit, pickle.dumps(self._filter)
         super().__init__(self._footers, schema, (key and key.hexdigest(), self._partitions))
 
     def _schemas(self, given: Sequence[str]) -> list[tuple[int, pa.Schema]]:

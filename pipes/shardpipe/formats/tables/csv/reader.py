@@ -117,6 +117,7 @@ class Csv(Tables):
             options = dialect, escaped, self.partitions
         if dialect.escape or dialect.decimal or dialect.skip_spaces is not None:
             options = options, astuple(dialect)
+        self.settings = astuple(dialect)
         super().__init__(index, pa.schema(kinds), options)
         self.selection = f"; {self.file_offsets[-1]} rows"
 
