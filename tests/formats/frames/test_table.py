@@ -33,7 +33,7 @@ ROWS = [
 TABLE = pa.Table.from_pylist(ROWS)
 
 
-def in_batches(table, rows=7):
+def in_batches(table, rows=4):
     return pa.Table.from_batches(table.to_batches(rows))
 
 
@@ -72,6 +72,31 @@ def test_rows_go_by_position(kind):
         ("id", 3),
     ]
     check_source(table_rows(table, None))
+
+
+def test_gathering_from_many_batches_gives_what_one_batch_does():
+    rng, count = np.random.default_rng(0), 300
+
+    def holed(values, kind=None):
+        return pa.array([None if rng.random() < 0.05 else value for value in values], kind)
+
+    numbers, inner = range(count), pa.struct({"b": pa.list_(pa.string()), "c": pa.bool_()})
+    columns = {
+        "byte": holed([n % 100 for n in numbers], pa.int8()),
+        "half": pa.array(np.arange(count, dtype="f2")),
+        "flag": holed([n % 3 == 0 for n in numbers]),
+        "time": holed(numbers, pa.timestamp("ms", "UTC")),
+        "raw": holed([bytes(n % 5) for n in numbers], pa.large_binary()),
+        "none": pa.array([""] * count),
+        "pair": holed([[n, -n] for n in numbers], pa.list_(pa.int16(), 2)),
+        "gaps": holed([[n, None][: n % 3] for n in numbers], pa.large_list(pa.int32())),
+        "deep": holed([[{"b": [str(n)] * (n % 3), "c": n < 9}] for n in numbers], pa.list_(inner)),
+        "struct": holed([{"b": None, "c": n % 2 == 0} for n in numbers], inner),
+        "map": holed([{"k": n} for n in numbers], pa.map_(pa.string(), pa.int64())),
+    }
+    table = pa.table(columns)[3:]
+    many, one = (list(sp.from_table(own).shuffle()) for own in (in_batches(table, 11), table))
+    assert repr(many) == repr(one)
 
 
 def test_workers_and_resume():

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +16,14 @@ from torch import Tensor
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join
-from shardpipe.core.faults import is_store_fault
+from shardpipe.core.faults import blaming_the_store, is_store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
 from shardpipe.execution.read_ahead import ReadAhead, count_rows
 from shardpipe.execution.threads import Pool
 from shardpipe.formats.tables.gathering import Groups, pick
 from shardpipe.formats.tables.packed import Packing
+from shardpipe.storage import cache
 
 Read = Callable[[Ints], Any]  # gives a block, or one of Arrow's record batches
 _LONG_ROW_BYTES = 2**9
@@ -92,9 +94,28 @@ class Group:
             return None
 
 
-def _load(read: Read, offsets: Ints, number: int) -> Group:
-    _ = (group := Group(read, offsets, number)).rows
+def _load(read: Read, offsets: Ints, key: str | None, number: int) -> Group:
+    group = Group(read, offsets, number)
+    if not key:
+        _ = group.rows
+        return group
+
+    def write(target: BinaryIO) -> None:
+        if group.rows is None:
+            raise _Unreadable
+        notes = {"schema": group.rows.schema.serialize().to_pybytes()}
+        with pa.ipc.new_stream(target, group.rows.batch.schema.with_metadata(notes)) as writer:
+            writer.write_batch(group.rows.batch)
+
+    with suppress(_Unreadable), blaming_the_store():
+        reader = pa.ipc.open_stream(pa.py_buffer(cache.shared(f"group 1 {key} {number}", write)))
+        schema = pa.ipc.read_schema(pa.py_buffer(reader.schema.metadata[b"schema"]))
+        group.rows = _Packed(schema, Packing(schema), reader.read_next_batch())
     return group
+
+
+class _Unreadable(Exception):
+    pass
 
 
 class HeldGroups:
@@ -140,9 +161,12 @@ class RecentGroups(HeldGroups):
 class ScheduledGroups(HeldGroups):
     """One pass, in which a group is read ahead on a thread, and held while rows of it are due."""
 
-    def __init__(self, read: Read, stored: RowGroups, pool: Pool, most: int) -> None:
+    def __init__(
+        self, read: Read, stored: RowGroups, pool: Pool, most: int, key: str | None
+    ) -> None:
+        """With a `key`, groups of Arrow's rows are mapped from the cache folder."""
         super().__init__(read, stored)
-        load = partial(_load, read, stored.offsets)
+        load = partial(_load, read, stored.offsets, key)
         self._ahead = ReadAhead(load, lambda number: stored.nbytes, pool, most)
 
     def expect(self, rows: Ints) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from shardpipe.core.block import Block, Columns, Ints, Objects, Ragged
 from shardpipe.core.faults import is_store_fault
@@ -77,6 +78,10 @@ class CustomSource(BlockSource):
     @property
     def calls_user(self) -> bool:
         return not self.about.reader
+
+    @property
+    def only_copies(self) -> bool:
+        return self.caller.thread_safe
 
     def __len__(self) -> int:
         return self.about.size
@@ -153,14 +158,25 @@ class CustomSource(BlockSource):
         if (pid := os.getpid()) not in self._passes:
             waits = self.calls_user or any("://" in name for name in self.about.names)
             most = MOST_LANES if self.caller.thread_safe else 2  # more would only hold threads
-            self._passes[pid] = ScheduledGroups(self.fetch, stored, IO if waits else COMPUTE, most)
+            pool, key = IO if waits else COMPUTE, self._shared_key()
+            self._passes[pid] = ScheduledGroups(self.fetch, stored, pool, most, key)
         self._passes[pid].expect(at.positions.numpy())
+
+    def _shared_key(self) -> str | None:
+        """Workers take batches in turn, so each would decode and hold all the rank's groups.
+
+        Only the built-in tables, whose versions never change, can share them by the cache folder.
+        """
+        worker = get_worker_info()
+        if self.about.reader and self.about.key and worker and worker.num_workers > 1:
+            return digest(self.fingerprint(), self.caller.text("version"), self.about.names)
+        return None
 
     def finish(self) -> None:
         self._recents.pop(os.getpid(), None)
         if scheduled := self._passes.pop(os.getpid(), None):
             scheduled.close()
-        if self.about.reader:  # HDF5 lets nobody write to a file that is open
+        if self.about.reader and self.about.names:  # HDF5 lets nobody write to a file that is open
             self.caller.forget()
 
     def describe(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +12,12 @@ import pyarrow as pa
 
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.formats.custom.arrow import plain_batch
+from shardpipe.formats.frames.scattered import Scattered, is_addressable
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.arrow_columns import is_list, list_lengths
-from shardpipe.formats.tables.gathering import Groups, pick
+from shardpipe.formats.tables.gathering import Groups, is_scan, pick
+
+_FEW_BATCHES = 16
 
 
 class TableRows:
@@ -45,17 +48,37 @@ class TableRows:
     def open(self) -> None:
         self._parts = self._batches()
         self._starts = offsets_of(np.array(list(map(len, self._parts)), np.int64))[:-1]
-        # Joining parts with dictionaries would take as long as their whole dictionaries.
-        self._decoded = any("dictionary" in str(f.type) for f in self.table.schema)
+        self._scattered: dict[str, Scattered] = {}
 
     def read(self, rows: Ints) -> pa.RecordBatch:
         """Arrow's own `take` would first join all the batches."""
         rows = rows if self.indices is None else self.indices[rows]
         if len(self._parts) == 1:
             return pick(self._parts[0], rows)
+        names = self.names
+        if len(self._parts) > _FEW_BATCHES and len(rows) > _FEW_BATCHES and not is_scan(rows):
+            schema = self._parts[0].schema
+            names = [field.name for field in schema if not is_addressable(field.type)]
+        if len(names) == len(self.names):
+            return self._read_by_batch(rows, self._parts.__getitem__)
+        found = self._read_by_batch(rows, lambda n: self._parts[n].select(names)) if names else {}
+        which = self._starts.searchsorted(rows, "right") - 1
+        rows = rows - self._starts[which]
+        return pa.record_batch(
+            {k: found[k] if k in names else self._column(k).take(which, rows) for k in self.names}
+        )
+
+    def _column(self, name: str) -> Scattered:
+        if name not in self._scattered:
+            self._scattered.setdefault(name, Scattered([part[name] for part in self._parts]))
+        return self._scattered[name]
+
+    def _read_by_batch(self, rows: Ints, batch: Callable[[int], pa.RecordBatch]) -> pa.RecordBatch:
         groups = Groups(self._starts, rows)
-        parts = map(pick, map(self._parts.__getitem__, groups.counts()), groups.rows())
-        return groups.restored(list(map(plain_batch, parts) if self._decoded else parts))
+        parts = list(map(pick, map(batch, groups.counts()), groups.rows()))
+        # Joining parts with dictionaries would take as long as their whole dictionaries.
+        coded = any("dictionary" in str(kind) for kind in parts[0].schema.types)
+        return groups.restored(list(map(plain_batch, parts)) if coded else parts)
 
     def lengths(self, column: str) -> Ints | None:
         if column not in self.names or not is_list(self.table.schema.field(column).type):
