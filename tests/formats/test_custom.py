@@ -218,6 +218,18 @@ def test_files_give_origins_borders_and_checks(tmp_path):
         list(pipe.skip_errors(9))
 
 
+def test_select_spares_a_scan_the_other_columns():
+    asked = []
+
+    def read(rows):
+        asked.extend(rows.tolist())
+        return {"id": rows, "weight": rows == 7}
+
+    weights = reading(lambda rows: {"weight": rows == 7})
+    pipe = sp.from_source(reading(read, select=lambda columns: weights)).sample("weight", 3)
+    assert ids(pipe) == [7, 7, 7] and len(asked) < 10
+
+
 def documents(rows):
     return {"input_ids": [np.full(row % 5 + 1, row) for row in rows]}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.errors import add_context
 from shardpipe.core.faults import blaming_the_store
 from shardpipe.execution.cores import for_each
+from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.memory import read_rows
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.gathering import Groups
@@ -53,13 +53,12 @@ class Layout(NamedTuple):
         return math.prod(self.chunk or ()) * self.item_bytes
 
 
-class NamedArrays:
-    """A `Source`. A subclass says how to `scan` and to `open_file` one of its `places`.
+class NamedArrays(BuiltIn):
+    """A subclass says how to `scan` and to `open_file` one of its `places`.
 
     A place is a `File`, or anything else that has a `path` and knows whether it is `remote`.
     """
 
-    cost = "nogil"
     kind: str  # what errors call a file
 
     def __init__(self, places: Sequence[Any], columns: Sequence[str] | None) -> None:
@@ -143,9 +142,6 @@ class NamedArrays:
     def file_offsets(self) -> Ints:
         return self.offsets
 
-    def version(self) -> str:
-        return repr(self.names)
-
     def row_groups(self) -> Ints | None:
         if max(self._group_rows) == 1:
             return None
@@ -154,10 +150,6 @@ class NamedArrays:
 
     def chunk_shape(self, column: str) -> tuple[int, ...] | None:
         return self.layouts[column].chunk
-
-    def select(self, columns: Sequence[str]) -> Self:
-        (own := copy.copy(self)).names = list(columns)
-        return own
 
     def open(self) -> None:
         self._opened: LRUCache[int, _Opened] = LRUCache(_HELD_BYTES, lambda each: each.weight)

@@ -20,4 +20,5 @@ def plain_batch(table: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
 
 
 def column_block(values: pa.Array | pa.ChunkedArray) -> Block:
-    return to_block(plain_batch(pa.table({"": values})).column(0))
+    values = values.cast(kind) if (kind := plain(values.type)) != values.type else values
+    return to_block(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)

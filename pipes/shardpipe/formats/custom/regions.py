@@ -15,7 +15,7 @@ from shardpipe.core.block import Block, Columns, Dense, Ints
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import RowGroups
 from shardpipe.core.source import BlockSource, Wrapper
-from shardpipe.formats.custom.calls import Caller, as_block
+from shardpipe.formats.custom.calls import as_block
 from shardpipe.formats.custom.source import CustomSource
 from shardpipe.formats.memory import by_region, crop_rows, in_groups
 
@@ -80,16 +80,14 @@ class Regions(Wrapper):
             rest = source if others else None
             return cls(source, names, rest, (source,), None, deferred=deferred) if alone else None
 
-        def select(columns: list[Any]) -> CustomSource:
-            return CustomSource(Caller(caller.ask("select", columns)), source.about)
-
         held, chunks = None, {name: caller.ask("chunk_shape", name) for name in sizes}
         wastes = [_waste((len(source), *shapes[k]), c, sizes[k]) for k, c in chunks.items() if c]
         if max(wastes, default=1) > _MOST_WASTE:
             row_bytes = sum(math.prod(shapes[k]) * _item_bytes(example.columns[k]) for k in sizes)
             held = source.row_groups() or RowGroups(np.arange(len(source) + 1), row_bytes)
             held = held if held.nbytes <= _MOST_HELD_BYTES else None
-        rest, parts = select(others) if others else None, tuple(select([k]) for k in sizes)
+        rest = source.select(others) if others else None
+        parts = tuple(source.select([name]) for name in sizes)
         return cls(source, names, rest, parts, held, deferred=deferred)
 
     def expect(self, at: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import field
 from itertools import takewhile
 from pathlib import Path
@@ -21,6 +21,7 @@ from shardpipe.core.node import Transient, stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.execution.cores import COMPUTE, IO
+from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.custom.calls import Caller, as_block
 from shardpipe.formats.memory import mapped_paths
 from shardpipe.plan.row_groups import BUDGET, MOST_LANES
@@ -82,6 +83,11 @@ class CustomSource(BlockSource):
     @property
     def only_copies(self) -> bool:
         return self.caller.thread_safe
+
+    def slice_bytes(self) -> int:
+        """Each column costs Python in each slice."""
+        columns = len(given.names) if isinstance(given := self.caller.given, BuiltIn) else 0
+        return min(max(columns * 2**18, 2**21), 2**24)
 
     def __len__(self) -> int:
         return self.about.size
@@ -178,6 +184,17 @@ class CustomSource(BlockSource):
             scheduled.close()
         if self.about.reader and self.about.names:  # HDF5 lets nobody write to a file that is open
             self.caller.forget()
+
+    def selecting(self, columns: Sequence[Hashable]) -> CustomSource:
+        if not (self.caller.has("select") and len(self)):
+            return self
+        if (first := self.example()) is None:
+            first = as_block(self.fetch(np.zeros(1, np.int64)))
+        known = isinstance(first, Columns) and first.columns.keys() >= {*columns}
+        return self.select(columns) if known else self
+
+    def select(self, columns: Sequence[Hashable]) -> CustomSource:
+        return CustomSource(Caller(self.caller.ask("select", list(columns))), self.about)
 
     def describe(self) -> str:
         if self.about.reader:

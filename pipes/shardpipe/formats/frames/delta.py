@@ -5,10 +5,9 @@ deltalake cannot run in a forked process, and its own scans have no fixed order.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -18,6 +17,7 @@ from deltalake import DeltaTable
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.execution.cores import for_each
 from shardpipe.formats.custom.arrow import plain_batch
+from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.arrow_columns import plain
 from shardpipe.formats.tables.gathering import Groups, pick
@@ -27,10 +27,8 @@ from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.indexes import Scanned, indexed
 
 
-class Delta:
-    """A `Source`. Its row numbers count the rows that are not deleted."""
-
-    cost = "nogil"
+class Delta(BuiltIn):
+    """Its row numbers count the rows that are not deleted."""
 
     def __init__(
         self, place: Directory, columns: Sequence[str] | None, version: int | None
@@ -39,12 +37,16 @@ class Delta:
         self._key = f"version={table.version()}, table {table.metadata().id}"
         schema = pa.schema(table.schema().to_arrow())
         require_columns(columns, schema.names, place.path)
-        self._fields = [schema.field(name) for name in columns or schema.names]
+        self._schema, self.names = schema, list(columns or schema.names)
         adds = pa.table(table.get_add_actions()).to_pylist()
         adds.sort(key=lambda add: (add["modification_time"], add["path"]))
         self._partitions = [add.get("partition") or {} for add in adds]
         self._files = for_each(partial(_find, place), [add["path"] for add in adds], place.remote)
         self._index_groups(_list_deleted(table, place, self._files))
+
+    @property
+    def _fields(self) -> list[pa.Field]:
+        return list(map(self._schema.field, self.names))
 
     def _index_groups(self, deleted: dict[str, Ints]) -> None:
         names = sorted(_stored(field).name for field in self._fields)
@@ -67,9 +69,6 @@ class Delta:
     def fingerprint(self) -> str:
         return self._key
 
-    def version(self) -> str:
-        return repr([field.name for field in self._fields])
-
     def files(self) -> list[File]:
         return self._files
 
@@ -78,11 +77,6 @@ class Delta:
 
     def row_groups(self) -> Ints:
         return self._offsets
-
-    def select(self, columns: Sequence[str]) -> Self:
-        fields = {field.name: field for field in self._fields}
-        (own := copy.copy(self))._fields = [fields[name] for name in columns]
-        return own
 
     def read(self, rows: Ints) -> pa.Table:
         groups = Groups(self._offsets[:-1], rows)

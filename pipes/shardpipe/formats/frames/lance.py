@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import lance
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow as pa
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.faults import store_fault
 from shardpipe.core.fingerprint import digest
+from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.storage.directories import Directory
 
@@ -22,10 +22,8 @@ _GROUP_BYTES, _GROUP_ROWS = 2**22, 2**15
 _LONG_ROW_BYTES = 2**14  # such rows cost little more one by one than in runs
 
 
-class Lance:
-    """A `Source`. Its row numbers count the rows that are not deleted."""
-
-    cost = "nogil"
+class Lance(BuiltIn):
+    """Its row numbers count the rows that are not deleted."""
 
     def __init__(
         self, place: Directory, columns: Sequence[str] | None, version: int | str | None
@@ -54,9 +52,6 @@ class Lance:
     def fingerprint(self) -> str:
         return f"version={self.number}, files {self._key}"
 
-    def version(self) -> str:
-        return repr(self.names)
-
     def files(self) -> list[str]:
         return [self.place.path]
 
@@ -65,10 +60,6 @@ class Lance:
             return None
         cuts = (np.arange(*span, self._group_rows) for span in pairwise(self._starts))
         return np.concatenate([*cuts, self._starts[-1:]])
-
-    def select(self, columns: Sequence[str]) -> Self:
-        (own := copy.copy(self)).names = list(columns)
-        return own
 
     def open(self) -> None:
         self._dataset = self._open(self.number)

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.formats.custom.arrow import plain_batch
+from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.frames.scattered import Scattered, is_addressable
 from shardpipe.formats.records.spans import require_columns
-from shardpipe.formats.tables.arrow_columns import is_list, list_lengths
+from shardpipe.formats.tables.arrow_columns import is_list, is_number, list_lengths
 from shardpipe.formats.tables.gathering import Groups, is_scan, pick
 
 _FEW_BATCHES = 16
 
 
-class TableRows:
-    """A `Source`. Row i is row `indices[i]` of the table, if it has those."""
-
-    cost = "nogil"
+class TableRows(BuiltIn):
+    """Row i is row `indices[i]` of the table, if it has those."""
 
     def __init__(self, table: Any, indices: Ints | None, columns: Sequence[str] | None) -> None:
         """`table` is pyarrow's, or anything else with its `schema`, `len` and `to_batches`."""
@@ -38,10 +36,6 @@ class TableRows:
     def __len__(self) -> int:
         return len(self.table if self.indices is None else self.indices)
 
-    def select(self, columns: Sequence[str]) -> Self:
-        (own := copy.copy(self)).names = list(columns)
-        return own
-
     def _batches(self) -> list[pa.RecordBatch]:
         return [batch.select(self.names) for batch in self.table.to_batches() if len(batch)]
 
@@ -49,12 +43,20 @@ class TableRows:
         self._parts = self._batches()
         self._starts = offsets_of(np.array(list(map(len, self._parts)), np.int64))[:-1]
         self._scattered: dict[str, Scattered] = {}
+        # NumPy gathers these straight into the memory that a batch will have.
+        columns = zip(self.names, self._parts[0].columns, strict=True) if self._parts else ()
+        numbers = {k: own for k, own in columns if is_number(own.type) and not own.null_count}
+        alone = len(self._parts) == 1
+        self._numbers = {
+            k: a.to_numpy() for k, a in numbers.items() if alone and a.type.bit_width > 1
+        }
 
-    def read(self, rows: Ints) -> pa.RecordBatch:
+    def read(self, rows: Ints) -> Any:
         """Arrow's own `take` would first join all the batches."""
         rows = rows if self.indices is None else self.indices[rows]
         if len(self._parts) == 1:
-            return pick(self._parts[0], rows)
+            (part,), numbers = self._parts, self._numbers
+            return {k: (numbers[k] if k in numbers else part[k]).take(rows) for k in self.names}
         names = self.names
         if len(self._parts) > _FEW_BATCHES and len(rows) > _FEW_BATCHES and not is_scan(rows):
             schema = self._parts[0].schema
