@@ -102,3 +102,34 @@ def test_a_batch_that_is_read_ahead_bars_only_a_resume_inside_an_epoch(fits, tmp
 def test_a_trainer_pickles_after_its_fit(fits):
     trainer, _ = fits.fit(DataLoader(fits.rows(), 3), max_steps=2)
     assert pickle.loads(pickle.dumps(trainer)).global_step == 2
+
+
+class Doubled(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.pipe = sp.arange(22).shuffle()
+
+    def __iter__(self):
+        return (2 * x for x in self.pipe)
+
+
+class Lazy(Doubled):
+    def __iter__(self):
+        yield from self.pipe
+
+
+class SizedLazy(Lazy):
+    def __len__(self):
+        return 22
+
+
+@pytest.mark.parametrize("kind", [Doubled, Lazy, SizedLazy])
+def test_a_pipe_in_a_users_dataset_resumes_only_between_epochs(fits, tmp_path, kind):
+    def fit(checkpoint=None, dataset=None, **options):
+        return fits.fit(DataLoader(dataset or kind(), 3), checkpoint, max_epochs=2, **options)[1]
+
+    unbroken = fit(callbacks=fits.saves(tmp_path))
+    assert fit(tmp_path / "epoch=0.ckpt") == fit(tmp_path / "step=8.ckpt") == unbroken[8:]
+    with pytest.raises(RuntimeError, match=r"within your own dataset.*set_epoch"):
+        fit(tmp_path / "step=10.ckpt")
+    (told := kind()).pipe.set_epoch(1)
+    assert fit(tmp_path / "step=10.ckpt", told)[0] == unbroken[8]

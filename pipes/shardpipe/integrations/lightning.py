@@ -40,12 +40,19 @@ def catch_up(session: Session) -> str | None:
     """If Lightning is opening this pipe to train, agree with it on the place, or say why not."""
     setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
     call = setup or run
-    if not (call and locals_of(f"{LIGHTNING}.utilities.combined_loader", "__iter__")):
+    if not call or (loop := call["self"]).trainer.validating:
         return None
-    loop, tracker = call["self"], session.epochs
-    if loop.trainer.validating:
+    tracker, combined = session.epochs, f"{LIGHTNING}.utilities.combined_loader"
+    # A dataset whose `__iter__` is a generator opens the pipe only for its first batch.
+    if not locals_of(combined, "__iter__", *["__next__"] * tracker.untouched):
         return None
     (key, loader), objection = _find_loader(loop, session), None
+    if run and loader is None and tracker.untouched and _begins_again(loop):
+        return (
+            "this checkpoint is from inside an epoch, and holds no state of a pipe within your own "
+            "dataset, so rows would be repeated. Give Lightning pipe.loader(), or save the pipe's "
+            "state yourself; to go on from this checkpoint, call set_epoch() first"
+        )
     if not run:
         # `estimated_stepping_batches` opens the loaders too early to be given a state.
         if (locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"):
@@ -59,6 +66,14 @@ def catch_up(session: Session) -> str | None:
     return objection or _check_read_ahead(
         loop, session, loader, resuming=bool(setup and run and loop.restarting)
     )
+
+
+def _begins_again(loop: Any) -> bool:
+    """Whether the loop goes on inside an epoch, with loaders that can only start from its top."""
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+    within = epochs.started > epochs.processed and batches.current.processed
+    stateful = any(hasattr(loader, "state_dict") for loader in loop._combined_loader.flattened)
+    return bool(loop.epoch_loop.restarting and within and not (batches.is_last_batch or stateful))
 
 
 def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:

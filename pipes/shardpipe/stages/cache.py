@@ -78,7 +78,10 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
     root = find_destination(path, options).absolute()
     folder, name = root / digest(_NAMING, key, content_of(node)), MANIFEST
     if not (manifest := read_manifest(folder, name)) and builder.reader:
-        folder, name = root / digest(FORMAT, key, builder.recipe()), f"cache-{folder.name}.json"
+        folder, name = (
+            root / digest(FORMAT, key, _describe_recipe(node)),
+            f"cache-{folder.name}.json",
+        )
         manifest = read_manifest(folder, name)
     files = [file for source in readers_of(node) for file in source.files]
     upstream, axes = digest(order_of(node))[:12], node.info.batch_axes
@@ -89,6 +92,14 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
         )
     source = open_cache(folder, name, manifest)
     return Reading((), replace(source, upstream=upstream, batch_axes=axes, made_from=files))
+
+
+def _describe_recipe(node: Node) -> list[Any]:
+    """What makes a file's outputs, besides the file."""
+    source, *stages = node.walk()
+    assert isinstance(source, Reading)
+    own = (content_of(stage)[1:] for stage in stages if not stage.traits.transparent)
+    return [source.source.settings(), *own]
 
 
 @dataclass
@@ -114,12 +125,6 @@ class _Builder:
         if isinstance(source := self._stages[-1], Reading) and source.source.settings() is not None:
             return source if len(source.files) <= _MOST_FILES else None
         return None
-
-    def recipe(self) -> Any:
-        """What makes a file's outputs, besides the file."""
-        assert self.reader
-        stages = (node for node in self._stages[:-1] if not node.traits.transparent)
-        return self.reader.source.settings(), [content_of(node)[1:] for node in stages]
 
     def build(self, folder: Destination, name: str, manifest: Manifest) -> Manifest:
         folder.remove_drafts()

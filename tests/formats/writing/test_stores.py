@@ -245,3 +245,11 @@ def test_a_stream_goes_on_after_a_part_that_another_process_cut_elsewhere(place,
     step.__name__ = "<lambda>"
     assert list(build(step)) == list(range(60))
     assert len(place.names()) == 1
+
+
+@pytest.mark.parametrize("count", [0, None])
+def test_rows_of_any_kind_come_back_from_a_store(count):
+    rows = [{"n": 1, "ids": [2]}, {"n": None, "ids": []}, None, ("a", 2**64), torch.eye(2)] * 9
+    cached = sp.from_sequence(rows[:count]).cache(f"memory:///{uuid.uuid4().hex}", "v1")
+    assert repr(list(cached[::-1])) == repr(rows[:count][::-1])
+    assert sorted(map(repr, cached.shuffle())) == sorted(map(repr, rows[:count]))

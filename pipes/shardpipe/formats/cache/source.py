@@ -165,7 +165,7 @@ class RemoteCache(CacheSource):
 
     def _origins(self, piece: int) -> Origins | None:
         known = self._known_origins
-        if (origins := known.get(piece)) is None:
+        if (origins := known.get(piece)) is None and piece not in known:
             if len(known) > _MOST_OPEN:
                 known.clear()
             with suppress(OSError):  # the error that says so asks for a row's origin
