@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.core import buffers
 from shardpipe.core.errors import import_extra
 
 MOST_SAMPLES = 2**28  # in all channels: 1 GiB as float32
@@ -76,7 +77,10 @@ def decode_audio(
             )
         if start or sound.format == "MP3":  # as soundfile.read does; it changes an MP3's last bits
             sound.seek(start)
-        samples: NDArray[np.float32] = sound.read(count, "float32", always_2d=True)
+        # Samples that only pass through go to memory that is used again, which is faster.
+        passing = sample_rate not in (None, rate) or sound.channels > 1
+        out = (buffers.empty if passing else np.empty)((count, sound.channels), np.float32)
+        samples: NDArray[np.float32] = sound.read(out=out)
         _refuse_cut(sound)
         missing = count - len(samples)
         if sound.format == "MP3" and start + count == sound.frames:
