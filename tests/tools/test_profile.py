@@ -1,6 +1,7 @@
 """`Pipe.profile`, on a clock that only the tests' functions move."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -72,3 +73,16 @@ def test_odd_pipes():
     assert evened.profile().steps == 3
     with pytest.raises(ValueError, match="endless"):
         sp.arange(3).cycle().profile(None)
+
+
+def test_it_tells_who_holds_the_gil_and_what_a_loop_waits():
+    def spin(row):
+        return sum(range(200_000)) and row
+
+    def nap(row):
+        return time.sleep(0.002) or row
+
+    times = sp.arange(99).map(spin).map(nap).profile(30)
+    held = {own.stage: own.gil_seconds / own.seconds for own in times.stages if own.seconds}
+    assert held["map(spin)"] > held["map(nap)"]
+    assert times.waited_seconds > 0.001 and "waits: a loop whose step takes" in repr(times)
