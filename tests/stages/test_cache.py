@@ -215,7 +215,7 @@ def test_another_key_or_a_rewritten_file_is_built_anew(tmp_path):
     for text, key, fn in ("1", "v1", str), ("1", "v2", str), ("2", "v2", str):
         (tmp_path / "a.jsonl").write_text(text)
         assert list(sp.read(tmp_path / "a.jsonl").map(fn).cache(tmp_path / "c", key)) == [text]
-    assert len(os.listdir(tmp_path / "c")) == 3
+    assert len(list(tmp_path.glob("c/*/cache*.json"))) == 3
 
 
 def test_pack_after_it_is_indexed(tmp_path, small):

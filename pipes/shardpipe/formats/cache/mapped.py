@@ -13,14 +13,20 @@ from shardpipe.core.block import Block, Columns, Ints, offsets_of
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.typed import interleaved
 from shardpipe.core.views import Store, Views
-from shardpipe.formats.cache.pieces import KINDS, Piece, decode_dense, decoded, read_pieces
+from shardpipe.formats.cache.pieces import (
+    KINDS,
+    Piece,
+    decode_dense,
+    decoded,
+    find_lendable,
+    read_pieces,
+)
 from shardpipe.formats.tables.gathering import Groups, pick
 from shardpipe.storage.files import File
 from shardpipe.storage.mapped import MappedFiles
 
 _SLICED_BYTES = 512  # runs of rows this long are copied whole, faster than Arrow gathers them
 _SLICED_RUNS = 12  # and so are this many from an array, since each gather costs as much
-_NUMBERS = {np.dtype(code).name for code in "?bBhHiIlefd"}
 
 
 class _Column:
@@ -29,7 +35,7 @@ class _Column:
     def __init__(
         self, mapped: MappedFiles, arrays: list[pa.Array], form: Any, starts: Ints
     ) -> None:
-        self._mapped, self._arrays, self._form, self._starts = mapped, arrays, form, starts
+        self._mapped, self._arrays, self.form, self._starts = mapped, arrays, form, starts
         self._row_bytes = arrays[0].nbytes / max(len(arrays[0]), 1)
         if form[0] == "columns":
             self.fields = {
@@ -46,27 +52,14 @@ class _Column:
         return np.array([a.buffers()[1].address - base + a.offset * width for a in arrays])
 
     def read(self, positions: Ints) -> Block:
-        if self._form[0] == "columns":
+        if self.form[0] == "columns":
             columns = {name: field.read(positions) for name, field in self.fields.items()}
-            return Columns(columns, KINDS[self._form[1]])
+            return Columns(columns, KINDS[self.form[1]])
         numbers = self._starts.searchsorted(positions, "right") - 1
-        if self._form[0] == "dense":
+        if self.form[0] == "dense":
             data = self._mapped.gather(self._bases[numbers] + positions * self._width, self._width)
-            return decode_dense(data, self._form)
-        return decoded(self._gather(positions, numbers), self._form)
-
-    @cached_property
-    def list_dtype(self) -> np.dtype[Any] | None:
-        """As stored, if each row is a flat list of numbers."""
-        match self._form:
-            case ["ragged", _, ["dense", dtype, [], *stored]] if dtype in _NUMBERS:
-                return np.dtype(str(stored[0] if stored else dtype))
-        return None
-
-    @property
-    def is_scalar(self) -> bool:
-        form = self._form[1] if self._form[0] == "nullable" else self._form
-        return form[0] == "plain" or (form[0] == "dense" and not form[2])
+            return decode_dense(data, self.form)
+        return decoded(self._gather(positions, numbers), self.form)
 
     @cached_property
     def _lists(self) -> tuple[Ints, Ints]:
@@ -75,9 +68,8 @@ class _Column:
         width = values[0].type.byte_width
         return self._find(self._arrays, 8) - 8 * self._starts, self._find(values, width) // width
 
-    def lend(self, positions: Ints) -> Views:
-        (offsets, firsts), dtype = self._lists, self.list_dtype
-        assert dtype is not None
+    def lend(self, positions: Ints, dtype: np.dtype[Any]) -> Views:
+        offsets, firsts = self._lists
         numbers = self._starts.searchsorted(positions, "right") - 1
         at = offsets[numbers] + 8 * positions
         bounds = self._mapped.gather(np.append(at, at + 8), 8).view(np.int64).reshape(2, -1)
@@ -133,21 +125,15 @@ class MappedPieces:
         ]
 
     def can_lend(self, names: Sequence[str]) -> bool:
-        """Whether these columns are lists of numbers in all rows, and no other is a list."""
-        fields = [getattr(column, "fields", {}) for column in self._columns]
-        return all(
-            all(name in own and own[name].list_dtype is not None for name in names)
-            and all(own[name].is_scalar for name in own.keys() - {*names})
-            for own in fields
-        )
+        return all(find_lendable(column.form, names) for column in self._columns)
 
     def read(self, positions: Ints, lent: Sequence[str] = ()) -> Block:
         """With `lent`, only those columns, as `Views`."""
 
         def read(column: _Column, at: Ints) -> Block:
-            return (
-                Columns({k: column.fields[k].lend(at) for k in lent}) if lent else column.read(at)
-            )
+            if not (dtypes := find_lendable(column.form, lent)):
+                return column.read(at)
+            return Columns({k: column.fields[k].lend(at, dtype) for k, dtype in dtypes.items()})
 
         self._mapped.memory()  # which checks the parts
         if len(self._columns) == 1:

@@ -38,6 +38,7 @@ KINDS = {"dict": dict, "tuple": tuple, "list": list}
 
 
 _NARROW = "uint8", "int8", "uint16", "int16", "uint32", "int32"
+_NUMBERS = {np.dtype(code).name for code in "?bBhHiIlefd"}
 
 
 class Origins(NamedTuple):
@@ -63,6 +64,24 @@ class Piece(NamedTuple):
                         case ["dense", _, [length, *_], *_]:
                             found[name] = np.full(len(self.array), length)
         return found
+
+
+def find_lendable(form: Any, names: Sequence[str]) -> dict[str, np.dtype[Any]]:
+    """The stored dtypes of these columns, if they are lists of numbers and no other is a list."""
+    if not names or form[:2] != ["columns", "dict"]:
+        return {}
+    found = {}
+    for name, own in zip(form[2], form[3], strict=True):
+        match own:
+            case ["ragged", _, ["dense", dtype, [], *stored]] if (
+                name in names and dtype in _NUMBERS
+            ):
+                found[name] = np.dtype(stored[0] if stored else dtype)
+            case ["plain", _] | ["dense", _, []] | ["nullable", ["dense", _, []]]:
+                continue
+            case _:
+                return {}
+    return found if len(found) == len(names) else {}
 
 
 def encoded(block: Block) -> Piece:

@@ -6,12 +6,13 @@ import json
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from shardpipe.core.block import Block, Ints, offsets_of
+from shardpipe.core.block import Block, Columns, Ints, offsets_of
 from shardpipe.core.faults import store_fault
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
@@ -19,9 +20,10 @@ from shardpipe.core.node import Transient, stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.core.typed import interleaved
+from shardpipe.core.views import Views
 from shardpipe.formats.cache.manifest import Manifest
 from shardpipe.formats.cache.mapped import MappedPieces
-from shardpipe.formats.cache.pieces import Origins, Piece, decoded, read_pieces
+from shardpipe.formats.cache.pieces import Origins, Piece, decoded, find_lendable, read_pieces
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.destinations import Destination, RemoteFolder
 from shardpipe.storage.files import File, version_of
@@ -51,13 +53,22 @@ class FetchedPieces:
     def piece(self, number: int) -> Piece:
         return _parse(self.ranges.fetch(number))
 
-    def read(self, positions: Ints) -> Block:
+    def read(self, positions: Ints, lent: Sequence[str] = ()) -> Block:
         numbers = self.numbers_of(positions)
         buffers, which = self.ranges.get(numbers)
-        rows, parts = positions - self.starts[numbers], []
-        for number, piece in enumerate(map(_parse, buffers)):
-            parts.append(decoded(piece.array.take(rows[which == number]), json.loads(piece.form)))
-        return interleaved(parts, which)
+        rows, pieces = positions - self.starts[numbers], enumerate(map(_parse, buffers))
+        return interleaved([_take(piece, rows[which == n], lent) for n, piece in pieces], which)
+
+
+def _take(piece: Piece, rows: Ints, lent: Sequence[str]) -> Block:
+    if not (dtypes := find_lendable(form := json.loads(piece.form), lent)):
+        return decoded(piece.array.take(rows), form)
+    columns: dict[str, Block] = {}
+    for name, dtype in dtypes.items():
+        lists = piece.array.field(form[2].index(name))
+        values = np.frombuffer(lists.values.buffers()[1], dtype, len(lists.values))
+        columns[name] = Views.over(values, lists.offsets.to_numpy()).take(rows)
+    return Columns(columns)
 
 
 def _parse(buffer: Buffer) -> Piece:
@@ -76,6 +87,7 @@ class CacheSource(BlockSource):
     pieces: MappedPieces | FetchedPieces
     made_from: Sequence[File] = ()
     raw_sample: str = ""  # of those files, for when they are not at hand
+    lent: tuple[str, ...] = ()  # the only columns to give, as `Views`
 
     def describe(self) -> str:
         return f"cache({self.folder.rpartition('/')[0]!r}, {self.key_name!r})"
@@ -116,7 +128,10 @@ class CacheSource(BlockSource):
 @stage
 class LocalCache(CacheSource):
     pieces: MappedPieces
-    lent: tuple[str, ...] = ()
+
+    @property
+    def only_copies(self) -> bool:
+        return bool(self.lent)
 
     def read(self, rows: Ints) -> Block:
         return self.pieces.read(rows, self.lent)
@@ -149,7 +164,11 @@ class RemoteCache(CacheSource):
         self.pieces.ranges.finish()
 
     def read(self, rows: Ints) -> Block:
-        return fetching(self.pieces.read, rows)
+        return fetching(partial(self.pieces.read, lent=self.lent), rows)
+
+    def lending(self, columns: Sequence[str]) -> RemoteCache:
+        """A piece that cannot lend gives whole rows."""
+        return replace(self, lent=tuple(columns))
 
     def block_totals(self, column: str) -> Ints | None:
         totals = [piece.totals.get(column) for piece in self.pieces.infos]
