@@ -28,7 +28,7 @@ def write_corpora(folder: Path) -> None:
 
 def batches(folder: Path) -> sp.Pipe[dict[str, torch.Tensor]]:
     corpora = {
-        name: sp.read_parquet(folder / f"{name}.parquet").shuffle().pack(64, shift=True)
+        name: sp.read_parquet(folder / f"{name}.parquet").shuffle().pack(64, shift=True).shuffle()
         for name in ("web", "code")
     }
     return sp.mix(corpora, {"web": 7, "code": 3}).sharding_filter().batch(global_size=8).collate()

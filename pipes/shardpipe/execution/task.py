@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Ints, Objects, join, offsets_of
+from shardpipe.core.block import Block, Ints, Objects, offsets_of
 from shardpipe.core.errors import Interrupted, Where
 from shardpipe.core.faults import is_store_fault
 from shardpipe.core.holes import Holed, join_holed
@@ -231,7 +231,7 @@ class Step(Task):
         if failed:
             return first, failed
         second, failed = self._apply_to(blocks, middle, self.count)
-        return join([first, second]), failed
+        return join_holed([first, second]), failed
 
     def _apply_to(
         self, blocks: Sequence[Block], start: int, stop: int
@@ -291,7 +291,7 @@ class Step(Task):
                 places.append(task.where(low))
                 texts.append("the batch from " * (high > low + 1) + places[-1])
         if not places and self.node.reads_positions:  # it had the row already
-            return self.node.where(int(self.at.positions[row]))
+            return self.node.where_at(self.at.select(slice(row, row + 1)))
         return Where.like(" and ".join(texts), places[0]) if any(places) else ""
 
     def origins(self) -> list[dict[str, Any]]:

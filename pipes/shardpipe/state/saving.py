@@ -8,7 +8,7 @@ from typing import Any
 
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Choice, Remembering
+from shardpipe.core.protocols import Choice, Remembering, positions
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import Ranks
@@ -96,5 +96,8 @@ def _settle(plan: Node, place: ResumePoint, follow: Follow) -> ResumePoint:
         if not isinstance(mix, Remembering):
             raise
         changed = restore_histories(plan, place, dict.fromkeys(mixes, frontier))
+        mix, first = find_position(changed, place)
+        if isinstance(mix, Choice) and first < frontier:  # it raises for a source that has left
+            mix.choose(positions(first, frontier, place.epoch))
         return replace(place, memos=save_histories(changed, place).memos)
     return place

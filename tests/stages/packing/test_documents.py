@@ -83,4 +83,5 @@ def test_a_map_runs_a_few_times_on_a_document_of_many_packs(tmp_path, seed):
     packs = list(mapped.pack(16, ("input_ids", "other")).with_origin())
     assert real(packs) == [token for row in rows for token in row["input_ids"]]
     assert all((pack["other"] == -pack["input_ids"]).all() for pack in packs)
+    assert [pack["__origin__"]["row"] for pack in packs[1:-1]] == [1] * (len(packs) - 2)
     assert len(calls) < 10

@@ -20,7 +20,7 @@ from shardpipe.stages.packing.pack import Pack
 from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.packing.spans import Spans, trace_spans
 
-_AHEAD = 2**14  # rows that are measured before they are asked for
+_AHEAD = 2**14  # the most rows that are measured before they are asked for
 _AT_ONCE = 2**20
 
 
@@ -122,7 +122,8 @@ class Meter:
         if low < self._turn or high >= self._turn + len(self._table):
             turn, before = (self._turn, self._before) if low >= self._turn else (0, 0)
             self._before = before + self.count(Spans.between(turn * lanes, low * lanes))
-            turns = high - low + min(_AHEAD, find_rounds(self._node)[0] or _AHEAD) // lanes + 1
+            ahead = min(4 * self._table.size + 2**8, _AHEAD, find_rounds(self._node)[0] or _AHEAD)
+            turns = high - low + ahead // lanes + 1
             rows = np.arange(low * lanes, min((low + turns) * lanes, self._node.info.size or 0))
             table = np.zeros((turns + 1) * lanes, np.int64)
             if len(rows):

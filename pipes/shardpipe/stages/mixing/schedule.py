@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -74,9 +74,24 @@ class _Blend(NamedTuple):
         return source, (torch.from_numpy(self.before)[source, lane] + count) * lanes + lane
 
     def drawn(self, position: int) -> Ints:
+        return self._count(np.array([position]))[:, 0]
+
+    def _count(self, positions: Ints) -> Ints:
+        """(sources, positions, lanes)"""
         lane = np.arange(lanes := len(self.keys))
-        turns = (position - 1 - lane) // lanes - (self.start - 1 - lane) // lanes
-        return self.before + self.mixture.counts(turns, self.keys.numpy())
+        turns = (positions[:, None] - 1 - lane) // lanes - (self.start - 1 - lane) // lanes
+        counts = self.mixture.counts(turns.ravel(), np.tile(self.keys.numpy(), len(positions)))
+        return self.before[:, None] + counts.reshape(-1, *turns.shape)
+
+    def capped(self, limits: Ints, stop: int) -> _Blend:
+        """Ended by `stop`, and before the first draw that passes `limits`."""
+        fits, probes = self.start, max(2**8 // limits.size, 2)  # many cost little more than one
+        while fits < stop:
+            tried = np.arange(stop, fits, (fits - stop) // probes)[::-1]
+            over = int((self._count(tried) > limits[:, None]).any((0, 2)).sum())
+            fits = int(tried[-over - 1]) if over < len(tried) else fits
+            stop = int(tried[-over]) - 1 if over else stop
+        return self._replace(stop=fits)
 
 
 class _Drain(NamedTuple):
@@ -229,10 +244,5 @@ class Schedule:
         turns = zip(self.names, left, drawing, strict=True)
         # By twice the time that it should take, a source is sure to have passed its cap.
         ends = [2 * (n + 64) * total // own for name, n, own in turns if own and name in self.caps]
-        if not ends:
-            return blend
-        tried = range(start + 1, min(stop, start + min(ends) * self.lanes, _FAR) + 1)
-        fitting = bisect_left(
-            tried, True, key=lambda at: bool((blend.drawn(at) > self._limits).any())
-        )
-        return blend._replace(stop=start + fitting)
+        far = min(stop, start + min(ends, default=0) * self.lanes, _FAR)
+        return blend.capped(self._limits, far) if ends else blend

@@ -112,7 +112,7 @@ class Pack(Grouped, Packing, Recutting):
     @property
     def _tokens(self) -> Spans:
         """Those of an epoch's tokens that it packs."""
-        return Spans.between(0, self.sums[1])
+        return Spans(np.zeros(1, np.int64), np.array(self.sums[1:2]))
 
     def count_tokens(self, starts: Ints, stops: Ints, epoch: int) -> Ints:
         """The tokens, without padding, in each of these runs of its outputs."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,15 +71,18 @@ class PackShuffle(Shuffle, Revised):
     def locate(self, at: Positions) -> Sequence[Request]:
         if self._whole:
             return super().locate(at)
-        lanes, size = self.input.info.lanes, self.info.size or 0
-        window, turn = at.positions // self.period, at.positions % self.period // lanes
-        keys, moved = extend(self._key(at.epoch), window), turn.clone()
-        last, left = size // self.period, size % self.period // lanes
-        for own, turns in (window < last, self.period // lanes), (window == last, left):
-            if (own := own & (turn < turns)).any():
-                moved[own] = permute(turn[own], turns, keys[own])
-        rows = at.positions + (moved - turn) * lanes
-        return [Request(at.moved(self.scatter(rows, at.epoch) if self.run else rows))]
+        lanes, size, rows = self.input.info.lanes, self.info.size or 0, at.positions.numpy().copy()
+        windows = rows // self.period
+        for window in np.unique(windows).tolist() if np.ptp(windows) else windows[:1].tolist():
+            start = window * self.period
+            turns = min(self.period, size - start) // lanes  # the last few packs stay put
+            own = np.flatnonzero((start <= rows) & (rows < start + turns * lanes))
+            if len(own):
+                epoch = at.epoch if isinstance(at.epoch, int) else at.epoch[own]
+                turn, key = (rows[own] - start) // lanes, extend(self._key(epoch), window)
+                rows[own] += (permute(torch.from_numpy(turn), turns, key).numpy() - turn) * lanes
+        moved = torch.from_numpy(rows)
+        return [Request(at.moved(self.scatter(moved, at.epoch) if self.run else moved))]
 
     def scatter(self, rows: Tensor, epoch: Key) -> Tensor:
         """Where these rows are once the whole runs are permuted."""

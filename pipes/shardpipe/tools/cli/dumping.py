@@ -92,7 +92,9 @@ def dump(
         elif not as_table:
             _print_lines(console, chunks)
         elif (
-            _print_table(console, chunks, run, bool(state) and step is None) == limit != size
+            _print_table(console, chunks, run, step if state else step or run.start.steps)
+            == limit
+            != size
             and capped
         ):
             say(f"These are the first {limit} outputs; --limit shows more.")
@@ -115,7 +117,7 @@ def _pass(pipe: Pipe[Any], step: int | None, state: str | None) -> Pass:
             raise ValueError(f"{state} is not Pipe.state_dict() as JSON: {error}") from None
         pipe.load_state_dict(saved)
     if step is not None:
-        size = pipe._session.bound().info.size
+        size = pipe._session.whole_run().info.size
         if step and size is not None and step >= size:
             raise IndexError(f"--step {step} is past the end: this rank has {size:,} steps")
         pipe.seek(step)
@@ -149,14 +151,14 @@ def _print_lines(console: Console, chunks: Iterable[Chunk]) -> None:
             return
 
 
-def _print_table(console: Console, chunks: Iterable[Chunk], run: Pass, resumed: bool) -> int:
+def _print_table(console: Console, chunks: Iterable[Chunk], run: Pass, first: int | None) -> int:
     """Returns the number of outputs shown."""
     batched = any(isinstance(node, BATCHES) for node in run.plan.walk())
     width, count = shutil.get_terminal_size().columns, 0
     lines: list[dict[str, str]] = []
     try:
         for output in (row for chunk in chunks for row in chunk.block.rows()):
-            step = f"+{count}" if resumed else str(run.start.steps + count)
+            step = f"+{count}" if first is None else str(first + count)
             lines += ({view.STEP: step, **line} for line in view.lines_of(output, batched))
             count += 1
             if len(lines) >= _PAGE_LINES:
