@@ -363,7 +363,7 @@ class Session(PlanHolder):
         place = run.place() if run else self.epochs.peek()
         if not run and place.steps and place.layout is None:
             place = Pass(self.plan, place, self.find_ranks, None).place()
-        record = state.record_of(place, self.order)
+        record = state.record_of(place, self._order_at(place.revision))
         if place.revision != FIRST:
             record["revision"] = LATEST
         if content := self._content.save():
@@ -374,7 +374,8 @@ class Session(PlanHolder):
 
     def load_state_dict(self, saved: Any) -> None:
         records, listed = saving.read_records(saved, self.find_ranks)
-        places = [parse_place(record, self.plan, self.order) for record in records]
+        order = self._order_at(records[0].get("revision", FIRST))
+        places = [parse_place(record, self.plan, order) for record in records]
         plan = at_revision(self.plan, revision := places[0].revision)
         follow = partial(follow_stream, places[0].epoch)
         place = saving.choose_place(plan, self.find_ranks, places, listed, follow)
@@ -387,6 +388,10 @@ class Session(PlanHolder):
     @cached_property
     def order(self) -> list[str]:
         return order_of(self.plan)
+
+    def _order_at(self, revision: int | None) -> list[str]:
+        plan = at_revision(self.plan, revision)
+        return self.order if plan is self.plan else order_of(plan)
 
 
 def _is_inner() -> bool:

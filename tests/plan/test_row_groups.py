@@ -1,9 +1,14 @@
 """Plans that decode rows only to drop them say so, and what they advise works."""
 
+import gzip
+import itertools
+import json
+
 import numpy as np
 import pytest
 
 import shardpipe as sp
+from reference import saved
 
 RANKS, ROWS = 8, 20
 
@@ -104,3 +109,34 @@ def test_too_few_blocks_are_named_and_nothing_that_is_done_is_advised(plan, capl
     list(plan(sp.from_source(Groups(3))))
     assert "3 blocks are too few" in caplog.text
     assert "shuffle" not in caplog.text and "give it contiguous" not in caplog.text
+
+
+def test_large_blocks_get_16_lanes_and_a_released_state_keeps_its_own(tmp_path, monkeypatch):
+    def make(**options):
+        return sp.read_jsonl(tmp_path).shuffle(**options).map(lambda row: row // ROWS)
+
+    def mix(**options):
+        return sp.mix([make(**options), make(**options)], [1, 2])
+
+    for number in range(32):
+        lines = "".join(f"{number * ROWS + row}\n" for row in range(ROWS))
+        (tmp_path / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    monkeypatch.setattr("shardpipe.plan.row_groups.BUDGET", 200)  # two blocks
+    assert len(set(itertools.islice(make(), 16))) == 16
+    for build in make, mix:
+        rows = iter(old := build(lanes=2))
+        assert len(list(itertools.islice(rows, 9))) == 9
+        state = saved(old)
+        with pytest.raises(ValueError, match=r"lanes\(2\)"):
+            build().load_state_dict(state)
+        place = json.loads(state["place"])
+        del place["revision"]
+        (pipe := build()).load_state_dict(state | {"place": json.dumps(place)})
+        assert list(itertools.islice(pipe, 50)) == list(itertools.islice(rows, 50))
+        (later := build()).load_state_dict(saved(pipe))
+        assert list(itertools.islice(later, 50)) == list(itertools.islice(rows, 50))
+
+
+def test_a_shuffle_that_jumps_between_blocks_warns_on_one_rank(caplog):
+    list(sp.from_source(Groups()).shuffle().header(99).shuffle())
+    assert "jumps between blocks" in caplog.text

@@ -83,7 +83,7 @@ def test_a_row_lands_anywhere_in_its_block(size):
 
 @pytest.mark.parametrize(
     ("count", "nbytes", "lanes"),
-    [(1000, 2**20, 64), (1000, 2**26, 32), (1000, 10**8, 16), (9, 10**8, 64), (9, 2**32, 1)],
+    [(1000, 2**20, 64), (1000, 2**26, 32), (1000, 10**8, 16), (9, 10**8, 64), (9, 2**32, 16)],
 )
 def test_lanes_fit_the_budget(count, nbytes, lanes):
     assert f"lanes({lanes})" in stored(*[1] * count, nbytes=nbytes).shuffle().explain()

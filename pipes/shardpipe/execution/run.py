@@ -30,7 +30,6 @@ from shardpipe.plan.bind import Binding, check_tail, deal
 from shardpipe.plan.filler import Filler
 from shardpipe.plan.resume import Remainder, restore_position, save_position
 from shardpipe.plan.sharding import ShardSpec
-from shardpipe.plan.split import Shard
 from shardpipe.plan.topology import NESTED, Ranks, nested
 from shardpipe.state.format import ResumePoint, check_layout, layout_of
 from shardpipe.state.history import restore_histories, save_histories, start_at_phase
@@ -112,10 +111,14 @@ class Pass:
         if self._found and not (self.worker and self.worker.id):
             _log_once(self._found)
         if not self.plan.info.shard_id:  # the first rank's first worker speaks for all
-            for shard in (node for node in self.whole.walk() if isinstance(node, Shard)):
-                for note in shard.notes(shard.info.ranks):
-                    if note.startswith("cost: "):
-                        _warn_once(f"{shard!r} at {shard.site}: {note.removeprefix('cost: ')}")
+            for node in (
+                each
+                for each in self.whole.walk()
+                if each.traits.kind == "select" and len(each.inputs) == 1
+            ):
+                for note in node.notes(node.info.ranks):
+                    if note.startswith("cost: ") and "; " in note:  # it has a remedy
+                        _warn_once(f"{node!r} at {node.site}: {note.removeprefix('cost: ')}")
         wait_for_readers(self.plan)
         for iterable in iterables_of(self.plan):
             iterable.begin(self.start.epoch)

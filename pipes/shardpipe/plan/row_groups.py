@@ -18,7 +18,7 @@ FEWEST_LANES, MOST_LANES = 16, 64
 
 
 def lanes_for(stored: RowGroups) -> int:
-    """The most lanes whose open blocks fit the budget."""
+    """The most lanes whose open blocks fit the budget. Beyond it, blocks wait on the disk."""
     fitting = BUDGET // max(stored.nbytes, 1)
     if fitting >= len(stored.offsets) - 1:
         return MOST_LANES

@@ -72,7 +72,7 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
             "cache(); the ranks share the work of building it by themselves"
         )
     # It holds one epoch, in the order that its name has always stood for.
-    builder = _Builder(Binding(at_revision(node, FIRST), simulate_rank(WHOLE), None).plan)
+    builder = _Builder(Binding(node := at_revision(node, FIRST), simulate_rank(WHOLE), None).plan)
     if builder.plan.info.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
     root = find_destination(path, options).absolute()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import field, replace
 
 import numpy as np
 import torch
@@ -10,14 +11,15 @@ import torch
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Traits, stage
-from shardpipe.core.protocols import Indexed, Positions, Request
+from shardpipe.core.node import INCIDENTAL, Node, Traits, stage
+from shardpipe.core.protocols import Indexed, Positions, Request, RowGroups
 from shardpipe.index.hashing import extend
-from shardpipe.plan.row_groups import Laned
+from shardpipe.plan.row_groups import FEWEST_LANES, Laned, lanes_for
+from shardpipe.state.revisions import FIRST, Revised
 
 
 @stage
-class Lanes(Indexed, Laned):
+class Lanes(Indexed, Laned, Revised):
     """The input cut into `count` segments, which give one row each in turn.
 
     A rank's segments adjoin, and every other one is read backwards. A block that lies across a
@@ -25,8 +27,18 @@ class Lanes(Indexed, Laned):
     """
 
     count: int
+    former: int | None = field(default=None, metadata=INCIDENTAL)  # in the first revision
 
     traits = Traits("select")
+
+    @staticmethod
+    def fitting(node: Node, stored: RowGroups) -> Lanes:
+        """Fewer than `FEWEST_LANES` would make a rank's batches of only a file or two."""
+        count = lanes_for(stored)
+        return Lanes((node,), max(count, FEWEST_LANES), count if count < FEWEST_LANES else None)
+
+    def at_revision(self, revision: int) -> Node:
+        return replace(self, count=self.former) if self.former and revision == FIRST else self
 
     def fingerprint(self) -> str:
         return f"lanes({self.count})"

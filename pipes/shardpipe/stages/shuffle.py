@@ -36,7 +36,7 @@ from shardpipe.formats.streamed.interleave import Interleave
 from shardpipe.index.blocks import PermutedBlocks
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
-from shardpipe.plan.row_groups import FEWEST_LANES, lanes_for, trace_row_groups
+from shardpipe.plan.row_groups import FEWEST_LANES, trace_row_groups
 from shardpipe.plan.sharding import leads_to_files
 from shardpipe.stages.lanes import Lanes, within_blocks
 
@@ -88,7 +88,9 @@ class Shuffle(Indexed, Streaming):
         stored = any(row_groups_of(node) for node in self.walk() if not node.inputs)
         if type(self) is not Shuffle or self.windowed or not stored:
             return []
-        return [f"cost: {self!r} jumps between blocks of rows; put it right after the reader"]
+        return [
+            "cost: shuffle jumps between blocks of rows; shuffle right after the reader instead"
+        ]
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
@@ -232,7 +234,8 @@ def build_shuffle(node: Node, seed: int, buffer_size: int | None, lanes: int | N
         files = _with_files_shuffled(node, seed, lanes or FEWEST_LANES)
         return FileShuffle((files,), seed, rows, capped=buffer_size is None)
     if stored := trace_row_groups(plain := in_storage_order(node)):
-        return Lanes((BlockShuffle((plain,), seed),), lanes or lanes_for(stored))
+        blocks = BlockShuffle((plain,), seed)
+        return Lanes((blocks,), lanes) if lanes else Lanes.fitting(blocks, stored)
     return Shuffle((node,), seed, rows)
 
 
@@ -381,9 +384,10 @@ def split(
         if stored:
             side: Node = BlockSplit((plain,), seed, total, start, stop, tuple(cuts))
             side = BlockShuffle((side,), shuffles[-1].seed) if shuffles else side
-            sides[name] = Lanes(
-                (side,), node.info.lanes if node.info.lanes > 1 else lanes_for(stored)
-            )
+            laid = [
+                n for n in node.walk() if isinstance(n, Lanes) and n.count == node.info.lanes > 1
+            ]
+            sides[name] = laid[-1].on(side) if laid else Lanes.fitting(side, stored)
         else:
             side = Split((pinned,), seed, total, start, stop)
             if shuffles:

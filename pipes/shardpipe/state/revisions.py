@@ -8,7 +8,7 @@ FIRST, LATEST = 0, 1  # a state that names no revision has the first
 
 
 class Revised(Node):
-    """Its order may depend on the revision, though its fingerprint does not."""
+    """Its order may depend on the revision."""
 
     def at_revision(self, revision: int) -> Node:
         raise NotImplementedError

@@ -107,14 +107,19 @@ class File(Waited):
             handle.seek(start)
             return handle.read(stop - start)
 
-    def _read_checked(self, start: int, stop: int) -> bytes:
-        data = self.read(start, stop)
-        self.check()
-        return data
+    def download(self) -> Download:
+        """A remote file's bytes as stored, for reading forward."""
+
+        def fetch(start: int, stop: int) -> bytes:
+            data = self.read(start, stop)
+            self.check()
+            return data
+
+        return Download(fetch, self.size)
 
     def stream(self) -> BinaryIO:
         """The contents, decompressed, in UTF-8 and buffered, for reading and seeking forward."""
-        stream: Any = Download(self._read_checked, self.size) if self.store else self.open()
+        stream: Any = self.download() if self.store else self.open()
         if self.watch:
             stream = Watched(stream, self.watch)
         if self.store or self.watch:

@@ -12,7 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, ClassVar
+from weakref import WeakSet
 
 from shardpipe.core.faults import is_store_fault
 from shardpipe.execution.cores import IO as POOL
@@ -36,7 +37,7 @@ FREE_BYTES = 2**28
 MOST_GROWTH = 500
 
 _FIRST_BYTES, _MOST_BYTES = 2**19, 2**22  # in one request of a download
-_AHEAD_BYTES = 3 * _MOST_BYTES
+_AHEAD_BYTES = 2**26
 _PIECE = 2**16  # bytes
 _MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
@@ -134,6 +135,8 @@ class Download(Ranges):
     It is never further ahead than it has come, so a glance at a file fetches little.
     """
 
+    _flowing: ClassVar[WeakSet[Download]] = WeakSet()  # those that share `_AHEAD_BYTES`
+
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         super().__init__(fetch, size)
         self._threads, self._coming = Threads(POOL), deque[Call[bytes]]()
@@ -142,33 +145,46 @@ class Download(Ranges):
     def _restart(self) -> None:
         while self._coming:
             self._coming.pop().cancel()
-        self._data = memoryview(b"")
+        self._data = b""
         # Where it began to read forward, where `_data` starts, and where the next range will.
         self._began = self._start = self._asked = self._at
 
-    def _ask(self) -> None:
-        step = min(max(self._asked - self._began, _FIRST_BYTES), _MOST_BYTES)
-        start, self._asked = self._asked, min(self._asked + step, self._size)
-        self._coming.append(self._threads.submit(self._fetch, start, self._asked))
-
-    def readinto(self, buffer: Any) -> int:
-        if self._at >= self._size:
-            return 0
+    def _advance(self) -> None:
+        """Have `_data` hold the current byte."""
         if not self._start <= self._at <= self._asked:
             self._restart()
-        ahead = min(self._at - self._began, _AHEAD_BYTES)
+        if come := self._at - self._began:
+            self._flowing.add(self)
+        ahead = min(come, _AHEAD_BYTES // max(len(self._flowing), 1))
+        step = min(max(ahead // 2, _FIRST_BYTES), _MOST_BYTES)
         while self._asked <= min(self._at + ahead, self._size - 1):
-            self._ask()
+            start, self._asked = self._asked, min(self._asked + step, self._size)
+            self._coming.append(self._threads.submit(self._fetch, start, self._asked))
         while self._at >= self._start + len(self._data):
-            data = self._coming[0].result()
+            self._start, self._data = self._start + len(self._data), self._coming[0].result()
             self._coming.popleft()
-            self._start, self._data = self._start + len(self._data), memoryview(data)
-        part = self._data[self._at - self._start :][: len(buffer)]
-        buffer[: len(part)] = part
+
+    def _take(self, most: int) -> memoryview:
+        if self._at < self._size and not 0 <= self._at - self._start < len(self._data):
+            self._advance()
+        part = memoryview(self._data)[self._at - self._start :][:most]
         self._at += len(part)
+        return part
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._take(len(buffer))
+        buffer[: len(part)] = part
         return len(part)
 
+    def cut(self, span: slice) -> bytes:
+        """A seek and a read, with one copy."""
+        if span.start >= self._start and span.stop <= self._start + len(self._data):
+            return self._data[span.start - self._start : span.stop - self._start]
+        self._at = span.start
+        return b"".join(iter(lambda: self._take(span.stop - self._at), b""))
+
     def close(self) -> None:
+        self._flowing.discard(self)
         self._threads.closed.set()  # `shutdown` would also end the pool's idle threads
         super().close()
 

@@ -33,6 +33,10 @@ _USUAL = re.compile(rb"(?=([^\0]{,100})).{124}([0-7]{11})[\0 ].{20}0.{188}\0.{16
 @contextmanager
 def opened(file: File) -> Iterator[Callable[[slice], bytes]]:
     """A function that gives slices of the contents, which must be asked for in order."""
+    if file.remote and not (file.sequential or file.watch):
+        with file.download() as download:
+            yield download.cut
+        return
     with file.open() if file.mappable else file.stream() as stream:
 
         def read(span: slice) -> bytes:

@@ -13,7 +13,7 @@ from shardpipe.formats.hive import Folders
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.formats.tables import parquet
 from shardpipe.formats.tables.arrow_columns import common_schema, conformed
-from shardpipe.formats.tables.base import Partition
+from shardpipe.formats.tables.base import Partition, partition_of
 from shardpipe.formats.tables.packed import Packing
 from shardpipe.formats.tables.parquet_files import footer, opened
 from shardpipe.formats.tables.parquet_values import scan_times
@@ -42,10 +42,7 @@ class Groups:
         with opened(file, footer(file)) as reader:
             schema = parquet.schema_of(reader)
         values, texts = self._folders
-        own = {
-            k: pa.scalar(v, pa.large_string() if k in texts else pa.int64())
-            for k, v in (values[number] if values else {}).items()
-        }
+        own = partition_of(values[number] if values else {}, texts)
         own = {name: value for name, value in own.items() if name not in schema.names}
         return pa.schema([*schema, *((name, value.type) for name, value in own.items())]), own
 

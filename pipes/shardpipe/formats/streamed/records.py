@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardpipe.formats.records import json_rows, lines, tar, tar_headers
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.storage.files import File
 
-_RUN_BYTES = 2**19
+_RUN_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,11 @@ class Samples:
     def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
         row, start = mark or (0, 0)
         found, rows = tar_headers.Members([], [], [], {}), list[dict[str, Any]]()
-        key, seen, end = None, set[bytes](), start
+        key, seen, end, field_of = None, set[bytes](), start, cache(_field)
+        (names, starts, stops, _), member = found, tar.MEMBER.fullmatch
         with tar_headers.opened(file) as read:
-            for _ in tar_headers.walk(file, read, tar.MEMBER.fullmatch, found, start):
-                if not (match := tar.MEMBER.fullmatch(found.names[-1])):
+            for _ in tar_headers.walk(file, read, member, found, start):
+                if not (match := member(names[-1])):
                     continue
                 if match[1] != key:
                     if end - start >= _RUN_BYTES:
@@ -94,25 +95,28 @@ class Samples:
                     if (key := match[1]) in seen:
                         raise _refusal(file, found, "apart from the rest of its sample")
                     seen.add(key)
-                    rows.append({"__key__": tar.name_text(key)})
-                if (field := tar.name_text(match[2].lower())) in rows[-1]:
+                    sample: dict[str, Any] = {"__key__": tar.name_text(key)}
+                    rows.append(sample)
+                if (field := field_of(match[2])) in sample:
                     raise ValueError(f"{file.path} has two members for {os.fsdecode(match[0])}")
-                low, high = found.starts[-1], found.stops[-1]
+                low, high = starts[-1], stops[-1]
                 if low <= end:
                     raise _refusal(file, found, "as a hard link")
                 wanted = not self.columns or field in self.columns
-                rows[-1][field], end = (
-                    read(slice(low, high)) if wanted else None,
-                    high + -high % 512,
-                )
-        if found.names and not (seen or mark):
-            raise tar.no_samples(file, tar.name_text(found.names[0]))
+                sample[field] = read(slice(low, high)) if wanted else None
+                end = high + -high % 512
+        if names and not (seen or mark):
+            raise tar.no_samples(file, tar.name_text(names[0]))
         yield Run(self._block(rows, end - start), [row, start])
 
     def _block(self, rows: list[dict[str, Any]], nbytes: int) -> Block:
         if not self.columns:
             return Objects(rows, made_of=nbytes)
         return Columns({k: Objects(list(map(dict.get, rows, repeat(k)))) for k in self.columns})
+
+
+def _field(extension: bytes) -> str:
+    return tar.name_text(extension.lower())
 
 
 def _refusal(file: File, found: tar_headers.Members, problem: str) -> ValueError:

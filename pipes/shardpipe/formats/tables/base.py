@@ -222,17 +222,17 @@ def partitioned(
     `given` has the paths as the user spelled them. A file's own column wins over a folder's.
     """
     values, texts = folder_values(files, given)
-
-    def typed(own: Folders) -> Partition:
-        return {k: pa.scalar(own[k], pa.large_string() if k in texts else pa.int64()) for k in own}
-
-    partitions: list[Partition] = [own and typed(own) for own in values]
+    partitions: list[Partition] = [own and partition_of(own, texts) for own in values]
     schemas = []
     for number, schema in stored:
         own = {k: v for k, v in partitions[number].items() if k not in schema.names}
         partitions[number], extra = own, [(name, value.type) for name, value in own.items()]
         schemas.append((files[number].path, pa.schema([*schema, *extra]) if own else schema))
     return partitions, schemas
+
+
+def partition_of(own: Folders, texts: set[str]) -> Partition:
+    return {k: pa.scalar(own[k], pa.large_string() if k in texts else pa.int64()) for k in own}
 
 
 def with_partition(batch: pa.RecordBatch, own: Partition, schema: pa.Schema) -> pa.RecordBatch:

@@ -20,7 +20,7 @@ from shardpipe.core.node import INCIDENTAL, Node, Traits, Transient, format_call
 from shardpipe.core.protocols import Indexed, Positions, Request, readers_of
 from shardpipe.index.hashing import combine, extend
 from shardpipe.index.permutation import permute
-from shardpipe.plan.row_groups import lanes_for, trace_row_groups
+from shardpipe.plan.row_groups import trace_row_groups
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.sampling.columns import check_fixed
 from shardpipe.stages.sampling.weights import STEP_ROWS, Floats, Weights
@@ -200,5 +200,5 @@ def build_sample(
         return DistinctSample((node,), table, table.positive if n is None else n, seed)
     n = len(table.values) if n is None else n
     if stored := trace_row_groups(node):
-        return Lanes((BlockSample((node,), table, n, seed),), lanes_for(stored))
+        return Lanes.fitting(BlockSample((node,), table, n, seed), stored)
     return Sample((node,), table, n, seed)
