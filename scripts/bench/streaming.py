@@ -3,16 +3,20 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bench.harness import Batches, Contender
 from shardpipe.storage.streams import codec
 from webserver import Server, serving_apart
 
-DELAY, GROUP_ROWS = 0.02, 1000
+DELAY, GROUP_ROWS, WARM_BATCHES = 0.02, 1000, 300
 
 
 def write_texts(folder: Path, suffix: str, texts: list[str], files: int, rows: int) -> list[str]:
@@ -37,6 +41,16 @@ def link(folder: Path, files: Sequence[str], count: int, suffix: str) -> str:
     for number in range(count):
         os.symlink(files[number % len(files)], folder / f"{number:06}.{suffix}")
     return f"{folder.name}/{{000000..{count - 1:06}}}.{suffix}"
+
+
+def warmed(contenders: list[Contender]) -> list[Contender]:
+    """Past the batches during which a shuffle's buffer is still filling."""
+
+    def start(contender: Contender) -> Batches:
+        with closing(contender.start()) as batches:
+            yield from islice(batches, WARM_BATCHES, None)
+
+    return [replace(contender, start=partial(start, contender)) for contender in contenders]
 
 
 @contextmanager

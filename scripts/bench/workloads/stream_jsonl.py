@@ -11,7 +11,7 @@ from bench.harness import Batches, epochs, our_ways, race, with_workers
 from bench.report import Result
 from bench.workloads import jsonl
 
-FILES, FILE_ROWS = 32, 20_000
+FILES, FILE_ROWS = 32, 15_000
 
 
 def plan(urls: list[str]) -> sp.Pipe:
@@ -31,7 +31,9 @@ def run(folder: Path, suffix: str = "jsonl.zst") -> list[Result]:
     files = streaming.write_texts(folder, suffix, texts := jsonl.documents(), FILES, FILE_ROWS)
     with streaming.store(folder) as server:
         urls = [f"{server.url}/{Path(file).name}" for file in files]
-        ours = our_ways(partial(plan, urls), jsonl.ours)
-        peers = with_workers("Hugging Face streaming", partial(hugging_face, urls, folder / "hf"))
+        ours = streaming.warmed(our_ways(partial(plan, urls), jsonl.ours))
+        peers = streaming.warmed(
+            with_workers("Hugging Face streaming", partial(hugging_face, urls, folder / "hf"))
+        )
         check = partial(jsonl.check, texts)
         return race(ours, peers, check=check, target=2, unit="documents", rounds=3, stretch=2)

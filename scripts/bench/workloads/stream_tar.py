@@ -28,8 +28,8 @@ def run(folder: Path) -> list[Result]:
         fetched = at_most(
             "bytes fetched for each used", server.take_counts()[1] / used / stored, 1.25, "x"
         )
-        ours = our_ways(partial(plan, urls), tar.ours)
-        peers = with_workers("WebDataset", partial(tar.web, urls))
+        ours = streaming.warmed(our_ways(partial(plan, urls), tar.ours))
+        peers = streaming.warmed(with_workers("WebDataset", partial(tar.web, urls)))
         check = partial(tar.check, jpegs)
         return [
             *race(ours, peers, check=check, target=2, unit="samples", rounds=3, stretch=2),
