@@ -163,3 +163,14 @@ def test_bad_arguments_fail_when_built(make, cause):
     rows = sp.from_sequence([{"w": w, "name": "a", "tags": [1]} for w in (1, None, 2)])
     with pytest.raises((TypeError, ValueError, KeyError), match=cause):
         make(rows)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "csv", "jsonl"])
+def test_balance_by_a_column_or_a_folder_leaves_the_rows_whole(tmp_path, suffix):
+    table = [{"id": i, "y": int(i > 0), "tags": f"t{i}"} for i in range(4)]
+    for part in table[:1], table[1:]:
+        sp.from_sequence(part).write(tmp_path / f"class={part[0]['y']}" / f"a.{suffix}")
+    rows = sp.read(tmp_path)
+    by_folder, by_column = (list(rows.sample(n=300, balance=name)) for name in ("class", "y"))
+    assert by_folder == by_column == list(rows.sample([1, 1 / 3, 1 / 3, 1 / 3], 300))
+    assert list(rows) == [{**row, "class": row["y"]} for row in table]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from shardpipe.core.block import Block, Ints, join
 from shardpipe.core.lazy import cached_property
@@ -65,6 +66,10 @@ class TableSource(BlockSource):
         finally:
             if not running:
                 schedule.close()
+
+    def selecting(self, columns: Sequence[Any]) -> TableSource:
+        known = {*columns} <= {*self.tables.schema.names}
+        return replace(self, tables=self.tables.unpacked(columns)) if known else self
 
     def lending(self, columns: Sequence[str]) -> TableSource:
         tables, kinds = self.tables, {field.name: field.type for field in self.tables.schema}
