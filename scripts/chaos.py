@@ -1,12 +1,15 @@
 """Kill real torchrun jobs at random moments, and resume each with other ranks and processes.
 
-What was delivered up to each job's last checkpoint must add up to one unbroken run.
+Some of the data is behind a store whose requests fail at random. What was delivered up to
+each job's last checkpoint must add up to one unbroken run.
 """
 
 import argparse
+import gzip
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -18,23 +21,28 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from chaos_rank import GLOBAL_BATCH, WEIGHTS, pipes, serials
+from chaos_rank import FILES, GLOBAL_BATCH, WEIGHTS, pipes, serials
 from train import library_sources, torchrun
+from webserver import serving
 
 STEPS_A_ROUND = 20
+FAULTS = [*[0] * 27, 503, 429, "cut"]  # one is drawn for each request
 
 
-def write_job(folder: Path, tokenizer: str, steps: int) -> None:
+def write_job(folder: Path, tokenizer: str, steps: int, store: str) -> None:
     Tokenizer.from_pretrained(tokenizer).save(str(folder / "tokenizer.json"))
-    (folder / "job.json").write_text(json.dumps({"steps": steps}))
+    (folder / "job.json").write_text(json.dumps({"steps": steps, "store": store}))
     texts = (path.read_bytes().decode(errors="replace") for path in library_sources())
     paragraphs = (part[:600] for text in texts for part in text.split("\n\n") if len(part) > 60)
     rows = enumerate(paragraphs)
     for name in WEIGHTS:
-        lines = (
+        lines = [
             json.dumps({"id": i, "text": text}) for i, text in islice(rows, steps * GLOBAL_BATCH)
-        )
+        ]
         (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    for part in range(FILES):  # of unequal lengths, and fewer than some jobs' ranks
+        own = lines[len(lines) * part**2 // FILES**2 : len(lines) * (part + 1) ** 2 // FILES**2]
+        (folder / f"{part}.jsonl.gz").write_bytes(gzip.compress("\n".join(own).encode()))
 
 
 def lines_of(log: Path) -> list[str]:
@@ -66,7 +74,7 @@ def delivered(folder: Path, last: int) -> dict[str, list[list[int]]]:
     """Each pipe's global steps, less those that a kill undid."""
     checkpoint = folder / "checkpoint.json"
     kept = json.loads(checkpoint.read_text())["kept"] if checkpoint.exists() else {}
-    steps: dict[str, list[list[int]]] = {"indexed": [], "streamed": []}
+    steps: dict[str, list[list[int]]] = {"indexed": [], "streamed": [], "dealt": []}
     for number, count in (kept | {str(last): None}).items():
         logs = [lines_of(log)[1:][:count] for log in folder.glob(f"{number}-*.log")]
         for lines in zip(*logs, strict=True):
@@ -82,22 +90,30 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     args = parser.parse_args()
     rng = random.Random(args.seed)
-    with tempfile.TemporaryDirectory(prefix="shardpipe-chaos-") as name:
-        folder, number = Path(name), 0
-        write_job(folder, args.tokenizer, STEPS_A_ROUND * (args.rounds + 1))
+    with (
+        tempfile.TemporaryDirectory(prefix="shardpipe-chaos-") as name,
+        serving(folder := Path(name)) as store,
+    ):
+        store.faults, number = rng.choices(FAULTS, k=10**5), 0
+        os.environ["SHARDPIPE_CACHE"] = str(folder / "cache")
+        write_job(folder, args.tokenizer, STEPS_A_ROUND * (args.rounds + 1), store.url)
         while not attempt(folder, number, rng, kill=number < args.rounds):
             number += 1
+            shutil.rmtree(folder / "cache", ignore_errors=True)  # the next job is on a new node
         got = delivered(folder, number)
         whole = {n: [sorted(serials(b)) for b in pipe] for n, pipe in pipes(folder, 0).items()}
     if got["indexed"] != whole["indexed"]:
         sys.exit("FAILED: the indexed pipe's global batches are not the unbroken run's")
-    seen, wanted = (Counter(chain(*steps["streamed"])) for steps in (got, whole))
-    if seen != wanted or max(wanted.values()) > 1:
-        lost, repeated = (wanted - seen).total(), (seen - wanted).total()
-        sys.exit(f"FAILED: the stream lost {lost} tokens and repeated {repeated}")
+    tokens = 0
+    for name in "streamed", "dealt":
+        seen, wanted = (Counter(chain(*steps[name])) for steps in (got, whole))
+        if seen != wanted or max(wanted.values()) > 1:
+            lost, repeated = (wanted - seen).total(), (seen - wanted).total()
+            sys.exit(f"FAILED: the {name} pipe lost {lost} tokens and repeated {repeated}")
+        tokens += len(wanted)
     print(
         f"OK after {number} kills: {len(whole['indexed'])} indexed steps as in one run, "
-        f"and each of {len(wanted):,} streamed tokens once."
+        f"and each of {tokens:,} streamed tokens once."
     )
 
 

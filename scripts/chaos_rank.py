@@ -1,6 +1,7 @@
-"""One rank of a job that `chaos.py` kills. It steps through two pipes, and logs what they give.
+"""One rank of a job that `chaos.py` kills. It steps through three pipes, and logs what they give.
 
-Both tokenise two sources of text, pack and mix: one from a cache, indexed; one online, streamed.
+All tokenise and pack. Two mix a local source with a remote one: one from a cache, indexed; one
+online, streamed. The third reads remote files with `index=False`.
 """
 
 import json
@@ -17,12 +18,13 @@ from tokenizers import Tokenizer
 import shardpipe as sp
 
 WEIGHTS, LENGTH, GLOBAL_BATCH = {"code": 3, "more": 1}, 64, 12
+FILES = 3
 DOCUMENT = 2**20  # a token's serial number is its document's times this, plus its own
 
 
 def pipes(folder: Path, processes: int) -> dict[str, sp.Pipe[Any]]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    steps = json.loads((folder / "job.json").read_text())["steps"]
+    steps, store = json.loads((folder / "job.json").read_text()).values()
 
     def tokenise(row: dict[str, Any]) -> dict[str, list[int]]:
         ids = tokenizer.encode(row["text"]).ids
@@ -31,15 +33,18 @@ def pipes(folder: Path, processes: int) -> dict[str, sp.Pipe[Any]]:
     def pack(pipe: sp.Pipe[Any]) -> sp.Pipe[Any]:
         return pipe.pack(LENGTH, ("input_ids", "serial"), pad={"input_ids": 0, "serial": -1})
 
-    texts = {name: sp.read_jsonl(folder / f"{name}.jsonl") for name in WEIGHTS}
+    texts = {"code": sp.read_jsonl(folder / "code.jsonl"), "more": sp.read(f"{store}/more.jsonl")}
     stored = {name: text.map(tokenise).cache(folder / name, "v1") for name, text in texts.items()}
     indexed = sp.mix({name: pack(pipe.shuffle()) for name, pipe in stored.items()}, WEIGHTS)
     indexed = indexed.header(steps * GLOBAL_BATCH).sharding_filter()
     streamed = sp.mix({name: text.shuffle() for name, text in texts.items()}, WEIGHTS)
     streamed = streamed.header(steps * GLOBAL_BATCH).sharding_filter(uneven="pad").map(tokenise)
+    dealt = sp.read(f"{store}/{{0..{FILES - 1}}}.jsonl.gz", index=False).shuffle(buffer_size=50)
+    dealt = dealt.sharding_filter(uneven="pad").map(tokenise)
+    plans = {"indexed": indexed, "streamed": pack(streamed), "dealt": pack(dealt)}
     return {
         name: pipe.batch(global_size=GLOBAL_BATCH).collate().prefetch(processes=processes)
-        for name, pipe in {"indexed": indexed, "streamed": pack(streamed)}.items()
+        for name, pipe in plans.items()
     }
 
 
