@@ -60,6 +60,7 @@ class Tables(ABC):
 
     reader: str  # "read_parquet"
     selection = ""  # the arguments that decide which rows there are
+    settings: Any = ()  # what shapes a file's rows, besides the schema and the file's path
     mapped = False  # whether single rows are cheap
     lends = False  # whether it has only lists of numbers, which it gives as `Views`
 

@@ -33,6 +33,10 @@ class TableSource(BlockSource):
     def version(self) -> str:
         return self.tables.version
 
+    def settings(self) -> Any:
+        tables = self.tables
+        return tables.reader, tables.schema.serialize().to_pybytes(), tables.settings
+
     def files(self) -> Sequence[File]:
         return self.tables.files
 
