@@ -15,7 +15,7 @@ from bench.workloads.start import at_most
 from shardpipe.storage import cache
 from webserver import Server
 
-SHARDS, RANKS = 512, 64
+SHARDS = 512
 
 
 def plan(url: str, index: str, batch: int) -> sp.Pipe:
@@ -23,14 +23,14 @@ def plan(url: str, index: str, batch: int) -> sp.Pipe:
     return sp.read(url, index=index).shuffle().batch(batch).collate()
 
 
-def measure_waste(server: Server, url: str, index: str, stored: float) -> Result:
+def measure_waste(server: Server, url: str, index: str, stored: float, ranks: int) -> Result:
     """Over one rank's pass. `stored` is the bytes of a row in its file."""
     cache.clear()
     server.take_counts()
-    rows = sp.read(url, index=index).shuffle(lanes=RANKS)
-    used = sum(map(len, rows.sharding_filter(rank=3, world_size=RANKS).batch(1000)))
+    rows = sp.read(url, index=index).shuffle(lanes=ranks)
+    used = sum(map(len, rows.sharding_filter(rank=3, world_size=ranks).batch(1000)))
     fetched = server.take_counts()[1] / used / stored
-    result = at_most(f"bytes fetched for each used, on {RANKS} ranks", fetched, 1.25, "x")
+    result = at_most(f"bytes fetched for each used, on {ranks} ranks", fetched, 1.25, "x")
     return Result(result.name, f"{fetched:.2f}x", target=result.target, met=result.met)
 
 
@@ -41,7 +41,7 @@ def run(folder: Path) -> list[Result]:
             f"{server.url}/{own}" for own in linked.link(folder / "shards", files, SHARDS, "tar")
         )
         stored = sum(Path(file).stat().st_size for file in files) / tar.ROWS
-        waste = measure_waste(server, url, index, stored)
+        waste = measure_waste(server, url, index, stored, 64)
         urls = [f"{server.url}/shards/{number:06}.tar" for number in range(SHARDS)]
         ours = our_ways(partial(plan, url, index, tar.BATCH), tar.ours)
         peers = with_workers("WebDataset", partial(tar.web, urls))

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -14,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.formats.records import spans
-from shardpipe.storage import cache
+from shardpipe.formats.records import megatron, spans
+from shardpipe.storage import cache, indexes
 from shell import run
 from webserver import serving
 
@@ -207,3 +209,102 @@ def test_tokens_need_no_request_for_each_header(tmp_path):
         rows = sp.read_tokens(f"{server.url}/{{0..2}}.npy", 10, index=tmp_path / "index")
         assert len(rows) == 30 and not server.requests
         assert torch.equal(rows[21]["input_ids"], torch.arange(12, 22))
+
+
+PLANS = """
+import shardpipe as sp
+
+def packs(index={index!r}):
+    return sp.read({url!r}, index=index).shuffle().pack(32, method="best_fit")
+
+def batches(index={index!r}):
+    return sp.read({url!r}, index=index).shuffle().batch_by_length(64, "input_ids").collate(
+        ragged="pad"
+    )
+"""
+
+
+def write_documents(folder, suffix):
+    rows = [{"input_ids": [i] * (1 + i % 23)} for i in range(600)]
+    sp.from_sequence(rows).write(folder / f"part.{suffix}", rows_per_file=100)
+    return f"part-{{00000..00005}}.{suffix.replace('idx', 'bin')}"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "plan"),
+    [("jsonl", "packs"), ("jsonl", "batches"), ("parquet", "packs"), ("idx", "packs")],
+)
+def test_it_holds_what_packs_and_batches_by_length_need(tmp_path, suffix, plan, caplog):
+    pattern, index = write_documents(tmp_path, suffix), str(tmp_path / "index")
+    with serving(tmp_path) as server:
+        text = PLANS.format(url=f"{server.url}/{pattern}", index=index)
+        (tmp_path / "plans.py").write_text(text)
+        make = runpy.run_path(tmp_path / "plans.py")[plan]
+        build(f"{tmp_path}/plans.py:{plan}", index)
+        pipe = make()
+        assert len(pipe) and not cache.usage()["indexes"]
+        server.requests.clear()
+        cache.clear()
+        assert len(make()) == len(pipe) and not server.requests and not caplog.messages
+        torch.testing.assert_close(list(pipe), list(make(None)))
+
+
+def test_any_index_of_megatrons_documents_serves_packs_of_any_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(spans, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(megatron, "_PIECE", 7)
+    pattern = write_documents(tmp_path, "idx")
+    build(tmp_path / pattern, tmp_path / "index")
+    tokens = [i for i in range(600) for _ in range(1 + i % 23)]
+    with serving(tmp_path) as server:
+        packs = sp.read(f"{server.url}/{pattern}", index=tmp_path / "index").shuffle().pack(50)
+        assert len(packs) == -(-len(tokens) // 50) and not server.requests
+        found = torch.cat([pack["input_ids"][pack["segment_ids"] > 0] for pack in packs])
+    assert sorted(found.tolist()) == tokens
+
+
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "tar", "parquet"])
+def test_write_leaves_an_index_that_readers_find(tmp_path, suffix):
+    def write_parts(letter):
+        rows = [{"__key__": f"{i}", "txt": letter * i} for i in range(1, 41)]
+        for rank in 1, 0:
+            own = sp.from_sequence(rows).sharding_filter(rank=rank, world_size=2)
+            own.write(tmp_path / f"data/a.{suffix}", rows_per_file=10, overwrite=True)
+        return [row["txt"].encode() if suffix == "tar" else row["txt"] for row in rows]
+
+    def read(path):
+        cache.clear()
+        return [row["txt"] for row in sp.read(path)], bool(cache.usage()["indexes"])
+
+    write_parts("old")
+    texts = write_parts("a")
+    assert len(list(tmp_path.glob("data/.*/index/entries/*"))) == 4
+    assert read(tmp_path / "data") == (texts, False)
+    shutil.copytree(tmp_path / "data", tmp_path / "copy", copy_function=shutil.copy)
+    assert read(tmp_path / f"copy/a-0000[13].{suffix}") == (texts[10:20] + texts[30:], False)
+    with serving(tmp_path) as server:
+        assert read(f"{server.url}/copy/a-{{00000..00003}}.{suffix}") == (texts, False)
+    shutil.copy(tmp_path / f"copy/a-00001.{suffix}", tmp_path / f"data/a-00000.{suffix}")
+    assert read(tmp_path / "data") == (texts[10:20] + texts[10:], True)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "tar", "parquet"])
+def test_an_index_of_format_1_opens_with_no_scan(suffix):
+    rows = sp.read(PINNED / f"*.{suffix}", index=PINNED / suffix)
+    assert [row["__key__"] for row in rows] == [f"{i:04}" for i in range(6)]
+    assert not cache.usage()["indexes"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_more_files_than_may_be_mapped(tmp_path, monkeypatch, cache_folder, suffix):
+    for module in spans, indexes:
+        monkeypatch.setattr(module, "MOST_MAPPED", 5)
+    monkeypatch.setattr(spans, "_UNMAPPED_ROWS", 3)
+    monkeypatch.setattr(indexes, "_MOST_PLACED", 2)
+    keys, mapped = [], []
+    for row in sp.read(write(tmp_path, suffix, range(30))).shuffle(lanes=2):
+        keys.append(int(row["__key__"]))
+        if len(keys) % 100 == 0:
+            maps = Path("/proc/self/maps").read_text()
+            mapped.append(maps.count(f"{cache_folder}/indexes") + maps.count(f"{tmp_path}/"))
+    assert sorted(keys) == list(range(30 * ROWS)) and max(mapped) < 20

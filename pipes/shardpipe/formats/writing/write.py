@@ -16,6 +16,7 @@ from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import readers_of
 from shardpipe.execution.sections import Section, running, write_sections, write_stream
+from shardpipe.formats.writing.indexing import index_parts
 from shardpipe.formats.writing.output import OutputFile
 from shardpipe.formats.writing.parts import Parts
 from shardpipe.plan.sharding import WHOLE, ShardingFilter
@@ -69,7 +70,10 @@ def write(
     else:
         own = count(share.id, share.total)
         stop = write_stream(parts, plan, epoch, own, rows=rows or ENDLESS)
-    return parts.end(range(share.id, stop, share.total))
+    paths = parts.end(range(share.id, stop, share.total))
+    done = parts.all_ended()
+    index_parts(parts.list_paths() if done else paths, options.get("storage_options"), done)
+    return paths
 
 
 def _allow_uneven(node: Node) -> Node:
