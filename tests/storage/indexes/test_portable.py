@@ -287,6 +287,33 @@ def test_write_leaves_an_index_that_readers_find(tmp_path, suffix):
     assert read(tmp_path / "data") == (texts[10:20] + texts[10:], True)
 
 
+def test_a_server_with_no_versions_is_checked_by_the_files_bytes(tmp_path):
+    data = write(tmp_path / "data", "jsonl", [0])
+    with serving(tmp_path) as server:
+        server.etags, url = False, f"{server.url}/data/0.jsonl"
+        build(url, tmp_path / "index")
+        write(data, "jsonl", [0], "b")
+        with pytest.raises(OSError, match="has other contents"):
+            sp.read(url, index=tmp_path / "index")[0]
+
+
+def test_a_new_idx_beside_the_same_tokens_is_scanned(tmp_path):
+    pattern = write_documents(tmp_path, "idx")
+    assert build(tmp_path / pattern, tmp_path / "index") == 6
+    os.utime(tmp_path / "part-00002.idx", (1, 1))
+    assert build(tmp_path / pattern, tmp_path / "index") == 1
+
+
+def test_an_edit_to_uploaded_parts_is_not_hidden_by_their_index(tmp_path):
+    sp.from_sequence([{"v": 1}] * 20_000).write(tmp_path / "a.jsonl", rows_per_file=20_000)
+    with serving(tmp_path) as server:
+        url, path = f"{server.url}/a-00000.jsonl", tmp_path / "a-00000.jsonl"
+        assert sp.read(url)[0] == {"v": 1}
+        path.write_bytes(path.read_bytes().replace(b"1", b"2", 1))
+        rows = pickle.loads(pickle.dumps(sp.read(url)))
+        assert rows[0] == {"v": 2} and not cache.usage()["indexes"]
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "tar", "parquet"])
 def test_an_index_of_format_1_opens_with_no_scan(suffix):
     rows = sp.read(PINNED / f"*.{suffix}", index=PINNED / suffix)

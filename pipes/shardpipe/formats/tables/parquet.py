@@ -40,6 +40,7 @@ from shardpipe.formats.tables.parquet_files import (
 from shardpipe.formats.tables.parquet_values import may_repeat, peaks, scan_strings, scan_times
 from shardpipe.storage.files import File, FileList, paths_of
 from shardpipe.storage.indexes import Indexes, Scanned, indexed
+from shardpipe.storage.indexes.portable import WrittenFiles
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types, and offsets, take 8 bytes
 _EARLY = "rows", "peaks", "largest", "values", "repeats", "int96"
@@ -68,7 +69,11 @@ class Parquet(Tables):
         if filters is not None:
             self._filter, self._tested = parse_filters(filters, schemas)
         # A portable index is built once, for any columns.
-        wanted = None if isinstance(files, FileList) else schema.names + self._tested.names
+        wanted = (
+            None
+            if isinstance(files, FileList | WrittenFiles)
+            else schema.names + self._tested.names
+        )
         self._repeats = self._scanned("repeats", scan_strings, wanted)
         if filters is not None:
             # An expression's text leaves out the middle of a long list.
@@ -76,7 +81,10 @@ class Parquet(Tables):
             by_path = dict(zip(paths_of(files), self._partitions, strict=True))
             step = self._rows_at_once(self._tested.names, 8 * _FILTERED_ROWS)
             count = partial(_count, self._filter, self._tested, by_path, step, self._unit)
-            kind = f"parquet filter 2 {key.hexdigest()} {self._unit}"
+            # Unlike the key, this stays the same when files are added.
+            folders = repr(self._partitions).encode() if any(self._partitions) else b""
+            test = hashlib.sha256(pickle.dumps(self._filter) + folders).hexdigest()
+            kind = f"parquet filter 2 {test} {self._unit}"
             self._counts = indexed(files, kind, count, ["rows"])
             self._step = self._rows_at_once(schema.names + self._tested.names, _FILTERED_ROWS)
             text = re.sub(r"\s+", " ", str(self._filter))

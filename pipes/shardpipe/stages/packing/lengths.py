@@ -185,7 +185,7 @@ class Lengths:
             look_up = partial(own.lengths_at, names[0])
             if look_up(np.zeros(0, np.int64)) is not None:
                 return look_up
-        far = files and (files[0].remote or (isinstance(files, IndexedFiles) and files.asked))
+        far = files and (files[0].remote or isinstance(files, IndexedFiles))
         if not far or (settings := own.settings()) is None or source.file_offsets is None:
             return self._all(source).__getitem__
         # As a scan of each file, it is divided among ranks, and goes into a portable index.

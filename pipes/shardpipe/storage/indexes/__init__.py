@@ -20,7 +20,7 @@ from shardpipe.execution.cores import for_each
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes.cached import CachedEntries
 from shardpipe.storage.indexes.entries import PAGE, Entries, Scan, Scanned, padded
-from shardpipe.storage.indexes.portable import IndexedFiles
+from shardpipe.storage.indexes.portable import IndexedFiles, WrittenFiles
 from shardpipe.storage.mapped import MOST_MAPPED, aligned_starts, gather, reserve
 
 __all__ = ["Indexes", "Scan", "Scanned", "indexed"]
@@ -34,8 +34,9 @@ def indexed(files: Sequence[File], kind: str, scan: Scan, early: Sequence[str] =
     `kind` names the scan, its version and its options, as in "tar 1". `scan` must pickle.
     `early` names the arrays that a start needs of every file.
     """
-    stored = files.entries(kind, scan, early) if isinstance(files, IndexedFiles) else None
-    return Indexes(stored or CachedEntries(files, kind, scan, early))
+    if isinstance(files, IndexedFiles | WrittenFiles) and (own := files.entries(kind, scan, early)):
+        return Indexes(own)
+    return Indexes(CachedEntries(files, kind, scan, early))
 
 
 @dataclass

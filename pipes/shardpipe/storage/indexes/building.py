@@ -87,7 +87,7 @@ class Build(IndexedFiles):
             self.catalog.arrays[member("summary", kind)] = np.frombuffer(summary.dumps(), np.uint8)
         ids = summary.early["id"].reshape(-1, 2)
         self.entry_names |= {entry_name(id).rpartition("/")[2] for id in ids}
-        return StoredEntries(self, summary)
+        return StoredEntries(self, self.catalog.location, summary)
 
     def derived(self, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         self.catalog.arrays[member("derived", key)] = found = compute()

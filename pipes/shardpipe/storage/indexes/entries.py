@@ -68,6 +68,11 @@ class Summary:
         early = {name: self.part(number, name) for name in self.early}
         return Brief(shapes, early, self.infos[self.which[number]])
 
+    def take(self, numbers: Ints) -> Summary:
+        if np.array_equal(numbers, np.arange(len(self.which))):
+            return self
+        return Summary.of(list(map(self.brief, numbers.tolist())))
+
     @cached_property
     def firsts(self) -> dict[str, Ints]:
         """Where each file's part of an early array starts."""

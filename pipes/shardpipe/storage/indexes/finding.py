@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from shardpipe.storage.files import File, in_encoding, lasting_version
+from shardpipe.storage.files import File, in_encoding
 from shardpipe.storage.indexes.building import BUILDS, Build
-from shardpipe.storage.indexes.portable import Catalog, IndexedFiles, Location
+from shardpipe.storage.indexes.portable import Catalog, IndexedFiles, Location, WrittenFiles
 from shardpipe.storage.names import suffixes
 from shardpipe.storage.paths import (
     Found,
@@ -27,7 +27,7 @@ from shardpipe.storage.paths import (
     natural,
 )
 from shardpipe.storage.progress import index_beside
-from shardpipe.storage.remote import redacted, same_version
+from shardpipe.storage.remote import redacted
 from shardpipe.storage.streams import encoding_named
 
 Index: TypeAlias = str | os.PathLike[str] | Literal[False] | None
@@ -150,15 +150,12 @@ def _with_writers_index(reader: str, files: Sequence[File]) -> Sequence[File]:
         moved = catalog.facts["root"] != root.path
 
         def fits(number: int, file: File) -> bool:
-            if not moved:
-                written = os.fsdecode(catalog.arrays["versions"][number])
-                return same_version(lasting_version(file), written)
-            return file.remote or not catalog.compare(number, file)
+            if file.size != catalog.arrays["sizes"][number]:
+                return False
+            if moved:
+                return file.remote or not catalog.compare(number, file)
+            return bool(catalog.has_version(number, file))
 
-        shift = len(root.address) - len(root.path)
-        queries = [file.address[len(file.path) + shift :] for file in files]
-        found = IndexedFiles(catalog, root, np.array(numbers), queries, asked=False)
-        alike = found.sizes.tolist() == [file.size for file in files]
-        if alike and catalog.facts["reader"] == reader and all(map(fits, numbers, files)):
-            return found
+        if catalog.facts["reader"] == reader and all(map(fits, numbers, files)):
+            return WrittenFiles(files, catalog, numbers)
     return files

@@ -25,7 +25,7 @@ from shardpipe.core.block import Ints
 from shardpipe.core.faults import store_fault
 from shardpipe.storage import cache
 from shardpipe.storage.atomic import save
-from shardpipe.storage.files import File, FileList, lasting_version, sample_of
+from shardpipe.storage.files import File, FileList, lasting_version, sample_of, version_of
 from shardpipe.storage.indexes.entries import (
     PAGE,
     Entries,
@@ -124,16 +124,26 @@ class Catalog:
         text = f"the index at {where.path} does not fit the data: {problem}. If the data is right"
         return store_fault(OSError(f"{text}, run {command(where)}, which scans only what is new"))
 
+    def has_version(self, number: int, now: File) -> bool | None:
+        """None if a store states no version. A pair of files has one for each."""
+        versions = lasting_version(now), os.fsdecode(self.arrays["versions"][number])
+        own, listed = (version.split("|") for version in versions)
+        return all(map(same_version, own, listed)) if own[0] and listed[0] else None
+
+    def check(self, number: int, now: File) -> File:
+        if difference := self.compare(number, now):
+            raise self.misfit(f"{now.path} {difference}")
+        return now
+
     def compare(self, number: int, now: File) -> str | None:
         """How a file differs from that with this number, if it does."""
-        name, size, version, inode, _, sample = (self.arrays[k][number].item() for k in LISTED)
+        name, size, _, inode, _, sample = (self.arrays[k][number].item() for k in LISTED)
         if now.size != size:
             return f"has {now.size} bytes and not {size}"
         # A copy has another time or ETag, and so can only be told by its bytes.
         original = now.path == self.facts["root"] + os.fsdecode(name) and now.inode == inode
-        stamps = lasting_version(now), os.fsdecode(version)
-        if original and all(stamps):
-            return None if same_version(*stamps) else "has been written since"
+        if original and (same := self.has_version(number, now)) is not None:
+            return None if same else "has been written since"
         return None if sample_of(now) == sample else "has other contents"
 
 
@@ -162,15 +172,9 @@ class IndexedFiles(FileList):
     """Some of an index's files, below `root`. Each is compared with the index when first read."""
 
     def __init__(
-        self,
-        catalog: Catalog,
-        root: Location,
-        numbers: Ints,
-        queries: Sequence[str] = ("",),
-        asked: bool = True,
+        self, catalog: Catalog, root: Location, numbers: Ints, queries: Sequence[str] = ("",)
     ) -> None:
-        """`queries` has one for all the URLs, or one for each. `asked` is false if it was found."""
-        self.asked = asked
+        """`queries` has one for all the URLs, or one for each."""
         self.catalog, self.numbers, self._root, self._queries = catalog, numbers, root, queries
         self.sizes, self.remote = catalog.arrays["sizes"][numbers], root.store is not None
         packed = (catalog.arrays["compressions"][numbers] != b"").any() or catalog.facts["encoding"]
@@ -201,39 +205,57 @@ class IndexedFiles(FileList):
                 now = replace(now, encoding=listed.encoding)
             except (FileNotFoundError, NotADirectoryError):
                 raise self.catalog.misfit(f"{listed.path} is missing") from None
-            if difference := self.catalog.compare(self.numbers[at], now):
-                raise self.catalog.misfit(f"{listed.path} {difference}")
-            self._pinned[at] = now
+            self._pinned[at] = self.catalog.check(self.numbers[at], now)
         return now
 
     def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
         if not (summary := self.catalog.summary(kind)):
-            logging.getLogger("shardpipe").log(
-                logging.WARNING if self.asked else logging.INFO,
+            logging.getLogger("shardpipe").warning(
                 "the index at %s lacks the scan %r, so that runs now. To add it, run %s with a "
                 "TARGET that has this pipe's options and stages",
                 *(self.catalog.location.path, kind, command(self.catalog.location)),
             )
             return None
-        if not np.array_equal(self.numbers, np.arange(len(summary.which))):
-            summary = Summary.of(list(map(summary.brief, self.numbers.tolist())))
-        return StoredEntries(self, summary)
+        return StoredEntries(self, self.catalog.location, summary.take(self.numbers))
 
     def derived(self, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         found = self.catalog.arrays.get(member("derived", key))
         return compute() if found is None else found
 
 
+class WrittenFiles(list[File]):
+    """Files that were listed, and that the index which `write` left beside them describes."""
+
+    def __init__(self, files: Sequence[File], catalog: Catalog, numbers: list[int]) -> None:
+        super().__init__(files)
+        self._catalog, self._numbers = catalog, np.array(numbers)
+        self._checked: set[int] = set()
+        for at, file in enumerate(files):
+            if file.remote:  # the check of a copy takes a request
+                self[at] = replace(file, resolve=partial(self._pin, at, file))
+
+    def _pin(self, at: int, file: File) -> File:
+        if at not in self._checked:
+            self._catalog.check(self._numbers[at], file)
+            self._checked.add(at)
+        return file
+
+    def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
+        summary = self._catalog.summary(kind)
+        return summary and StoredEntries(self, self._catalog.location, summary.take(self._numbers))
+
+
 class StoredEntries:
     """Besides a scan's arrays, the summary has each entry's "id" and the sizes of its "pages"."""
 
-    def __init__(self, files: IndexedFiles, summary: Summary) -> None:
-        self.files: Sequence[File] = files
-        self.summary, self._location = summary, files.catalog.location
+    def __init__(self, files: Sequence[File], location: Location, summary: Summary) -> None:
+        self.files, self.summary, self._location = files, summary, location
         self.parts = len(summary.early["pages"])
-        self.remote = files.remote or self._location.store is not None
+        self.remote = files[0].remote or location.store is not None
 
     def version(self) -> str:
+        if not isinstance(self.files, IndexedFiles):
+            return version_of(self.files)
         return hashlib.sha256(self.summary.early["id"].tobytes()).hexdigest()[:32]
 
     def place(
