@@ -241,8 +241,9 @@ class WrittenFiles(list[File]):
         return file
 
     def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
-        summary = self._catalog.summary(kind)
-        return summary and StoredEntries(self, self._catalog.location, summary.take(self._numbers))
+        if not (summary := self._catalog.summary(kind)):
+            return None
+        return StoredEntries(self, self._catalog.location, summary.take(self._numbers))
 
 
 class StoredEntries:
