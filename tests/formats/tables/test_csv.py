@@ -72,8 +72,9 @@ def test_ordinary_files(read, text, options):
     ("text", "cause"),
     [
         ("a;b\n1,5;2\n", r"has '1,5' in column 'a'; pass decimal="),
+        ("a;b\n1.234,5;2\n", r"has '1.234,5' in column 'a'; pass decimal="),
         ("a;b\n1;2;3\n4\n", r"line 1 .* delimiter=';'"),
-        ('"a,b"\n"1,x"\n"2,""y,z"""\n', r"line 1 .* each whole line is in quotes"),
+        ('"a,b"\n"1,x"\n"2,""y,z"""\n""\n', r"line 1 .* each whole line is in quotes"),
         ('a,b\n1,"say \\"hi\\" now"\n', r"line 2 .* escape="),
         ("a,b,\n1,x,\n2,y,z\n", "line 1 is no header.* field 3, which holds 'z'"),
         ("a,a\n1,x\n", "line 1 is no header, having equal names"),

@@ -49,9 +49,14 @@ def _log(values: Floats) -> Floats:
 
 
 def _find(sums: Floats, points: Floats) -> Ints:
-    """The row whose stretch of the running sums has each point."""
-    order, rows = points.argsort(), np.empty(len(points), np.int64)
-    rows[order] = sums.searchsorted(points[order], "right")  # rising points share cache lines
+    """The row whose stretch of the running sums has each point.
+
+    All points bisect in step, so that their cache misses overlap. `searchsorted` waits for each.
+    """
+    rows, left = np.zeros(len(points), np.int64), len(sums)
+    while half := left // 2:
+        rows += (sums[half - 1 :].take(rows) <= points) * half
+        left -= half
     return rows
 
 

@@ -93,7 +93,7 @@ def _check_only_name(place: str, name: str, bare: bool, sample: Text) -> None:
             f"of fields; pass delimiter={inside[0]!r} to find which, or skip=1 if it is a title"
         )
     lines = sample.strings(["line"], [])["line"].to_pylist()
-    if not sample.dialect.quote_stated and lines and all(inside[0] in line for line in lines):
+    if not sample.dialect.quote_stated and 2 * sum(inside[0] in x for x in lines) > len(lines):
         raise ValueError(
             f"{place} is the one name {name[:80]!r}, and each whole line is in quotes, as if a "
             "spreadsheet had held it in one cell. Split the text into columns and save it again, "
