@@ -7,6 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
+import shell
 from reference import assert_resumes, saved
 from steering import Job, corpus, real, stored
 
@@ -151,3 +152,19 @@ def test_advance_keeps_a_change_of_weights():
     wanted = Job(blend([0, 1]), 3, 6, first.state()).take(5)[3:]
     (job := Job(blend([0, 1]), 3, 6, first.state())).advance(3)
     assert list(map(real, Job(blend([0, 1]), 2, 6, job.state()).take(2))) == list(map(real, wanted))
+
+
+def last_recipe():
+    return blend([1, 1], 40).sharding_filter().batch(global_size=12).collate(ragged="pad")
+
+
+def test_the_shell_names_the_documents_of_an_earlier_step(run, tmp_path):
+    steps, state, _ = run
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    options = f"--state {tmp_path}/state.json --step 11 --limit 1 --origin"
+    done = shell.run(f"dump {__file__}:last_recipe {options}")
+    assert done.code == 0, done.err
+    origin = done.values[0]["__origin__"]
+    pairs = (zip(*own, strict=True) for own in zip(origin["source"], origin["row"], strict=True))
+    named = [[CORPORA[source][row]["id"] for source, row in pack] for pack in pairs]
+    assert sorted(named) == sorted(pack["id"] for pack in steps[11])

@@ -127,7 +127,7 @@ def find_position(plan: Node, place: ResumePoint, follow: Follow | None = None) 
     place does not tell.
     """
     if place.steps or place.worker:
-        raise TypeError("the rows that this pipe has used are not the first ones of a shared order")
+        raise TypeError("its place is a count of steps, and no position in a shared order")
     node = shared_order(plan) if plan.info.indexed else plan
     cursor: Cursor = place.position if plan.info.indexed else place.cursor
     while not (node := skip_maps(node)).info.indexed:

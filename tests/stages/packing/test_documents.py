@@ -85,3 +85,12 @@ def test_a_map_runs_a_few_times_on_a_document_of_many_packs(tmp_path, seed):
     assert all((pack["other"] == -pack["input_ids"]).all() for pack in packs)
     assert [pack["__origin__"]["row"] for pack in packs[1:-1]] == [1] * (len(packs) - 2)
     assert len(calls) < 10
+
+
+def test_a_bad_document_of_many_packs_is_named_or_skipped():
+    rows = stored([{"n": n, "input_ids": [n + 1] * 100} for n in (1, 0, 2)])
+    mapped = rows.map(lambda n: 1 / n, "n")
+    with pytest.raises(ZeroDivisionError, match=r"(?s)map\(.*row 1"):
+        mapped.pack(10)[19]
+    for pipe in mapped.skip_errors(10).pack(10), mapped.pack(10).skip_errors(10):
+        assert real(pipe) == [2] * 100 + [3] * 100

@@ -108,6 +108,23 @@ def test_a_change_that_cannot_be_exact_is_refused(make, words):
         Job(make(stored(DOCUMENTS), 64), 1, 2, job.state())
 
 
+def test_streams_after_the_split_change_ranks_and_length():
+    def ranks(world_size, length, states=None):
+        mixed = sp.mix([stored(DOCUMENTS), stored(OTHERS).shuffle()], max_epochs=1)
+        for rank in range(world_size):
+            rows = mixed.sharding_filter(rank=rank, world_size=world_size, uneven="allow")
+            pipe = rows.pack(length).batch(2)
+            if states:
+                pipe.load_state_dict(states)
+            yield pipe
+
+    old = list(ranks(2, 16))
+    packs = [pack for pipe in old for pack in next(iter(pipe))]
+    for pipe in ranks(3, 50, [pipe.state_dict() for pipe in old]):
+        packs += [pack for batch in pipe for pack in batch]
+    assert sorted(real(packs)) == tokens_of(DOCUMENTS + OTHERS)
+
+
 def test_a_workers_own_state_keeps_its_length():
     def loader(length):
         return StatefulDataLoader(stored(DOCUMENTS).map(dict).pack(length), None, num_workers=2)

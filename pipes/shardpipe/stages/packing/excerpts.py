@@ -22,6 +22,7 @@ from shardpipe.core.block import (
 )
 from shardpipe.core.columns import IGNORED, Selection
 from shardpipe.core.errors import Interrupted, add_context
+from shardpipe.core.holes import Holed, join_holed
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Traits, stage
 from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request
@@ -105,16 +106,22 @@ class Excerpts(Documents, Indexed):
             distinct, which = np.unique(keys, axis=0, return_inverse=True)
             order = np.cumsum(~late) - 1
             order[late] = len(block) + which.ravel()
-            block = join([block, *(self._fetch(*key) for key in distinct.tolist())]).take(order)
-        return cut_pieces(block, starts, counts, self.eos)
+            fetched = (self._fetch(*key) for key in distinct.tolist())
+            block = join_holed([block, *fetched]).take(order)
+        if not isinstance(block, Holed):
+            return cut_pieces(block, starts, counts, self.eos)
+        made, there = block.values, block.present
+        made = cut_pieces(made, starts[there], counts[there], self.eos) if len(made) else made
+        return Holed(made, there, block.skipped)
 
     def _fetch(self, row: int, epoch: int) -> Block:
         if (document := self._memory.held.get((row, epoch))) is None:
             made = locate(self.input, Positions(torch.tensor([row], device="cpu"), epoch)).run()
-            skipped = getattr(made.block, "skipped", None)
-            if failure := made.failure or (skipped and skipped[0] and skipped[0][0].failure):
-                add_context(failure.error, f"in {failure.stage}")
-                raise failure.error
+            if made.failure:
+                add_context(made.failure.error, f"in {made.failure.stage}")
+                raise made.failure.error
+            if not made.block.rows():  # `skip_errors` has left a hole
+                return made.block
             self._memory.hold((row, epoch), document := self.read(made.block))
         return document
 
