@@ -1,0 +1,60 @@
+"""The job of `photos`, from images that were decoded once and stored at 256 x 256."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import turboloader
+from nvidia import dali
+from PIL import Image
+
+import shardpipe as sp
+from bench.harness import Batches, Contender, epochs, race
+from bench.report import Result
+from bench.workloads import photos
+from shardpipe.vision import Resize
+
+STORED, ROWS = 256, 2048
+
+
+def cached(classes: str, cache: Path) -> sp.Pipe:
+    images = sp.read_folder(classes, columns=["image", "label"]).decode()
+    return images.apply(Resize((STORED, STORED)), input_col="image").cache(cache, "v1")
+
+
+def plan(classes: str, cache: Path) -> sp.Pipe:
+    return photos.augment(cached(classes, cache).shuffle())
+
+
+def turbo(table: str) -> Batches:
+    """Its resize does not antialias."""
+    options = {"train_aug": True, "hflip_prob": 0.5, "image_size": photos.SIDE}
+    loader = turboloader.TblRawImageLoader(table, photos.BATCH, **options)
+    return (images for images, _ in epochs(loader, loader.set_epoch))
+
+
+def dali_crops(arrays: Path) -> Any:
+    images = dali.fn.readers.numpy(file_root=str(arrays), shuffle_after_epoch=True)
+    images = dali.fn.reshape(images, layout="HWC")
+    filters = {"interp_type": dali.types.INTERP_TRIANGULAR}
+    return dali.fn.random_resized_crop(images, size=photos.SIDE, **filters)
+
+
+def open_array(path: Path) -> Image.Image:
+    return Image.fromarray(np.load(path))
+
+
+def run(folder: Path) -> list[Result]:
+    classes, tar = photos.write(folder, ROWS)
+    turboloader.preprocess_to_tbl(tar, table := str(folder / "pixels.tbl"), STORED)
+    (arrays := folder / "arrays").mkdir()
+    for number, row in enumerate(cached(classes, folder / "cache")):
+        np.save(arrays / f"{number:08d}.npy", row["image"].numpy())
+    peers = [
+        Contender("TurboLoader", partial(turbo, table), "2 workers"),
+        Contender("DALI", partial(photos.with_dali, partial(dali_crops, arrays)), "2 threads"),
+        photos.with_data_loader(sorted(arrays.iterdir()), open_array),
+    ]
+    ways = photos.all_our_ways(partial(plan, classes, folder / "cache"), 1.3)
+    return race(ways, peers, check=photos.check, target=1.3, unit="images", rounds=5)
