@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import shardpipe as sp
 from shardpipe.vision import (
+    ByColumn,
     ColorJitter,
     CutMix,
     MixUp,
@@ -60,6 +61,13 @@ def test_the_hue_turns(turn):
     wanted = torch.tensor([colorsys.hsv_to_rgb((h + turn) % 1, s, v) for h, s, v in colours])
     made = run(images, ColorJitter(hue=(turn, turn)))
     assert_close(made.view(-1, 3).float(), wanted, atol=0.51, rtol=0)
+
+
+def test_bytes_and_floats_get_the_same_jitter():
+    """Bytes on the CPU take a kernel, and all else takes the path of a device."""
+    images, jitter = noise(30, 2, 9, 11, 3), ColorJitter(0.4, 0.4, 0.4, 0.1)
+    errors = run(images, jitter) - run(images / 255, jitter) * 255
+    assert errors.abs().max() < 6 and errors.abs().mean() < 2
 
 
 def test_jitter_draws_its_factors_and_their_order():
@@ -159,3 +167,17 @@ def test_a_choice_follows_its_weights():
     dark, light = ColorJitter((0, 0)), ColorJitter((2, 2))
     made = run(torch.ones(200, 5, 5, 3).byte(), RandomChoice([dark, light], [1, 3]))
     assert 130 < (made[:, 0, 0, 0] == 2).sum() == 200 - (made[:, 0, 0, 0] == 0).sum() < 170
+
+
+def test_a_column_chooses_each_rows_transform():
+    scales = ByColumn({"dark": ColorJitter((0, 0)), "light": ColorJitter((2, 2))})
+    rows = [
+        {"x": torch.ones(5, 5 + i % 2, 3).byte(), "key": "light" if i % 3 else "dark"}
+        for i in range(30)
+    ]
+    pipe = sp.from_sequence([*rows, rows[0] | {"key": "grey"}]).apply(
+        scales, input_col=["x", "key"], output_col="x"
+    )
+    assert [int(row["x"].max()) for row in pipe[:30]] == [0, 2, 2] * 10
+    with pytest.raises(KeyError, match="no transform has the key 'grey'"):
+        pipe[30]

@@ -18,7 +18,7 @@ from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.files import Listing
-from shardpipe.media.decoders import IMAGE_EXTENSIONS, ImageFile
+from shardpipe.media.decoders import IMAGE_EXTENSIONS, IMAGE_MAGIC, ImageFile
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.ranges import fetching
 
@@ -65,6 +65,11 @@ def group_by_stem(names: Sequence[str]) -> list[dict[str, int]]:
         elif extension in KINDS:
             rows.append({KINDS[extension]: number})
     return sorted(rows, key=lambda row: next(iter(row.values())))
+
+
+def _tag(image: bytes | None) -> bytes | None:
+    """`decode` knows most by their first bytes. It must refuse a damaged one too."""
+    return image if image is None or IMAGE_MAGIC.match(image) else ImageFile(image)
 
 
 @stage
@@ -125,8 +130,8 @@ class FolderSource(BlockSource):
         cells = np.full(present.shape, None)
         cells[present] = np.fromiter(contents.rows(), object, present.sum())
         found = dict(zip(self._read, cells.T.tolist(), strict=True))
-        if "image" in found:  # so that `decode` refuses a damaged one, and does not pass it on
-            found["image"] = [data if data is None else ImageFile(data) for data in found["image"]]
+        if "image" in found:
+            found["image"] = list(map(_tag, found["image"]))
         return Columns(
             {
                 name: Objects(found[name]) if name in found else self.values[name].take(rows)

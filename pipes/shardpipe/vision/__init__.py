@@ -7,6 +7,7 @@
 torch.Size([3, 32, 32])
 """
 
+from shardpipe.vision.choices import ByColumn, RandomChoice
 from shardpipe.vision.colour import ColorJitter, Normalize, RandomErasing
 from shardpipe.vision.geometry import (
     CenterCrop,
@@ -15,9 +16,10 @@ from shardpipe.vision.geometry import (
     RandomResizedCrop,
     Resize,
 )
-from shardpipe.vision.mixing import CutMix, MixUp, RandomChoice
+from shardpipe.vision.mixing import CutMix, MixUp
 
 __all__ = [
+    "ByColumn",
     "CenterCrop",
     "ColorJitter",
     "CutMix",

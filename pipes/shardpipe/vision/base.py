@@ -179,6 +179,7 @@ def _to_array(cell: Any) -> Pixels:
     if type(cell) is np.ndarray or hasattr(cell, "__array_interface__"):  # as Pillow's images have
         return np.asarray(cell)
     remedy = "name its column with input_col=" if isinstance(cell, dict | tuple) else "decode() it"
+    remedy = "skip_errors or filter leaves such rows out" if cell is None else remedy
     raise TypeError(f"expected an image, got a {type(cell).__name__}; {remedy}")
 
 

@@ -119,9 +119,23 @@ class ColorJitter(ImageTransform):
             bounds = self._range(name, low, high)
             self._settle(**{name: None if bounds == (centre, centre) else bounds})
 
+    def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
+        if pixels.dtype != np.uint8 or pixels.shape[-1] != 3:
+            return super().edit(pixels, draws, mask)
+        bounds = [getattr(self, name) for name in _ADJUSTMENTS]
+        steps = np.array([step for step in np.argsort(draws[4:]) if bounds[step]], np.int64)
+        pairs = zip(bounds, draws, strict=False)
+        factors = np.array([_between(own, draw) if own else 0 for own, draw in pairs], np.float32)
+        frames = contiguous(pixels).reshape(-1, math.prod(pixels.shape[-3:]))
+        kernels.pixels.jitter(frames, steps, factors, results := np.empty_like(frames))
+        return results.reshape(pixels.shape)
+
     def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
         if (channels := images.shape[-1]) not in (1, 3):
             raise ValueError(f"ColorJitter takes 1 or 3 channels, got {channels}")
+        if images.is_cpu and images.dtype == torch.uint8 and channels == 3:
+            samples = zip(images.numpy(), draws.tolist(), strict=True)
+            return torch.from_numpy(np.stack([self.edit(*own, mask=False) for own in samples]))
         white = _white(images.dtype)
         planes = _float_planes(images)
         for turn in draws[:, 4:].argsort(1).T:
@@ -129,7 +143,7 @@ class ColorJitter(ImageTransform):
                 rows, bounds = np.flatnonzero(turn == number), getattr(self, name)
                 if not (bounds and len(rows)) or (channels == 1 and number > 1):
                     continue
-                drawn = bounds[0] + draws[rows, number] * (bounds[1] - bounds[0])
+                drawn = _between(bounds, draws[rows, number])
                 factors = beside(torch.from_numpy(drawn).float(), images.device)
                 index = beside(torch.from_numpy(rows), images.device)
                 own = planes if len(rows) == len(planes) else planes[index]
@@ -137,6 +151,10 @@ class ColorJitter(ImageTransform):
                 made = made.floor_() if white > 1 else made
                 planes = made if own is planes else planes.index_copy_(0, index, made)
         return planes.to(images.dtype).movedim(-3, -1)
+
+
+def _between(bounds: tuple[float, float], draws: Any) -> Any:
+    return bounds[0] + draws * (bounds[1] - bounds[0])
 
 
 def _grey(planes: Tensor, white: int) -> Tensor:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import field
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +12,6 @@ from torch import Tensor
 from shardpipe.core import buffers
 from shardpipe.core.block import Ints
 from shardpipe.core.node import stage
-from shardpipe.core.transform import Transform
 from shardpipe.vision.arguments import Checked
 from shardpipe.vision.arrays import channels_last, find_layout
 
@@ -94,37 +91,3 @@ class CutMix(Mixing):
             share *= (side.stop - side.start) / size
         out[..., *sides, :] = images[..., *sides, :].roll(1, 0)
         return 1 - share
-
-
-@stage
-class RandomChoice(Checked):
-    """One of `transforms` for each row, by the weights `p`. After `collate`, a row is a batch."""
-
-    transforms: Sequence[Transform]
-    p: Any = None
-
-    def __post_init__(self) -> None:
-        transforms = tuple(self.transforms)
-        if not transforms or not all(isinstance(own, Transform) for own in transforms):
-            raise self._refuse("transforms", "a list of instances of sp.Transform")
-        if self.p is not None:
-            self._settle(p=self._numbers("p", len(transforms), low=0))
-            if not 0 < sum(self.p) < math.inf:
-                raise self._refuse("p", "weights with a sum above 0")
-        costs = {own.cost for own in transforms}
-        cost = next(cost for cost in ("python", "nogil", "device") if cost in costs)
-        self._settle(transforms=transforms, cost=cost, stacked=any(t.stacked for t in transforms))
-
-    def __call__(self, *columns: Any, seeds: Ints) -> tuple[list[Any], ...]:
-        rows = []
-        for row, seed in enumerate(seeds.tolist()):
-            rng, weights = (
-                np.random.default_rng(seed),
-                np.array(self.p or [1] * len(self.transforms)),
-            )
-            chosen = self.transforms[rng.choice(len(weights), p=weights / weights.sum())]
-            made = chosen(
-                *(own[row : row + 1] for own in columns), seeds=rng.integers(2**63, size=1)
-            )
-            rows.append([own[0] for own in (made if isinstance(made, tuple) else [made])])
-        return tuple(map(list, zip(*rows, strict=True)))
