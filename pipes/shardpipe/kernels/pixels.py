@@ -94,7 +94,7 @@ def jitter(
 
     def lack(hue: np.float32) -> np.float32:
         away = hue - _SIX * np.floor(hue / _SIX)
-        return min(max(abs(away - _THREE) - _ONE, _ZERO), _ONE)  # type: ignore[no-any-return]
+        return min(max(abs(away - _THREE) - _ONE, _ZERO), _ONE)
 
     area = pixels.shape[1] // 3
     reds, greens, blues = np.empty(area, "f4"), np.empty(area, "f4"), np.empty(area, "f4")
