@@ -322,3 +322,26 @@ def test_work_on_other_columns_keeps_it_indexed(change):
     assert list(build("other", 1, 2))[:3] == whole[1:6:2]
     with pytest.raises(TypeError, match="not known"):
         len(build("duration"))
+
+
+def test_a_state_of_revision_1_stands_for_the_same_rows():
+    place = {
+        "epoch": 0,
+        "position": 9,
+        "mark": None,
+        "steps": 0,
+        "layout": [],
+        "worker": None,
+        "memos": [],
+        "history": {},
+        "order": ["from_sequence(200 items)", "shuffle(seed=0)", "batch_by_length(300, 'x')"],
+        "revision": 1,
+    }
+    rows = sp.from_sequence([{"id": n, "x": 50 + n * 7 % 50} for n in range(200)])
+    pipe = rows.shuffle().batch_by_length(300, "x")
+    pipe.load_state_dict({"format": 2, "epoch": 0, "position": 9, "place": json.dumps(place)})
+    assert list(map(ids, itertools.islice(pipe, 3))) == [
+        [152, 116, 173, 130],
+        [95, 16, 73, 87],
+        [188, 52, 59, 30],
+    ]
