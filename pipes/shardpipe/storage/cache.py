@@ -135,8 +135,9 @@ def usage() -> dict[str, int]:
 def clear() -> None:
     """Remove the sections. Whatever else the folder holds stays."""
     for name in SECTIONS:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder() / name)
+        shutil.rmtree(folder() / name, ignore_errors=True)  # a running pass may be adding to it
+        if (folder() / name).exists() and not os.access(folder() / name, os.W_OK):
+            raise PermissionError(f"cannot empty {folder() / name}, which is read-only")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def run(folder: Path) -> list[Result]:
         url, index = (f"{server.url}/{own}" for own in made)
         stored = sum(Path(file).stat().st_size for file in files) / (FILES * FILE_ROWS)
         waste = index_tar.measure_waste(server, url, index, stored, 8)
-        urls = [f"{server.url}/shards/{number:06}.parquet" for number in range(FILES)]
+        urls = [f"{server.url}/{Path(file).name}" for file in files]
         ours = our_ways(partial(index_tar.plan, url, index, jsonl.BATCH), jsonl.ours)
         peer = partial(stream_jsonl.hugging_face, urls, folder / "hf")
         peers, check = with_workers("Hugging Face streaming", peer), partial(jsonl.check, texts)
