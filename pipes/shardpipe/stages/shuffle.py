@@ -24,6 +24,7 @@ from shardpipe.core.node import Node, Traits, format_call, rewrite, stage
 from shardpipe.core.protocols import (
     Indexed,
     Positions,
+    Remembering,
     Request,
     RowGroups,
     RowStage,
@@ -36,6 +37,7 @@ from shardpipe.formats.streamed.interleave import Interleave
 from shardpipe.index.blocks import PermutedBlocks
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
+from shardpipe.plan.changes import Holding
 from shardpipe.plan.row_groups import FEWEST_LANES, trace_row_groups
 from shardpipe.plan.sharding import leads_to_files
 from shardpipe.stages.lanes import Lanes, within_blocks
@@ -48,7 +50,7 @@ _STEP_BYTES = 2**23
 
 
 @stage
-class Shuffle(Indexed, Streaming):
+class Shuffle(Indexed, Streaming, Holding):
     """A permutation of all rows or, where that cannot be, of each `buffer_size` in turn."""
 
     seed: int
@@ -71,7 +73,13 @@ class Shuffle(Indexed, Streaming):
     @cached_property
     def depth(self) -> int:
         """The shuffles upstream. Two in a row must differ even if their seeds do not."""
-        return sum(isinstance(node, Shuffle) for node in self.input.walk())
+        return _count_shuffles(self.input)
+
+    def split_cursor(self, cursor: Cursor) -> tuple[Cursor, int]:
+        if self.info.indexed:
+            return cursor - (used := cursor % self.buffer_size), used and self.buffer_size
+        _, used, inner, *size = cursor
+        return inner, used and (size[0] if size else self.buffer_size)
 
     def _key(self, epoch: Key) -> Key:
         return combine(self.seed, self.depth, 0 if self.pinned else epoch)
@@ -111,6 +119,12 @@ class Shuffle(Indexed, Streaming):
         return Traits(
             "select", arithmetic=True, random=not self.pinned, divisible=True, replays=True
         )
+
+
+def _count_shuffles(node: Node) -> int:
+    if isinstance(node, Remembering):
+        return node.shuffles
+    return isinstance(node, Shuffle) + sum(map(_count_shuffles, node.inputs))
 
 
 @stage

@@ -175,6 +175,8 @@ def is_sound(row):
 BLENDS = {
     "pack": lambda mixed: mixed.pack(16),
     "filter, pack": lambda mixed: mixed.filter(is_sound).pack(16),
+    "pack, shuffle": lambda mixed: mixed.pack(16).shuffle(buffer_size=9),
+    "shuffle, pack": lambda mixed: mixed.filter(bool).shuffle(buffer_size=9).pack(16),
 }
 
 
