@@ -28,6 +28,6 @@ def test_memory_serves_a_somewhat_larger_array_too():
 
 
 def test_idle_memory_is_bounded():
-    held = [empty((2**25,), np.uint8) for _ in range(8)]
+    held = [empty((2**25,), np.uint8) for _ in range(16)]
     del held
-    assert 0 < sum(map(len, buffers._spare)) <= 2**27
+    assert 0 < sum(map(len, buffers._spare)) <= 2**28

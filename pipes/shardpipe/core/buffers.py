@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-_LEAST, _MOST, _KEPT = 2**18, 2**26, 2**27  # bytes
+_LEAST, _MOST, _KEPT = 2**18, 2**28, 2**28  # bytes
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=32)
 
 
