@@ -64,17 +64,17 @@ class FileSource(BlockSource):
     listing: Listing
     columns: tuple[str, ...]
 
-    reads_ahead = True
+    reads_ahead, reader = True, "read_files"
 
     def __post_init__(self) -> None:
-        require_columns(self.columns, ["path", "data"], "read_files")
+        require_columns(self.columns, ["path", "data"], self.reader)
 
     def fingerprint(self) -> str:
-        return f"read_files({self.listing.fingerprint})"
+        return f"{self.reader}({self.listing.fingerprint})"
 
     def version(self) -> str:
         files = [file if file.remote else file.current() for file in self.listing.files]
-        return f"read_files {self.columns} {version_of(files)}"
+        return f"{self.reader} {self.columns} {version_of(files)}"
 
     def files(self) -> Sequence[File]:
         return self.listing.files

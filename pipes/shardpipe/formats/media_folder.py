@@ -17,9 +17,9 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions
 from shardpipe.core.source import BlockSource
-from shardpipe.formats.files import Listing
+from shardpipe.formats.files import FileSource
+from shardpipe.formats.records.spans import require_columns
 from shardpipe.media.decoders import IMAGE_EXTENSIONS, IMAGE_MAGIC, ImageFile
-from shardpipe.storage.files import File, version_of
 from shardpipe.storage.ranges import fetching
 
 # In the order in which they stand for a row. An image that Pillow lacks is an error, and not lost.
@@ -73,24 +73,15 @@ def _tag(image: bytes | None) -> bytes | None:
 
 
 @stage
-class FolderSource(BlockSource):
-    listing: Listing
+class FolderSource(FileSource):
     mains: Ints  # (rows,): the number of the file that each row stands for
     members: Mapping[str, Ints]  # by column, (rows,): the number of a row's file, or -1
     values: Mapping[str, Block]  # whole columns, from names and metadata
-    columns: tuple[str, ...]
 
-    reads_ahead = True
+    reader = "read_folder"
 
-    def fingerprint(self) -> str:
-        return f"read_folder({self.listing.fingerprint})"
-
-    def version(self) -> str:
-        files = [file if file.remote else file.current() for file in self.listing.files]
-        return f"read_folder {self.columns} {version_of(files)}"
-
-    def files(self) -> Sequence[File]:
-        return self.listing.files
+    def __post_init__(self) -> None:
+        require_columns(self.columns, [*self.members, *self.values], self.reader)
 
     def __len__(self) -> int:
         return len(self.mains)
@@ -99,22 +90,18 @@ class FolderSource(BlockSource):
         return replace(self, columns=tuple(c for c in self.columns if c in columns) or self.columns)
 
     @cached_property
-    def _read(self) -> list[str]:
+    def _file_columns(self) -> list[str]:
         return [name for name in self.columns if name in self.members]
 
     def _numbers(self, rows: Ints) -> Ints:
         """(rows, columns of files)"""
-        numbers = np.array([self.members[name][rows] for name in self._read], np.int64)
-        return numbers.reshape(len(self._read), len(rows)).T
+        numbers = np.array([self.members[name][rows] for name in self._file_columns], np.int64)
+        return numbers.reshape(len(self._file_columns), len(rows)).T
 
     def expect(self, at: Positions) -> None:
         if self.listing.ranges and len(at.positions):
             numbers = self._numbers(at.positions.numpy())
             self.listing.ranges.expect(numbers[numbers >= 0])
-
-    def finish(self) -> None:
-        if self.listing.ranges:
-            self.listing.ranges.finish()
 
     def read(self, rows: Ints) -> Block:
         numbers = self._numbers(rows)
@@ -129,7 +116,7 @@ class FolderSource(BlockSource):
     def _assemble(self, rows: Ints, present: NDArray[np.bool_], contents: Block) -> Block:
         cells = np.full(present.shape, None)
         cells[present] = np.fromiter(contents.rows(), object, present.sum())
-        found = dict(zip(self._read, cells.T.tolist(), strict=True))
+        found = dict(zip(self._file_columns, cells.T.tolist(), strict=True))
         if "image" in found:
             found["image"] = list(map(_tag, found["image"]))
         return Columns(

@@ -16,7 +16,7 @@ from shardpipe.core.protocols import Reading, positions, preparing
 from shardpipe.execution.locate import locate
 from shardpipe.formats.files import Listing
 from shardpipe.formats.media_folder import FolderSource, group_by_stem
-from shardpipe.formats.records.spans import chosen, require_columns
+from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
 from shardpipe.readers.suffix import read
 from shardpipe.storage.files import File
@@ -53,10 +53,9 @@ def read_folder(
         raise ValueError(f"{root} gives two columns named {min(clash)!r}; rename one")
     labels = {} if "label" in {*joined, *members} else _label(paths, root, whole)
     values = {"path": Objects(paths), **labels, **joined}
-    present = tuple(dict.fromkeys(["path", *members, *values]))
-    require_columns(wanted, present, root)
+    wanted = wanted or tuple(dict.fromkeys(["path", *members, *values]))
     listing = Listing([*(found[number] for number in used), *tables])
-    source = FolderSource(listing, np.searchsorted(used, mains), members, values, wanted or present)
+    source = FolderSource(listing, wanted, np.searchsorted(used, mains), members, values)
     return Pipe(Reading((), source))
 
 
