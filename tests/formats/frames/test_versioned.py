@@ -6,6 +6,7 @@ import json
 import shutil
 import struct
 import subprocess
+import uuid
 from itertools import islice
 
 import deltalake
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import s3fs
 
 import shardpipe as sp
 from jobs.parts import drain, loader
@@ -101,6 +103,27 @@ def test_a_file_that_is_gone_is_never_skipped(kind, path):
         file.unlink()
     with pytest.raises((OSError, ValueError), match="table/"):
         list(pipe)
+
+
+def test_a_table_in_s3(path, s3_endpoint):
+    options = {"key": "dummy", "secret": "dummy", "endpoint_url": s3_endpoint}
+    options["client_kwargs"] = {"region_name": "eu-west-1"}
+    store, bucket = s3fs.S3FileSystem(**options), uuid.uuid4().hex
+    store.mkdir(bucket)
+    store.put(str(path), f"{bucket}/table", recursive=True)
+    assert sorted(ids(sp.read(f"s3://{bucket}/table", storage_options=options).shuffle())) == KEPT
+
+
+def test_wide_rows_are_gathered_whole_in_workers_too(kind, tmp_path):
+    id = np.arange(120_000)
+    for part in np.split(id, [50_000]):
+        columns = {f"c{n}": pa.array(part + n, mask=part % 1000 == n) for n in range(1, 40)}
+        write(kind, tmp_path / "wide", pa.table({"id": part, **columns}))
+    pipe = sp.read(tmp_path / "wide").shuffle().batch(40_000).collate(fill_null=-1)
+    for batches in list(pipe), drain(loader(pipe)):
+        got, last = (np.concatenate([batch[k] for batch in batches]) for k in ("id", "c39"))
+        assert np.array_equal(np.sort(got), id)
+        assert np.array_equal(last, np.where(got % 1000 == 39, -1, got + 39))
 
 
 def test_long_lance_rows_get_a_full_shuffle(tmp_path):

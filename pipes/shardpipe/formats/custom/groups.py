@@ -16,11 +16,13 @@ from torch import Tensor
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join
+from shardpipe.core.errors import Interrupted
 from shardpipe.core.faults import blaming_the_store, is_store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
 from shardpipe.execution.read_ahead import ReadAhead, count_rows
 from shardpipe.execution.threads import Pool
+from shardpipe.formats.custom.calls import as_block
 from shardpipe.formats.tables.gathering import Groups, pick
 from shardpipe.formats.tables.packed import Packing
 from shardpipe.storage import cache
@@ -40,20 +42,20 @@ class _Packed(NamedTuple):
         return self.packing.unpack(pick(self.batch, rows))
 
 
-def _hold(rows: Any) -> Block | _Packed:
+def _hold(rows: Any, offsets: Ints) -> Block | _Packed:
     if isinstance(rows, Block):
         return rows
-    return _Packed(rows.schema, packing := Packing(rows.schema), packing.pack(rows))
+    packing = Packing(rows.schema, rows=int(offsets[-1]))
+    return _Packed(rows.schema, packing, packing.pack(rows))
 
 
 def gather(parts: Sequence[Any], rows: Sequence[Ints], groups: Groups) -> Block:
     """The `rows` of each part, in the order of the positions that `groups` was made of."""
     first = parts[0]
+    if all(isinstance(part, _Packed) and part.schema == first.schema for part in parts):
+        return first.packing.gather([part.batch for part in parts], groups)  # type: ignore[no-any-return]
     if len(parts) == 1:
         return first.take(rows[0])  # type: ignore[no-any-return]
-    if all(isinstance(part, _Packed) and part.schema == first.schema for part in parts):
-        picked = [pick(part.batch, own) for part, own in zip(parts, rows, strict=True)]
-        return first.packing.unpack(groups.restored(picked))  # type: ignore[no-any-return]
     return _gather_blocks(parts, rows, groups.spread(np.arange(sum(map(len, rows)))))
 
 
@@ -81,13 +83,14 @@ def _scatter(tensors: Sequence[Tensor], rows: Sequence[Ints], places: Ints) -> T
 
 class Group:
     def __init__(self, read: Read, offsets: Ints, number: int) -> None:
-        self._read, (self.start, self._stop) = read, offsets[number : number + 2].tolist()
+        self._read, self._offsets = read, offsets
+        self.start, self._stop = offsets[number : number + 2].tolist()
 
     @cached_property
     def rows(self) -> Any:
         """None if it cannot be read whole, though some of its rows may be good."""
         try:
-            return _hold(self._read(np.arange(self.start, self._stop)))
+            return _hold(self._read(np.arange(self.start, self._stop)), self._offsets)
         except Exception as error:
             if is_store_fault(error):
                 raise
@@ -110,7 +113,8 @@ def _load(read: Read, offsets: Ints, key: str | None, number: int) -> Group:
     with suppress(_Unreadable), blaming_the_store():
         reader = pa.ipc.open_stream(pa.py_buffer(cache.shared(f"group 1 {key} {number}", write)))
         schema = pa.ipc.read_schema(pa.py_buffer(reader.schema.metadata[b"schema"]))
-        group.rows = _Packed(schema, Packing(schema), reader.read_next_batch())
+        packing = Packing(schema, rows=int(offsets[-1]))
+        group.rows = _Packed(schema, packing, reader.read_next_batch())
     return group
 
 
@@ -128,17 +132,21 @@ class HeldGroups:
     def used(self, counts: dict[int, int]) -> None:
         """So many rows of each group have been read."""
 
+    def _pick(self, group: Group, rows: Ints) -> tuple[Any, Ints]:
+        """What holds these rows of a group, and their numbers there."""
+        if group.rows is None:
+            return as_block(self._read(group.start + rows)), np.arange(len(rows))
+        return group.rows, rows
+
     def read(self, rows: Ints) -> Block:
         groups = Groups(self.offsets[:-1], rows)
-        counts, parts, picks = groups.counts(), [], []
-        for group, own in zip(self.get(list(counts)), groups.rows(), strict=True):
-            if group.rows is None:
-                parts.append(_hold(self._read(group.start + own)))
-                picks.append(np.arange(len(own)))
-            else:
-                parts.append(group.rows)
-                picks.append(own)
-        block = gather(parts, picks, groups)
+        counts = groups.counts()
+        try:
+            pairs = map(self._pick, self.get(list(counts)), groups.rows())
+            parts, picks = zip(*pairs, strict=True)
+            block = gather(parts, picks, groups)
+        except Interrupted as stop:  # it may count the rows of one group, and not those asked for
+            raise stop.cause from None
         self.used(counts)
         return block
 
