@@ -50,6 +50,11 @@ class BlockSource:
     reads_ahead: ClassVar[bool] = False  # it has a use for `expect`
 
     @property
+    def spills(self) -> bool:
+        """Whether row groups beyond the memory budget wait on the disk."""
+        return True
+
+    @property
     def calls_user(self) -> bool:
         return False
 
@@ -188,7 +193,7 @@ class Wrapper(BlockSource):
 
     source: BlockSource
 
-    calls_user, reads_ahead = map(forward, ["calls_user", "reads_ahead"])
+    calls_user, reads_ahead, spills = map(forward, ["calls_user", "reads_ahead", "spills"])
     fingerprint, describe, version = map(forward, ["fingerprint", "describe", "version"])
     content, files, paths = map(forward, ["content", "files", "paths"])
     sampled, sample = map(forward, ["sampled", "sample"])

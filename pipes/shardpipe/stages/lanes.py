@@ -12,7 +12,7 @@ from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, Traits, stage
-from shardpipe.core.protocols import Indexed, Positions, Request, RowGroups
+from shardpipe.core.protocols import Indexed, Positions, Request, RowGroups, readers_of
 from shardpipe.index.hashing import extend
 from shardpipe.plan.row_groups import FEWEST_LANES, Laned, lanes_for
 from shardpipe.state.revisions import FIRST, Revised
@@ -35,7 +35,9 @@ class Lanes(Indexed, Laned, Revised):
     def fitting(node: Node, stored: RowGroups) -> Lanes:
         """Fewer than `FEWEST_LANES` would make a rank's batches of only a file or two."""
         count = lanes_for(stored)
-        return Lanes((node,), max(count, FEWEST_LANES), count if count < FEWEST_LANES else None)
+        if count >= FEWEST_LANES or not all(each.source.spills for each in readers_of(node)):
+            return Lanes((node,), count)
+        return Lanes((node,), FEWEST_LANES, count)
 
     def at_revision(self, revision: int) -> Node:
         return replace(self, count=self.former) if self.former and revision == FIRST else self

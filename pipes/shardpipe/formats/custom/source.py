@@ -24,7 +24,7 @@ from shardpipe.execution.cores import COMPUTE, IO
 from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.custom.calls import Caller, as_block
 from shardpipe.formats.memory import mapped_paths
-from shardpipe.plan.row_groups import BUDGET, MOST_LANES
+from shardpipe.plan.row_groups import BUDGET, FEWEST_LANES, MOST_LANES, lanes_for
 from shardpipe.storage.files import File, Patrol, check_local, fingerprint, local_file, version_of
 
 if TYPE_CHECKING:
@@ -164,17 +164,19 @@ class CustomSource(BlockSource):
         if (pid := os.getpid()) not in self._passes:
             waits = self.calls_user or any("://" in name for name in self.about.names)
             most = MOST_LANES if self.caller.thread_safe else 2  # more would only hold threads
-            pool, key = IO if waits else COMPUTE, self._shared_key()
+            pool, key = IO if waits else COMPUTE, self._shared_key(stored)
             self._passes[pid] = ScheduledGroups(self.fetch, stored, pool, most, key)
         self._passes[pid].expect(at.positions.numpy())
 
-    def _shared_key(self) -> str | None:
-        """Workers take batches in turn, so each would decode and hold all the rank's groups.
+    @property
+    def spills(self) -> bool:
+        """Only the built-in tables, whose versions never change, can use the cache folder."""
+        return bool(self.about.reader and self.about.key)
 
-        Only the built-in tables, whose versions never change, can share them by the cache folder.
-        """
-        worker = get_worker_info()
-        if self.about.reader and self.about.key and worker and worker.num_workers > 1:
+    def _shared_key(self, stored: RowGroups) -> str | None:
+        # Workers take batches in turn, so each would decode and hold all the rank's groups.
+        shared = (worker := get_worker_info()) is not None and worker.num_workers > 1
+        if self.spills and (shared or lanes_for(stored) < FEWEST_LANES):
             return digest(self.fingerprint(), self.caller.text("version"), self.about.names)
         return None
 
