@@ -20,7 +20,7 @@ from bench.harness import Batches, Contender, epochs, judge, race, require
 from bench.report import Result
 from bench.workloads.jsonl import documents
 
-FILES, BATCH, SHORTEST, LENGTH, COPIES, ROUNDS = 2, 512, 200, 2048, 4, 3
+FILES, BATCH, SHORTEST, LENGTH, COPIES, ROUNDS = 2, 256, 200, 2048, 4, 3
 
 
 def write(folder: Path, texts: list[str]) -> None:
