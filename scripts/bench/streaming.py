@@ -56,5 +56,5 @@ def warmed(contenders: list[Contender]) -> list[Contender]:
 @contextmanager
 def store(folder: Path) -> Iterator[Server]:
     with serving_apart(folder, DELAY) as server:
-        os.environ["HF_ENDPOINT"] = server.url  # so that no peer can call the real Hub
+        os.environ["HF_ENDPOINT"] = f"{server.url}/hub"  # so that no peer calls the real Hub
         yield server

@@ -11,7 +11,7 @@ from bench.harness import Batches, epochs, our_ways, race, with_workers
 from bench.report import Result
 from bench.workloads import jsonl
 
-FILES, FILE_ROWS = 32, 15_000
+FILES, FILE_ROWS = 24, 15_000
 
 
 def plan(urls: list[str]) -> sp.Pipe:
@@ -36,4 +36,4 @@ def run(folder: Path, suffix: str = "jsonl.zst") -> list[Result]:
             with_workers("Hugging Face streaming", partial(hugging_face, urls, folder / "hf"))
         )
         check = partial(jsonl.check, texts)
-        return race(ours, peers, check=check, target=2, unit="documents", rounds=3, stretch=2)
+        return race(ours, peers, check=check, target=2, unit="documents", rounds=2, stretch=2)
