@@ -85,7 +85,8 @@ def _cost(path: list[Node], ranks: int, contiguous: bool) -> tuple[float, str]:
     # A rank reads its part of the blocks, and a part of one more for each run of them.
     parts = ranks if contiguous and (laid or trace_row_groups(path[-1])) else math.gcd(ranks, lanes)
     factor = ranks * min(1 / parts + (count if contiguous else 1) / blocks, 1)
-    few = f"{blocks} blocks are too few for them, so store smaller row groups or more files"
+    have = "1 block is" if blocks == 1 else f"{blocks} blocks are"
+    few = f"{have} too few for them, so store smaller row groups or more files"
     if contiguous and count > 1:
         remedy = "leave out contiguous=True after a shuffle"
     elif parts == ranks:
