@@ -217,14 +217,16 @@ def test_a_resized_shuffle_of_a_shard_keeps_every_rank_busy():
     assert all(2800 < len(own) < 3200 for own in rest)
 
 
-def test_new_weights_under_a_shuffle_need_the_old_rows_first():
+def test_new_weights_under_a_shuffle_begin_after_its_buffer():
     def make(weights):
         sources = [sp.arange(999).map(sign.__mul__).skip(1).filter(bool) for sign in (1, -1)]
         return sp.mix(sources, weights).shuffle(buffer_size=20)
 
-    next(iter(old := make([1, 9])))
-    with pytest.raises(ValueError, match=r"weights of the mix at .* have changed"):
-        resume([make([9, 1])], saved(old))
+    first = next(iter(old := make([1, 9])))
+    (new,) = resume([make([9, 1])], saved(old))
+    rows = [first, *itertools.islice(new, 119)]
+    assert rows[:20] == list(itertools.islice(make([1, 9]), 20))
+    assert sorted(rows) == [*range(-28, 0), *range(1, 93)]
 
 
 def test_a_stage_that_ties_the_ranks_is_named_at_once(caplog):

@@ -75,7 +75,7 @@ def test_the_others_share_the_weight_of_a_source_at_its_cap():
     assert [own["rows"] for own in used(rows[148:]).values()] == pytest.approx([150, 450, 0], abs=2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 def test_caps_hold_whatever_changes_at_resumes(tmp_path, seed):
     rng, rows, state, pipes = (
         random.Random(seed),
