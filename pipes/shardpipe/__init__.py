@@ -15,6 +15,7 @@ _HOMES = {
     "readers.folder": "read_folder",
     "readers.libraries": "from_table read_delta read_hdf5 read_lance read_npz read_safetensors "
     "read_zarr",
+    "readers.recipe": "from_config",
     "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from shardpipe.readers.libraries import read_npz as read_npz
     from shardpipe.readers.libraries import read_safetensors as read_safetensors
     from shardpipe.readers.libraries import read_zarr as read_zarr
+    from shardpipe.readers.recipe import from_config as from_config
     from shardpipe.readers.records import read_files as read_files
     from shardpipe.readers.records import read_json as read_json
     from shardpipe.readers.records import read_jsonl as read_jsonl

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from types import FunctionType
@@ -10,6 +11,9 @@ from typing import Any
 
 from shardpipe.core.block import Block, Objects
 from shardpipe.core.faults import store_fault
+
+# Where stages are being built, if that is no line of Python.
+SITE: ContextVar[str | None] = ContextVar("site", default=None)
 
 
 class Interrupted(Exception):
@@ -74,6 +78,8 @@ def add_context(error: BaseException, context: str) -> None:
 
 def call_site() -> str:
     """The file and line of the nearest caller outside this package."""
+    if site := SITE.get():
+        return site
     frame = sys._getframe(1)
     # Going by module covers a dataclass's generated __init__, which has no file.
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardpipe."):

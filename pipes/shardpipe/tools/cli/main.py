@@ -12,8 +12,8 @@ from shardpipe.tools.cli.console import Commands, Console, guarded
 
 Command = Callable[..., None]
 COUNT, POSITIVE = click.IntRange(min=0), click.IntRange(min=1)
-_TARGET = """TARGET is a data path, pattern or URL, or FILE.py:NAME or MODULE:NAME for a Pipe or
-for a function that returns one."""
+_TARGET = """TARGET is a data path, pattern or URL; a recipe in TOML, YAML or JSON; or FILE.py:NAME
+or MODULE:NAME for a Pipe or for a function that returns one."""
 
 
 def option(
@@ -87,6 +87,7 @@ def dump(*args: Any, **options: Any) -> None:
 @main.command(epilog=_TARGET)
 @WORLD_SIZE
 @RANK
+@option("--steps", COUNT, "N", "Add each source's rows, tokens and epochs after this many steps.")
 @JSON
 @targeted()
 def explain(*args: Any, **options: Any) -> None:

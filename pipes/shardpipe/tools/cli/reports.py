@@ -15,6 +15,7 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import preparing
 from shardpipe.execution.simulate import alone, simulate_rank
 from shardpipe.index import Layout
+from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.topology import find_ranks
 from shardpipe.pretty import Doc, vcat
@@ -32,12 +33,41 @@ from shardpipe.tools.tables import table
 _LISTED_OFFSETS = 2**20
 
 
+def _project(pipe: Pipe[Any], steps: int) -> dict[str, dict[str, Any]]:
+    """`consumed()` after so many steps from the start of the run."""
+    later: Pipe[Any] = Pipe(pipe._node)
+    epochs, steps = divmod(steps, later._session.bound().info.size or ENDLESS)
+    later.set_epoch(epochs)
+    later.advance(steps)
+    return later.consumed()
+
+
+def _tabulate_use(used: dict[str, dict[str, Any]], steps: int) -> Doc:
+    rows = [
+        (
+            name,
+            f"{own['rows']:,}",
+            f"{own.get('tokens', 0):,}" * ("tokens" in own),
+            f"{own['epochs']:.3f}",
+        )
+        for name, own in used.items()
+    ]
+    return table((f"after {steps:,} steps", "rows", "tokens", "epochs"), rows, "<>>>")
+
+
 def explain(
-    console: Console, target: Target, world_size: int | None, rank: int | None, as_json: bool
+    console: Console,
+    target: Target,
+    world_size: int | None,
+    rank: int | None,
+    steps: int | None,
+    as_json: bool,
 ) -> None:
     pipe = target.pipe(share_from(world_size, rank))
     text = pipe.explain()
+    used = None if steps is None else _project(pipe, steps)
     if not as_json:
+        text += f"\n\n{_tabulate_use(used, steps or 0)}" if used else ""
         return console.report(None, text, as_json)
     plan, preview = pipe._session.bound(), Preview()
 
@@ -57,7 +87,7 @@ def explain(
         "stages": list(map(facts, plan.walk())),
         "notes": [" ".join(n.split()) for n in notes],
     }
-    console.report(report, text, as_json)
+    console.report(report | ({"consumed": used} if used else {}), text, as_json)
 
 
 def check(

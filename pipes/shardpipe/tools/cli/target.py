@@ -26,6 +26,7 @@ from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import ShardSpec, share_of
 from shardpipe.plan.topology import find_ranks
+from shardpipe.readers.recipe import from_config, is_recipe
 from shardpipe.tools.cli.columns import Kept
 
 _CODE = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
@@ -115,7 +116,8 @@ class Target:
 
     @cached_property
     def _is_code(self) -> bool:
-        return bool(_CODE.fullmatch(self.text)) and not os.path.exists(self.text)
+        named = _CODE.fullmatch(self.text) and not os.path.exists(self.text)
+        return bool(named) or is_recipe(self.text)
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
@@ -145,6 +147,9 @@ class Target:
     def _found(self) -> Any:
         if self._reading:
             raise click.UsageError("--length, --dtype and --option are for a data path")
+        if is_recipe(self.text):
+            sys.path.insert(0, os.getcwd())
+            return from_config(self.text)
         place, _, name = self.text.rpartition(":")
         sys.argv[1:] = []  # a script that parses its arguments must not see these
         with _explained():
