@@ -714,7 +714,9 @@ class Pipe(IterableDataset[T]):
 
     def explain(self) -> str:
         """The stages as this rank would run them, with their lengths and what is guaranteed."""
-        return self._session.explain()
+        from shardpipe.tools.explain import explain
+
+        return explain(self._session)
 
     def stats(self) -> dict[str, float]:
         """What this process has waited for and read so far, and what is queued, for a logger."""

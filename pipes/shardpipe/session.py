@@ -59,7 +59,6 @@ from shardpipe.state.resize import is_shared, warn_if_tied, with_ranges
 from shardpipe.state.revisions import FIRST, LATEST, at_revision
 from shardpipe.state.stats import Stats
 from shardpipe.storage.files import sample_content
-from shardpipe.tools.explain import explain
 
 _running = WeakSet[Generator[Any, None, None]]()
 
@@ -81,6 +80,7 @@ class Session(PlanHolder):
         self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
         self._saved, self._next_epoch, self._stats = False, NextEpoch(), Stats()
         self._usage: Usage | None = None
+        self.kept_from_accelerate = False  # by a trainer that will not have it split again
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,13 +96,14 @@ class Session(PlanHolder):
     def running(self, plan: Node) -> Session:
         """A session with this one's epoch, state and totals, for a plan with the same outputs."""
         other = Session(plan, self.epochs)
-        other._stats = self._stats
+        other._stats, other.kept_from_accelerate = self._stats, self.kept_from_accelerate
         return other
 
     def find_ranks(self) -> Ranks:
         # A worker that was forked from a spawned rank has that rank's group, and not its parent's.
         spawned_worker = get_worker_info() and self._pid == os.getpid()
-        return self._parents_ranks if self._parents_ranks and spawned_worker else find_ranks()
+        ranks = self._parents_ranks if self._parents_ranks and spawned_worker else find_ranks()
+        return ranks._replace(accelerate=False) if self.kept_from_accelerate else ranks
 
     def bound(self, *, looking: bool = False) -> Node:
         """This rank's plan for a whole epoch. One that is only `looking` need not be split."""
@@ -122,12 +123,6 @@ class Session(PlanHolder):
     def whole_run(self) -> Node:
         """This rank's plan for the current epoch, with the past that a loaded state tells of."""
         return restore_histories(self.bound(looking=True), self._current())
-
-    def explain(self) -> str:
-        try:
-            return explain(self.bound())
-        except (RuntimeError, ValueError, IndexError) as error:
-            return explain(self.plan, str(error))
 
     def length(self) -> int:
         size = self.bound(looking=True).info.size
@@ -218,7 +213,7 @@ class Session(PlanHolder):
                 deque(islice(itself[0](), steps), 0)
             else:
                 later[:] = [self._make_pass(now.place(steps))]
-                tracker.latest, later[0].jump = later[0], jump
+                tracker.latest, later[0].jump = later[0], now.jump
 
         while later:
             run = later.pop()
@@ -229,7 +224,7 @@ class Session(PlanHolder):
             try:
                 asked = perf_counter()
                 while not later and (chunk := pull()):
-                    self._next_epoch.consider(run, self._make_pass)
+                    self._next_epoch.consider(run, lambda: self._make_pass(tracker.peek()))
                     rows = chunk.block.rows()
                     run.stats.add_wait(perf_counter() - asked)
                     rows = list(map(transport.marked, rows)) if launch.as_is else rows

@@ -52,7 +52,10 @@ def test_a_pipe_and_its_loader_have_one_epoch_and_one_state():
     assert torch.cat(list(loader)).tolist() == list(twin)[:16]
     pipe.set_epoch(5), twin.set_epoch(5)
     assert next(iter(loader)).tolist() == list(itertools.islice(twin, 8))
-    assert pipe.state_dict() == loader.state_dict() == twin.state_dict()
+    assert pipe.state_dict() == loader.state_dict()
+    twin.load_state_dict(loader.state_dict())
+    pipe.load_state_dict(twin.state_dict())
+    assert torch.cat(list(loader)).tolist() == list(twin)[:8]
     loader.set_epoch(2)
     assert pipe.state_dict()["epoch"] == 2
 

@@ -80,7 +80,8 @@ def run_together(folder, dtypes, **variables):
 
 def test_ranks_share_the_cache_and_outlive_its_damage(tmp_path):
     run_together(tmp_path, ["u2", "i4", "u2"])
-    assert len(compiled := list(tmp_path.rglob("*.nbc"))) == 2
+    compiled = list(tmp_path.rglob("*.nbc"))
+    assert len(compiled) == 2
     for file in compiled:
         file.write_bytes(b"cut short")
     run_together(tmp_path, ["u2"])

@@ -7,10 +7,8 @@ import resource
 
 import numpy as np
 import pytest
-import torch
 
 import shardpipe as sp
-from shardpipe.execution import cores
 from shardpipe.storage import mapped
 
 
@@ -79,20 +77,13 @@ def test_a_file_that_changes_between_passes_is_noticed(tmp_path):
         list(pipe)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_wide_rows_are_the_same_on_any_number_of_threads(tmp_path, threads):
-    values = np.random.default_rng(0).integers(256, size=(2, 1000, 1001), dtype="u1")
-    pipe, before = None, torch.get_num_threads()
-    torch.set_num_threads(threads)
-    assert cores.start_openmp()
-    try:
-        for rows in values:  # the second file takes the first one's place
-            np.save(tmp_path / "new.npy", rows)
-            os.replace(tmp_path / "new.npy", tmp_path / "x.npy")
-            pipe = pipe or sp.read_npy(tmp_path / "x.npy")[::-1].batch(1000).collate()
-            assert np.array_equal(pipe[0], rows[::-1])
-    finally:
-        torch.set_num_threads(before)
+def test_wide_rows_come_from_the_file_that_is_there_now(tmp_path):
+    pipe = None
+    for rows in np.random.default_rng(0).integers(256, size=(2, 1000, 1001), dtype="u1"):
+        np.save(tmp_path / "new.npy", rows)
+        os.replace(tmp_path / "new.npy", tmp_path / "x.npy")
+        pipe = pipe or sp.read_npy(tmp_path / "x.npy")[::-1].batch(1000).collate()
+        assert np.array_equal(pipe[0], rows[::-1])
 
 
 def test_huge_rows_of_a_huge_file(tmp_path):

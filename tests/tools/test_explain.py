@@ -49,7 +49,7 @@ def test_explain_shows_shapes_dtypes_layouts_and_devices():
     pipe = pipe.batch(8).collate().to("meta")
     assert outputs(pipe) == [
         "cpu {x: uint8[4, 6], n: int}",
-        *["cpu {x: uint8[2, 4, 6], n: int64[2]}"] * 2,
+        "cpu {x: uint8[2, 4, 6], n: int64[2]}",
         "cpu, meta {x: float32[2, 4, 6], n: int64[2]}",
         "cpu, meta {x: float32[2, 4, 3] strides (24, 6, 2), n: int64[2]}",
         "cpu, meta [8 x {x: float32[2, 4, 3], n: int64[2]}]",

@@ -12,7 +12,7 @@ import torch
 
 from shardpipe.core.protocols import readers_of
 from shardpipe.execution.run import Pass, prepare
-from shardpipe.state.format import ResumePoint, layout_of
+from shardpipe.state.format import layout_of
 
 _LEAST_STEP = 5e-4  # seconds; a quicker loop is seldom one that trains for epochs
 
@@ -24,7 +24,7 @@ class NextEpoch:
         self._guess: tuple[Pass, Any, weakref.finalize[..., Any]] | None = None
         self._tried = False
 
-    def consider(self, run: Pass, make_pass: Callable[[ResumePoint], Pass]) -> None:
+    def consider(self, run: Pass, make_pass: Callable[[], Pass]) -> None:
         """Begin the pass after `run`, once that has made all its outputs."""
         if self._tried or not (own := run.overlap) or own.timing.step < _LEAST_STEP:
             return
@@ -35,7 +35,7 @@ class NextEpoch:
         if any(node.traits.calls_user for node in run.plan.walk()):
             return
         with suppress(Exception):  # the real pass will meet it too
-            guess = make_pass(ResumePoint(run.start.epoch + 1))
+            guess = make_pass()
             if all(source.version for source in readers_of(guess.plan)):
                 facts = _collect_facts(guess)
                 guess.begin(timing=own.timing)

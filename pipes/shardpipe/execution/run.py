@@ -131,20 +131,21 @@ class Pass:
         self, share: bool = True, timing: Timing | None = None
     ) -> Generator[Chunk, None, None]:
         """Prepare the plan. With the `timing` of an earlier pass, begin to make chunks at once."""
-        next(made := self._make_chunks(share))
+        next(made := self._make_chunks(share, timing := timing or Timing()))
         nodes, alone = list(self.plan.walk()), not (self._nested or get_worker_info())
         if not (share and alone and may_share(nodes) and all(map(is_movable, nodes))):
             return made
-        self.overlap = Overlap(made, timing or Timing())
+        self.overlap = Overlap(made, timing)
         self.overlap.top_up()
         return iter(self.overlap)
 
-    def _make_chunks(self, share: bool) -> Generator[Any, None, None]:
+    def _make_chunks(self, share: bool, timing: Timing) -> Generator[Any, None, None]:
         """It first yields None, once the plan is prepared."""
         skips = Skips(keep_step=self.plan.info.indexed and self.plan.info.strict)
         with run(self.plan, self.start.epoch, share) as runner:
             yield None
-            own = replace(runner, in_worker=bool(self.worker), skips=skips, stats=self.stats)
+            own = replace(runner, in_worker=bool(self.worker), skips=skips)
+            own = replace(own, stats=self.stats, timing=timing)
             yield from own.open(self.plan, self.start.worker and self.start.worker["mark"])
 
     def reach(self, ahead: int = 0) -> ResumePoint:

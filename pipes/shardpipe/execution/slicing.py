@@ -13,6 +13,7 @@ from shardpipe.core.protocols import Applying
 from shardpipe.core.slice_size import BURST_ROWS, SliceSizer
 from shardpipe.execution.cores import default_threads
 from shardpipe.execution.locate import SkipErrorsTask
+from shardpipe.execution.overlap import Timing
 from shardpipe.execution.pools import Pools
 from shardpipe.execution.read_ahead import AHEAD_BYTES
 from shardpipe.execution.sharing import is_heavy, is_movable, share
@@ -53,6 +54,7 @@ class Slicer:
         limit: int,
         prefetch: Prefetch | None,
         skipping: SkipErrors | None,
+        timing: Timing,
     ) -> None:
         self._calls_user = calls_user = any(node.traits.calls_user for node in nodes)
         self._outer = outer = prefetch if calls_user else None
@@ -66,7 +68,8 @@ class Slicer:
         # A process has its next job waiting, and a user's function varies in its time.
         self._jobs_ahead = 2 * workers if calls_user or any(processes) else workers + 1
         self._buffered = 0  # outputs
-        self._nodes, self._shared = nodes, pools.shared
+        self._nodes, self._shared, self._timing = nodes, pools.shared, timing
+        self._holds_gil = not any(map(is_heavy, nodes))
         self._attended, self._threads = not all(map(is_movable, pools.nodes)), default_threads()
 
         most = (limit if calls_user else located_rows(nodes)) // self._rows_per_output
@@ -114,7 +117,7 @@ class Slicer:
             start = 0
             while start < whole.count:
                 # Equal slices, since a small last one would cost as much to set up.
-                slices = -(-(left := whole.count - start) // self.sizer.size)
+                slices = -(-(left := whole.count - start) // self._next_size())
                 count = -(-left // (slices * self.sizer.multiple)) * self.sizer.multiple
                 task = whole.cut(start, start + min(count, left))
                 if self._outer:
@@ -123,6 +126,11 @@ class Slicer:
                     task = SkipErrorsTask(self._skipping.budget, task.count, task)
                 yield task, label, start
                 start += task.count
+
+    def _next_size(self) -> int:
+        """A loop whose step ends must wait for the GIL, so beside one that is held only briefly."""
+        beside_loop = self._holds_gil and self._timing.step
+        return -(-self.sizer.size // 8) if beside_loop else self.sizer.size
 
     def _launch(self, task: Task) -> Task:
         """Hand what lies upstream of each `prefetch` to its pool."""

@@ -15,6 +15,7 @@ from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, posi
 from shardpipe.execution.cores import single_threaded
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate, over, row_keys
+from shardpipe.execution.overlap import Timing
 from shardpipe.execution.pools import Pools
 from shardpipe.execution.slicing import Slicer, located_rows, slice_multiple
 from shardpipe.execution.task import NOTHING, Given, Task
@@ -40,6 +41,7 @@ class StreamRunner:
     skipping: SkipErrors | None = None  # likewise
     skips: Skips = field(default_factory=Skips)
     listener: Callable[[Cursor], None] = lambda cursor: None
+    timing: Timing = field(default_factory=Timing)
     stats: Stats = field(default_factory=Stats)
 
     def listening(self, listener: Callable[[Cursor], None]) -> StreamRunner:
@@ -92,7 +94,7 @@ class StreamRunner:
         yield from waiting
 
     def _run(self, jobs: Iterator[_Job], nodes: Sequence[Node]) -> Iterator[Chunk]:
-        slicer = Slicer(nodes, self.pools, self.limit, self.prefetch, self.skipping)
+        slicer = Slicer(nodes, self.pools, self.limit, self.prefetch, self.skipping, self.timing)
         for task, places, start in slicer.slices(jobs):
             block, weight, failure, read = task.run()
             self.stats.add_read(read)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name.startswith("_"):
+        if name not in ("packs", "pixels", "records"):
             raise AttributeError(name)
         with LOADING:
             return import_module(f"{__name__}.{name}")

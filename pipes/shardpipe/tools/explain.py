@@ -14,6 +14,7 @@ from shardpipe.plan.directives import Prefetch
 from shardpipe.plan.resume import save_position
 from shardpipe.plan.split import Shard, shares_of
 from shardpipe.pretty import Doc, text, vcat
+from shardpipe.session import Session
 from shardpipe.stages.device import Staging
 from shardpipe.stages.rows import Map
 from shardpipe.state.format import layout_of
@@ -24,7 +25,14 @@ from shardpipe.tools.tables import shortened, table
 _WIDEST = 80
 
 
-def explain(plan: Node, problem: str | None = None) -> str:
+def explain(session: Session) -> str:
+    try:
+        return _describe(session.bound())
+    except (RuntimeError, ValueError, IndexError) as error:
+        return _describe(session.plan, str(error))
+
+
+def _describe(plan: Node, problem: str | None = None) -> str:
     """`problem` says why the plan could not be fitted to this job's ranks."""
     preview = Preview()
     header = "stage", "outputs", "kind", "built at", "on", "an output"

@@ -50,7 +50,8 @@ class TableSource(BlockSource):
         return None if self.tables.mapped else self.tables.blocks
 
     def slice_bytes(self) -> int:
-        return 2**23  # each slice costs Python for every column and every open block
+        # Each slice costs Python for every column and every open block.
+        return min(max(len(self.tables.schema) * 2**18, 2**21), 2**23)
 
     def lengths(self, column: str) -> Ints | None:
         return self.tables.lengths(column)

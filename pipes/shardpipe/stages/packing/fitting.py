@@ -7,12 +7,12 @@ order, which is what lets a shuffled plan keep one length in every epoch.
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, insort
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe import kernels
 from shardpipe.core.block import Ints, offsets_of, spans
 
 _OPEN = 2**14  # pieces fitted at a time, which keeps the list of open packs short
@@ -69,20 +69,10 @@ def best_fit(lengths: Ints, length: int, overflow: str | None) -> Plan:
     heads = np.empty_like(order)
     for part in range(parts := -(-len(order) // _OPEN)):
         own = order[part::parts]
-        heads[own] = _fit(counts[own], own, length)
+        kernels.packs.fit(counts[own], own.copy(), length, found := np.empty(len(own), np.int64))
+        heads[own] = found
     order, sizes = heads.argsort(kind="stable"), np.bincount(heads)
     return Plan(rows[order], starts[order], counts[order], offsets_of(sizes[sizes > 0]))
-
-
-def _fit(counts: Ints, pieces: Ints, length: int) -> Ints:
-    """For each piece, the one that opened its pack. A pack is one int: its room, then that."""
-    bits = int(pieces.max()).bit_length()
-    packs, chosen, empty = [-1], [], length << bits
-    for need, piece in zip((counts << bits).tolist(), pieces.tolist(), strict=True):
-        pack = empty + piece if need > packs[-1] else packs.pop(bisect_left(packs, need))
-        chosen.append(pack)
-        insort(packs, pack - need)
-    return np.array(chosen, np.int64) & ((1 << bits) - 1)
 
 
 def _longest_first(lengths: NDArray[Any]) -> Ints:

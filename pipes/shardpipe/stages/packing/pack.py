@@ -54,7 +54,7 @@ class Pack(Grouped, Packing, Recutting):
     form: PackBuilder
 
     TALLIES = 4
-    allows_gaps = True
+    allows_gaps = releases_gil = True
 
     def fingerprint(self) -> str:
         return str(self.rule)
