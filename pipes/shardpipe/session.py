@@ -26,9 +26,9 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Remembering, positions
 from shardpipe.core.transfer import deliver
-from shardpipe.execution import transport
 from shardpipe.execution.next_epoch import NextEpoch
-from shardpipe.execution.pickling import Portable
+from shardpipe.execution.processes import transport
+from shardpipe.execution.processes.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
 from shardpipe.execution.read_ahead import bytes_ahead
 from shardpipe.execution.run import Pass, fetch, follow_stream, prepare

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import shardpipe as sp
 from jobs.parts import loader
-from shardpipe.execution.exchange import Exchange
+from shardpipe.execution.ranks.exchange import Exchange
 
 
 def stream():

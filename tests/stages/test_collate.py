@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, default_collate
 
 import shardpipe as sp
 from shardpipe.core.block import Block, Columns, Dense, Objects, Ragged, join, offsets_of
+from shardpipe.core.blocks.nullable import ListWithNulls, Nullable, nullable
 from shardpipe.core.node import stage
-from shardpipe.core.nullable import ListWithNulls, Nullable, nullable
 from shardpipe.core.protocols import Reading
 from shardpipe.core.source import BlockSource
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardpipe.core.blocks.typed import bytes_of
 from shardpipe.core.node import INCIDENTAL, Node
 from shardpipe.core.protocols import Reading, Remembering
 from shardpipe.core.source import BlockSource
-from shardpipe.core.typed import bytes_of
 from shardpipe.index import Layout
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, NoneType, range})

@@ -236,7 +236,7 @@ class Reading(Applying, Stored, Sizing, OnDevice):
 
     source: BlockSource
 
-    releases_gil, reads_ahead = map(forward, ["only_copies", "reads_ahead"])
+    releases_gil, reads_ahead = map(forward, ["releases_gil", "reads_ahead"])
     fingerprint, describe, content = map(forward, ["fingerprint", "describe", "content"])
     prepare, expect, finish = map(forward, ["prepare", "expect", "finish"])
     origin, where, weight = map(forward, ["origin", "where", "weight"])
@@ -247,7 +247,7 @@ class Reading(Applying, Stored, Sizing, OnDevice):
 
     @property
     def movable(self) -> bool:
-        return self.source.only_copies or not self.source.calls_user
+        return self.source.releases_gil or not self.source.calls_user
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return self.source.derive(info)

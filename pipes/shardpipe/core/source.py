@@ -59,8 +59,8 @@ class BlockSource:
         return False
 
     @property
-    def only_copies(self) -> bool:
-        """Whether it only copies arrays, which threads can do at once."""
+    def releases_gil(self) -> bool:
+        """Whether most of a read is outside Python, so that threads can share the work."""
         return False
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from shardpipe.core.node import Node
 from shardpipe.core.seeds import may_draw
-from shardpipe.execution.processes import Process
+from shardpipe.execution.processes.process import Process
 from shardpipe.execution.task import Outcome, Task
 from shardpipe.execution.threads import Threads
 from shardpipe.plan.directives import Prefetch

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import numpy as np
 
+from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.errors import add_context
-from shardpipe.core.holes import Holed
 from shardpipe.execution.task import Failure, Skip
 
 _log = logging.getLogger("shardpipe")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, Objects, part_order
+from shardpipe.core.blocks.holes import Holed, join_holed
 from shardpipe.core.errors import Where
-from shardpipe.core.holes import Holed, join_holed
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Choice, Positions, requests_of
 from shardpipe.execution.task import NOTHING, Handoff, Outcome, Skip, Step, Task

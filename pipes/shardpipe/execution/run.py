@@ -12,16 +12,16 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipe.core.block import Block
+from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.holes import Holed
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions, Prepared, preparing
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate
-from shardpipe.execution.lockstep import Evener
 from shardpipe.execution.overlap import Overlap, Timing
 from shardpipe.execution.pools import Pools, wait_for_readers
+from shardpipe.execution.ranks.lockstep import Evener
 from shardpipe.execution.sharing import is_movable, may_share
 from shardpipe.execution.stalls import watched
 from shardpipe.execution.stream import StreamRunner

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise, repeat
 
+from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.chunk import Chunk, Cursor, regroup
-from shardpipe.core.holes import Holed
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, positions
 from shardpipe.execution.cores import single_threaded

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, Objects, offsets_of
+from shardpipe.core.blocks.holes import Holed, join_holed
 from shardpipe.core.errors import Interrupted, Where
 from shardpipe.core.faults import is_store_fault
-from shardpipe.core.holes import Holed, join_holed
 from shardpipe.core.protocols import Applying, Reading
 from shardpipe.core.seeds import DrawError, drawing_nothing
 from shardpipe.execution.cores import single_threaded

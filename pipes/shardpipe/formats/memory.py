@@ -151,7 +151,7 @@ class FromArrays(_InMemory):
         return mapped_paths(self.arrays.values())
 
     @property
-    def only_copies(self) -> bool:
+    def releases_gil(self) -> bool:
         return not self.deferred
 
     @cached_property

@@ -14,9 +14,9 @@ from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions
 from shardpipe.core.transfer import deliver
-from shardpipe.execution.pickling import Portable
+from shardpipe.execution.processes.pickling import Portable
+from shardpipe.execution.ranks.simulate import simulate_rank
 from shardpipe.execution.run import fetch, prepare
-from shardpipe.execution.simulate import simulate_rank
 from shardpipe.integrations.callers import samplers_epoch
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join
+from shardpipe.core.blocks.nullable import unmixed
+from shardpipe.core.blocks.typed import numbers, split
 from shardpipe.core.columns import Selection, column_names
 from shardpipe.core.errors import function, integer, name_of
 from shardpipe.core.faults import store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
-from shardpipe.core.nullable import unmixed
 from shardpipe.core.protocols import Context
 from shardpipe.core.transfer import DeviceTarget, send_all
 from shardpipe.core.transform import Transform
-from shardpipe.core.typed import numbers, split
 from shardpipe.formats.memory import block_of
 from shardpipe.index.hashing import extend
 from shardpipe.stages.rows import KeyedMap, Map

@@ -30,8 +30,8 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying, Positions, Reading, readers_of
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.locate import locate
+from shardpipe.execution.ranks.simulate import simulate_rank
 from shardpipe.execution.sections import Section, find_position, write_sections, write_stream
-from shardpipe.execution.simulate import simulate_rank
 from shardpipe.formats.cache import parts
 from shardpipe.formats.cache.manifest import (
     FORMAT,

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged
+from shardpipe.core.blocks.nullable import Nullable
 from shardpipe.core.columns import column_names
 from shardpipe.core.errors import add_context, integer
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
-from shardpipe.core.nullable import Nullable
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.execution.cores import ThreadPool
 from shardpipe.formats.memory import block_of

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Dense, Objects, Ragged, offsets_of
+from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.columns import Selection
 from shardpipe.core.errors import Interrupted
-from shardpipe.core.holes import Holed
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import MAP, Node, Traits, stage
 from shardpipe.core.protocols import Context, RowStage

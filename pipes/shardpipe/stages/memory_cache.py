@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, Objects, join, offsets_of
+from shardpipe.core.blocks.typed import interleaved, rebuilt, typed
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.errors import Interrupted, Where, integer
 from shardpipe.core.info import ENDLESS, PlanInfo
@@ -34,7 +35,6 @@ from shardpipe.core.protocols import (
     file_offsets_of,
     row_groups_of,
 )
-from shardpipe.core.typed import interleaved, rebuilt, typed
 from shardpipe.execution.locate import locate
 from shardpipe.index.hashing import extend
 

@@ -20,9 +20,9 @@ from shardpipe.core.node import Node, rewrite
 from shardpipe.core.protocols import Applying
 from shardpipe.core.seeds import kept_generators
 from shardpipe.execution.gil import probing_gil
+from shardpipe.execution.ranks.simulate import alone, first_chunks
 from shardpipe.execution.run import Pass
 from shardpipe.execution.sharing import is_movable
-from shardpipe.execution.simulate import alone, first_chunks
 from shardpipe.plan.directives import Prefetch
 from shardpipe.plan.topology import nested
 from shardpipe.pretty import text, vcat

@@ -16,7 +16,7 @@ from PIL import Image
 
 import shardpipe as sp
 from shardpipe.core.block import Objects
-from shardpipe.core.typed import typed
+from shardpipe.core.blocks.typed import typed
 from shardpipe.formats.records.jsonl_writer import to_json, to_lines
 
 

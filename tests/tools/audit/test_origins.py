@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipe as sp
-from shardpipe.execution.simulate import on_rank
+from shardpipe.execution.ranks.simulate import on_rank
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.tools.audit import find
 from shardpipe.tools.audit.origins import with_origins

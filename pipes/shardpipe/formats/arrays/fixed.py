@@ -150,7 +150,7 @@ class _ArraySource(BlockSource):
     reads_ahead = True
 
     @property
-    def only_copies(self) -> bool:
+    def releases_gil(self) -> bool:
         return not self.deferred
 
     @property

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Ragged, offsets_of, part_order
-from shardpipe.core.typed import numbers, typed
+from shardpipe.core.blocks.typed import numbers, typed
 from shardpipe.formats.records.megatron import DTYPES, HEADER, MAGIC
 from shardpipe.formats.writing.sink import Sink, chosen
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardpipe.core.block import Block, Columns, Ints, offsets_of
+from shardpipe.core.blocks.typed import interleaved
+from shardpipe.core.blocks.views import Store, Views
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.typed import interleaved
-from shardpipe.core.views import Store, Views
 from shardpipe.formats.cache.pieces import (
     KINDS,
     Piece,

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from shardpipe.core.blocks.typed import compact_tokens
 from shardpipe.core.chunk import Chunk, joined
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.faults import store_fault
-from shardpipe.core.typed import compact_tokens
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.sections import convert_rows, gather
 from shardpipe.formats.cache.manifest import Part, PieceInfo, read_footer, write_footer

@@ -26,8 +26,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
-from shardpipe.core.nullable import ListWithNulls, Nullable, nullable
-from shardpipe.core.typed import bytes_of, interleaved, on_host, typed
+from shardpipe.core.blocks.nullable import ListWithNulls, Nullable, nullable
+from shardpipe.core.blocks.typed import bytes_of, interleaved, on_host, typed
 from shardpipe.formats.tables.arrow_columns import list_lengths, to_block
 from shardpipe.formats.tables.to_arrow import TEXTS, lists, to_arrow
 from shardpipe.media import decoders as media

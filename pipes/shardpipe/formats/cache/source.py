@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardpipe.core.block import Block, Columns, Ints, offsets_of
+from shardpipe.core.blocks.typed import interleaved
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.faults import store_fault
 from shardpipe.core.info import PlanInfo
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Transient, stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
-from shardpipe.core.typed import interleaved
-from shardpipe.core.views import Views
 from shardpipe.formats.cache.manifest import Manifest
 from shardpipe.formats.cache.mapped import MappedPieces
 from shardpipe.formats.cache.pieces import Origins, Piece, decoded, find_lendable, read_pieces
@@ -130,7 +130,7 @@ class LocalCache(CacheSource):
     pieces: MappedPieces
 
     @property
-    def only_copies(self) -> bool:
+    def releases_gil(self) -> bool:
         return bool(self.lent)
 
     def read(self, rows: Ints) -> Block:

@@ -81,7 +81,7 @@ class CustomSource(BlockSource):
         return not self.about.reader
 
     @property
-    def only_copies(self) -> bool:
+    def releases_gil(self) -> bool:
         return self.caller.thread_safe
 
     def slice_bytes(self) -> int:

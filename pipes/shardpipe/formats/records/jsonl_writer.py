@@ -22,8 +22,8 @@ import numpy as np
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Objects, Ragged
-from shardpipe.core.nullable import Nullable
-from shardpipe.core.typed import numbers
+from shardpipe.core.blocks.nullable import Nullable
+from shardpipe.core.blocks.typed import numbers
 from shardpipe.formats.writing.sink import Sink
 
 _AS_THEY_ARE: frozenset[type] = frozenset({str, int, bool, NoneType})

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from shardpipe.core.block import Block, Columns, Ints, Ragged, offsets_of
+from shardpipe.core.blocks.views import Store, Views
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
-from shardpipe.core.views import Store, Views
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import Records, SpanSource
 from shardpipe.storage import cache

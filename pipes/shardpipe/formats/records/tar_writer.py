@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from shardpipe.core.block import Block
+from shardpipe.core.blocks.typed import numbers
 from shardpipe.core.errors import integer
-from shardpipe.core.typed import numbers
 from shardpipe.formats.records.jsonl_writer import to_json
 from shardpipe.formats.writing.sink import Sink, named
 from shardpipe.media.images import encode_image

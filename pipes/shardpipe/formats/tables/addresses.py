@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from shardpipe.core.block import Block, Columns, Ints, Objects, Ragged, offsets_of, spans
-from shardpipe.core.views import Store, Views
+from shardpipe.core.blocks.views import Store, Views
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.tables.arrow_columns import Texts, leaf_of
 from shardpipe.storage.indexes import Indexes

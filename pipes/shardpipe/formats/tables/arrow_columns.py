@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
-from shardpipe.core.nullable import ListWithNulls, nullable
+from shardpipe.core.blocks.nullable import ListWithNulls, nullable
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import require_columns
 

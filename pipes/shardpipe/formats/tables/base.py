@@ -17,10 +17,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Columns, Ints, Objects, offsets_of, spans
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.errors import Interrupted, add_context
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
-from shardpipe.core.views import Views
 from shardpipe.formats.hive import Folders, folder_values, has_partitions
 from shardpipe.formats.tables.arrow_columns import conformed
 from shardpipe.formats.tables.decoding import Decoder

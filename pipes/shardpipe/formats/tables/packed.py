@@ -17,11 +17,11 @@ from pyarrow import types
 from shardpipe import kernels
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of
+from shardpipe.core.blocks.nullable import nullable
+from shardpipe.core.blocks.views import Store
 from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.nullable import nullable
-from shardpipe.core.views import Store
 from shardpipe.formats.tables.arrow_columns import (
     is_number,
     is_number_list,

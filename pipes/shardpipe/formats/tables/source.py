@@ -25,7 +25,7 @@ from shardpipe.storage.mapped import sampled
 class TableSource(BlockSource):
     tables: Tables
 
-    reads_ahead = only_copies = True
+    reads_ahead = releases_gil = True
 
     def fingerprint(self) -> str:
         return f"{self.tables.reader}({self.tables.fingerprint}{self.tables.selection})"

@@ -19,9 +19,9 @@ from pyarrow import types
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, part_order
+from shardpipe.core.blocks.nullable import Nullable
+from shardpipe.core.blocks.typed import numbers, split, typed
 from shardpipe.core.errors import add_context
-from shardpipe.core.nullable import Nullable
-from shardpipe.core.typed import numbers, split, typed
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.tables.arrow_columns import Texts
 from shardpipe.formats.writing.sink import named

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from shardpipe.core.block import Block
+from shardpipe.core.blocks.typed import numbers
 from shardpipe.core.errors import integer
-from shardpipe.core.typed import numbers
 from shardpipe.formats.writing.sink import Sink, chosen
 from shardpipe.media import decoders as media
 from shardpipe.media.images import ImageDecoder

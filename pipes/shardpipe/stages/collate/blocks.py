@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged
+from shardpipe.core.blocks.nullable import Nullable, unmixed, with_nulls
 from shardpipe.core.errors import Interrupted, each
-from shardpipe.core.nullable import Nullable, unmixed, with_nulls
 from shardpipe.stages.collate.padding import spread
 from shardpipe.stages.collate.rows import RowCollator
 

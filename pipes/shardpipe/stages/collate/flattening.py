@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged, offsets_of
+from shardpipe.core.blocks.typed import numbers
 from shardpipe.core.columns import IGNORED, column
-from shardpipe.core.typed import numbers
 from shardpipe.plan.split import PAD
 
 # Where one of these is 0, a token has no label. Tokenizers and TRL use the first three names.

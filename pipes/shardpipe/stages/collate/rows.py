@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from shardpipe.core.nullable import ListWithNulls
+from shardpipe.core.blocks.nullable import ListWithNulls
 from shardpipe.stages.collate.column import Column
 from shardpipe.stages.collate.padding import common_dtype, spread
 

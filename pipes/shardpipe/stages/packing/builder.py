@@ -13,8 +13,8 @@ import torch
 from shardpipe import kernels
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, spans
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import IGNORED
-from shardpipe.core.views import Views
 from shardpipe.stages.packing.documents import token_counts, views_of
 
 

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import IGNORED, column
 from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
 from shardpipe.core.protocols import Applying, Context, Reading, RowStage
 from shardpipe.core.source import BlockSource
-from shardpipe.core.views import Views
 from shardpipe.formats.arrays.fixed import TokenSource
 from shardpipe.stages.combine import Concat
 from shardpipe.stages.exclude import EXCLUDED, Exclude

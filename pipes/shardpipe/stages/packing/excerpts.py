@@ -20,13 +20,13 @@ from shardpipe.core.block import (
     part_order,
     spans,
 )
+from shardpipe.core.blocks.holes import Holed, join_holed
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import IGNORED, Selection
 from shardpipe.core.errors import Interrupted, add_context
-from shardpipe.core.holes import Holed, join_holed
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Traits, stage
 from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request
-from shardpipe.core.views import Views
 from shardpipe.execution.locate import locate
 from shardpipe.stages.exclude import EXCLUDED
 from shardpipe.stages.packing.builder import PackBuilder

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Columns, Dense, Ragged
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import column
 from shardpipe.core.errors import each
-from shardpipe.core.views import Views
 from shardpipe.media.audio import read_duration
 from shardpipe.media.decoders import DECODERS, split_extension
 

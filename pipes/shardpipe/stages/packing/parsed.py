@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Columns, Ints, join
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions
 from shardpipe.core.source import Wrapper
-from shardpipe.core.views import Views
 from shardpipe.stages.packing.documents import Documents, token_counts, views_of
 
 _HELD_TOKENS = 2**24  # besides the latest document, whatever its length

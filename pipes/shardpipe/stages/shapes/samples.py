@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join
+from shardpipe.core.blocks.typed import split
 from shardpipe.core.columns import Selection, column
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.transform import Transform
-from shardpipe.core.typed import split
 from shardpipe.formats.memory import block_of
 from shardpipe.stages.batch import Batch
 

@@ -11,8 +11,8 @@ from shardpipe.core.fingerprint import order_of
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
+from shardpipe.execution.ranks.simulate import alone, first_chunks, on_rank, simulate_rank
 from shardpipe.execution.run import Pass
-from shardpipe.execution.simulate import alone, first_chunks, on_rank, simulate_rank
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.stages.device import Move

@@ -12,8 +12,8 @@ from shardpipe.core.block import Ints
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions, Reading
+from shardpipe.execution.ranks.simulate import first_chunks, simulate_rank
 from shardpipe.execution.run import Pass
-from shardpipe.execution.simulate import first_chunks, simulate_rank
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.split import Shard
 from shardpipe.stages.batch import Batch

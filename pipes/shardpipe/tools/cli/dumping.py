@@ -13,9 +13,9 @@ import click
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.info import ENDLESS
+from shardpipe.execution.ranks.simulate import alone, first_chunks
 from shardpipe.execution.run import Pass
 from shardpipe.execution.sections import converted
-from shardpipe.execution.simulate import alone, first_chunks
 from shardpipe.formats.records.jsonl_writer import to_lines
 from shardpipe.pipe import Pipe
 from shardpipe.tools.audit.origins import BATCHES, with_origins

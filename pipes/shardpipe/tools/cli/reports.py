@@ -13,7 +13,7 @@ import torch
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import preparing
-from shardpipe.execution.simulate import alone, simulate_rank
+from shardpipe.execution.ranks.simulate import alone, simulate_rank
 from shardpipe.index import Layout
 from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding

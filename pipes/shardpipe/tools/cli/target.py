@@ -21,7 +21,7 @@ import click
 
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, rewrite
-from shardpipe.execution.simulate import on_rank, simulate_rank
+from shardpipe.execution.ranks.simulate import on_rank, simulate_rank
 from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import ShardSpec, share_of

@@ -20,9 +20,9 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from shardpipe.core.blocks.typed import bytes_of
 from shardpipe.core.node import Node
 from shardpipe.core.transfer import is_plain
-from shardpipe.core.typed import bytes_of
 from shardpipe.execution.task import Failure
 
 

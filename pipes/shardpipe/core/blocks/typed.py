@@ -27,7 +27,7 @@ from shardpipe.core.block import (
     offsets_of,
     part_order,
 )
-from shardpipe.core.nullable import Nullable
+from shardpipe.core.blocks.nullable import Nullable
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
 _RECORD = np.dtype([("tag", "u1"), ("value", "<i4")])

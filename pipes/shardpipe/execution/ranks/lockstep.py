@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.chunk_reader import ChunkReader
-from shardpipe.execution.exchange import exchange_among
+from shardpipe.execution.ranks.exchange import exchange_among
 from shardpipe.plan.bind import Lockstep
 from shardpipe.plan.filler import Filler, NoRowsError
 

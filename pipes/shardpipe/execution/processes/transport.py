@@ -22,9 +22,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from shardpipe.core import buffers
+from shardpipe.core.blocks.typed import bytes_of
 from shardpipe.core.transfer import is_plain
-from shardpipe.core.typed import bytes_of
-from shardpipe.execution.pickling import tensor_from
+from shardpipe.execution.processes.pickling import tensor_from
 
 _LEAST, _MOST = 2**14, 2**25  # bytes in a parcel; copying more would hold up the receiver
 _PIPED = 2**18  # where there are no parcels, a tensor up to this size is quicker by value

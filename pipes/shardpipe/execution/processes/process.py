@@ -23,7 +23,7 @@ from shardpipe.core.block import Block, Objects
 from shardpipe.core.errors import add_context
 from shardpipe.core.node import Node
 from shardpipe.core.seeds import seed_generators
-from shardpipe.execution import pickling
+from shardpipe.execution.processes import pickling
 from shardpipe.execution.task import Failure, Outcome, Task
 from shardpipe.plan.directives import Prefetch
 from shardpipe.plan.topology import NESTED

@@ -1,0 +1,1 @@
+"""The less common kinds of block, and making typed blocks of Python objects."""
