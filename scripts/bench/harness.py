@@ -148,7 +148,7 @@ def race(
     peers: Sequence[Contender],
     *,
     check: Callable[[Batches], None],
-    target: float,
+    target: float | None,
     unit: str = "rows",
     rounds: int | None = None,
     stretch: int = 1,
@@ -174,7 +174,7 @@ def judge(
     ours: Sequence[Contender],
     peers: Sequence[Contender],
     samples: dict[Contender, list[float]],
-    target: float,
+    target: float | None,
     unit: str,
 ) -> list[Result]:
     """A ratio is the median of the rounds' own ratios, against the peer that makes it least."""

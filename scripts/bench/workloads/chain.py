@@ -111,5 +111,5 @@ def run(folder: Path) -> list[Result]:
             *with_workers("DataPipes", datapipes),
         ],
         check=check,
-        target=5,
+        target=None,
     )

@@ -138,6 +138,6 @@ def run(folder: Path) -> list[Result]:
         ],
         peers,
         check=job.check,
-        target=2.5,
+        target=3.5,
         unit=job.unit,
     )

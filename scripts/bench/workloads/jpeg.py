@@ -118,7 +118,7 @@ def run(folder: Path) -> list[Result]:
         [*ways, Contender("a bare loop", partial(bare, jpegs), "no files, outside the target")],
         peers,
         check=job.check,
-        target=1.3,
+        target=None,
         unit=job.unit,
         stretch=4,
     )

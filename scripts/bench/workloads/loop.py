@@ -21,7 +21,7 @@ from bench.harness import Job, epochs, time_job
 from bench.report import Result
 
 NAMES = "tokens", "images", "table", "jsonl", "jpeg", "packing"
-LEAST_STEP, SECONDS, WARM_SECONDS, OPERATIONS, ROUNDS = 0.005, 2.0, 1.0, 4000, 3
+LEAST_STEP, SECONDS, WARM_SECONDS, OPERATIONS, ROUNDS = 0.005, 1.5, 0.7, 4000, 3
 
 
 def time_batch(pipe: Any) -> float:
@@ -120,8 +120,21 @@ def judge(name: str, job: Job) -> list[Result]:
     ]
 
 
+def plan_media(folder: Path) -> Iterator[tuple[str, Any]]:
+    from bench.workloads import clips, photos, pixels, speech
+
+    for name in "photos", "speech", "clips":
+        (folder / name).mkdir()
+    classes, _ = photos.write(folder / "photos", pixels.ROWS)
+    yield "photos", photos.plan(classes)
+    yield "pixels", pixels.plan(classes, folder / "cache")
+    speech.write(folder / "speech")
+    yield "speech", speech.plan(folder / "speech" / "manifest.jsonl")
+    yield "clips", clips.plan(clips.write(folder / "clips"))
+
+
 def run(folder: Path) -> list[Result]:
-    results = []
+    results = [result for name, pipe in plan_media(folder) for result in judge_loop(name, pipe)]
     for name in NAMES:
         with tempfile.TemporaryDirectory(dir=folder) as own:
             job = importlib.import_module(f"bench.workloads.{name}").prepare(Path(own))

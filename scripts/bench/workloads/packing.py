@@ -135,7 +135,7 @@ def run(folder: Path) -> list[Result]:
         our_ways(partial(plan, files), ours),
         peers,
         check=partial(check, documents),
-        target=6,
+        target=10,
         unit="packs",
     )
     return results + best_fit(files, documents)

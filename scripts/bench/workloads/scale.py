@@ -1,4 +1,4 @@
-"""What must not grow with the data or the ranks, and what a pipe costs a training loop.
+"""What must not grow with the data or the ranks.
 
 Each pass over files runs in a fresh process. Needs Linux's /proc, and 8 GB of disk and page cache.
 """
@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -126,36 +125,16 @@ def three_rows() -> Result:
     return at_most("an epoch of three rows", (time.perf_counter() - start) / 500 * 1e3, 2, "ms")
 
 
-def slowing(name: str, pipe: sp.Pipe) -> Result:
-    """A step is 4,000 small operations. Runs with the pipe and without it take turns."""
-
-    def steps(fetch: Callable[[], object]) -> float:
-        start, x = time.perf_counter(), torch.ones(64, 64)
-        for _ in range(20):
-            fetch()
-            for _ in range(2000):
-                x = x.add(1).mul(0.5)
-        return time.perf_counter() - start
-
-    batches = iter(pipe)
-    steps(fetch := partial(next, batches))
-    loaded, idle = map(sum, zip(*((steps(fetch), steps(int)) for _ in range(15)), strict=True))
-    batches.close()
-    return at_most(f"a loop slowed by {name}", 100 * (loaded / idle - 1), 10, "%")
-
-
 def run(folder: Path) -> list[Result]:
     from bench.workloads import chain
 
     results = [three_rows(), *many_ranks()]
     small, large = (chain.plan(sp.arange(rows)) for rows in (chain.ROWS, 10 * chain.ROWS))
-    results += [*tenfold("chain", small, large), slowing("chain, prefetched", small.prefetch())]
+    results += tenfold("chain", small, large)
     (data := folder / "data").mkdir()
     for name, plan, files in workloads(data):
         many = copies(files)
-        results += tenfold(name, plan(many[: len(files)]), pipe := plan(many), many)
-        if name in ("tokens", "table", "packing"):
-            results.append(slowing(f"{name}, prefetched", pipe.prefetch()))
+        results += tenfold(name, plan(many[: len(files)]), plan(many), many)
         shutil.rmtree(data)
         data.mkdir()
     return results

@@ -94,5 +94,5 @@ def run(folder: Path) -> list[Result]:
         our_ways(job.plan, ours),
         with_workers("Hugging Face streaming", partial(hugging_face, folder)),
         check=job.check,
-        target=5,
+        target=10,
     )

@@ -127,6 +127,6 @@ def run(folder: Path) -> list[Result]:
         [*our_ways(job.plan, ours), plain],
         peers,
         check=job.check,
-        target=3,
+        target=4,
         unit=job.unit,
     )

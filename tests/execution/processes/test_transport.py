@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.execution import transport as parcels
+from shardpipe.execution.processes import transport as parcels
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="parcels need /proc")
 
