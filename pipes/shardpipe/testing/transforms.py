@@ -6,7 +6,7 @@ import copy
 import math
 import pickle
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import cloudpickle
@@ -21,7 +21,7 @@ from shardpipe.core.seeds import generator_states, kept_generators
 from shardpipe.core.transform import Transform
 from shardpipe.stages.apply import Apply, build_apply
 
-_THREADED_ROWS = 128
+_MOST_ROWS = _THREADED_ROWS = 128
 
 
 def check_transform(
@@ -29,10 +29,10 @@ def check_transform(
 ) -> None:
     """Raise an AssertionError that names the first rule which `transform` breaks on these rows.
 
-    `rows` are a few typical good rows, and the columns are as in `Pipe.apply`. Floats may differ
-    in their last digits, as batched kernels make them do.
+    `rows` are typical good rows, of which it takes the first 128. The columns are as in
+    `Pipe.apply`. Floats may differ in their last digits, as batched kernels make them do.
     """
-    rows, name = list(rows), name_of(transform)
+    rows, name = list(islice(rows, _MOST_ROWS)), name_of(transform)
     if (count := len(rows)) < 2:
         raise ValueError(f"check_transform needs at least 2 rows, got {count}")
     source, columns = from_sequence(rows), {"input_col": input_col, "output_col": output_col}

@@ -263,3 +263,18 @@ def test_a_huge_header_is_refused_unread(tmp_path, version, scheme):
     for read in sp.read_npy, lambda path: sp.read_tokens(path, 8):
         with pytest.raises(ValueError, match=r"a\.npy .* bytes, and the limit is 10000"):
             read(f"{scheme}{path}")
+
+
+def test_bare_bytes_are_not_taken_for_uint16(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "a.bin"
+    text = np.frombuffer(np.__doc__.encode()[:2048], np.uint8)
+    for tokens in text, text + 3, rng.integers(4, size=4096):
+        tokens.astype(np.uint8).tofile(path)
+        with pytest.raises(ValueError, match=r'a\.bin seems to hold tokens of 8 bits.*"uint8"'):
+            sp.read_tokens(path, 8)
+        assert sp.read_tokens(path, 8, "uint8")[0]["input_ids"].tolist() == tokens[:8].tolist()
+    words = rng.zipf(1.2, 4096) % 50257
+    uniform = [rng.integers(top, size=4096) for top in (4, 300, 50257, 2**16)]
+    for tokens in text, words, words * (np.arange(4096) % 64 < 12), *uniform:
+        tokens.astype(np.uint16).tofile(path)
+        assert sp.read_tokens(path, 8)[0]["input_ids"].tolist() == tokens[:8].tolist()

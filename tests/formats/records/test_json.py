@@ -89,10 +89,38 @@ def test_a_row_under_each_key(save):
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("length", [1, 2**17])
 def test_one_object_in_each_file(tmp_path, indent, length):
-    rows = [{"text": "x" * length, "boxes": [{"n": n}]} for n in range(3)]
+    rows = [{"text": "x" * length, "box": [n, 1], "by": {"n": n}} for n in range(3)]
     for number, row in enumerate(rows):
         (tmp_path / f"{number}.json").write_text(json.dumps(row, indent=indent))
     assert list(sp.read(tmp_path)) == rows
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("field", "rows"), [(["pages"], ROWS), (["data"], ["a", "b"]), (["result", "hits"], ROWS)]
+)
+def test_several_files_with_rows_under_a_key_are_refused(tmp_path, indent, field, rows):
+    values = []
+    for number, value in enumerate([[], rows, rows]):
+        for key in reversed(field):
+            value = {"v": 1, key: value}
+        values.append(value)
+        (tmp_path / f"{number}.json").write_text(json.dumps(value, indent=indent))
+    with pytest.raises(ValueError, match=r'\.json is one JSON object.*field=.*"records" if each'):
+        sp.read(tmp_path)
+    with pytest.raises(ValueError, match="without index=False"):
+        list(sp.read(tmp_path / "[12].json", index=False))
+    assert list(sp.read(tmp_path, field=field)) == rows * 2
+    assert list(sp.read(tmp_path, orient="records")) == values
+
+
+def test_a_file_of_one_line_is_a_row_beside_lines_but_not_beside_arrays(save):
+    row = {"messages": ROWS}
+    line = json.dumps(row) + "\n"
+    for index in None, False:
+        assert list(sp.read([save(line * 2), save(line)], index=index)) == [row] * 3
+    with pytest.raises(ValueError, match="field="):
+        sp.read([save(json.dumps(ROWS)), save(line)])
 
 
 def test_long_lines_of_arrays_are_rows(save):

@@ -228,6 +228,13 @@ def test_stray_quotes_swallow_no_rows(read):
         read('a\tb\tc\n1\t"x\ty"\n', ".tsv")
 
 
+def test_stray_quotes_swallow_no_rows_of_one_column(read):
+    text = 'text\n"Fine, he said\nplain\nand left."\n'
+    with pytest.raises(ValueError, match=r"line 2 opens a quote that joins 3 lines"):
+        read(text, ".tsv")
+    assert len(read(text, ".tsv", quote=None)) == 3 and len(read(text, ".tsv", quote='"')) == 1
+
+
 def test_a_tsv_that_pandas_quoted(read):
     frame = pd.DataFrame({"id": range(4), "text": ["a\nb", 'say "c"', "d\te\nf", '"\n\n"']})
     assert list(read(frame.to_csv(sep="\t", index=False), ".tsv")) == frame.to_dict("records")
@@ -287,7 +294,11 @@ def test_a_decimal_comma_is_read_as_said(read):
 @pytest.mark.parametrize(
     ("text", "options", "first"),
     [
-        ("a;b,c\nx;y,z\nu;v,w\n", {}, {"a;b": "x;y", "c": "z"}),
+        ("a;b,c\nx;y,z\nu;v,w\n", {"delimiter": ","}, {"a;b": "x;y", "c": "z"}),
+        ('"a;b",c\nx;y,z\n', {}, {"a;b": "x;y", "c": "z"}),
+        ("a,b\nx;y,z\n", {}, {"a": "x;y", "b": "z"}),
+        ("x,y|z|w\n", {"names": ["a", "b"]}, {"a": "x", "b": "y|z|w"}),
+        ("a\tb,c\nx\ty,z\n", {"suffix": ".tsv"}, {"a": "x", "b,c": "y,z"}),
         ("a;b, c\nx;y\nu;v\n", {}, {"a": "x", "b, c": "y"}),
         ("text\n" + "x;y\n" * 30, {}, {"text": "x;y"}),
         ("a,b\nx, y\n", {}, {"a": "x", "b": " y"}),
@@ -301,6 +312,20 @@ def test_a_decimal_comma_is_read_as_said(read):
 )
 def test_what_only_looks_like_another_dialect(read, text, options, first):
     assert read(text, **options)[0] == first
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+@pytest.mark.parametrize("end", ["\n", ";\r\n"])
+@pytest.mark.parametrize("names", [None, ["item", "price, EUR"]])
+def test_commas_on_every_line_do_not_hide_another_delimiter(read, delimiter, end, names):
+    text = "tea;1,5\njam;2,5\n"
+    if not names:
+        text = "item;price, EUR\n" + text.replace("\n", end)
+    text = text.replace(";", delimiter)
+    with pytest.raises(ValueError, match=r"a\.csv can be split at ',' or at .* delimiter="):
+        read(text, names=names)
+    rows = read(text, names=names, delimiter=delimiter, decimal=",")
+    assert list(rows) == [{"item": "tea", "price, EUR": 1.5}, {"item": "jam", "price, EUR": 2.5}]
 
 
 def test_each_file_has_its_own_dialect(tmp_path):

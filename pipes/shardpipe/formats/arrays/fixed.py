@@ -388,6 +388,11 @@ def _token_region(file: File, bare: np.dtype[Any], assumed: bool) -> Region:
             f"{file.path} seems to hold tokens of 32 bits or more, since every second uint16 is "
             'near 0; pass dtype="uint32" or "int64", or dtype="uint16" if that is right'
         )
+    if assumed and stated is None and _looks_narrow(head):
+        raise ValueError(
+            f"{file.path} seems to hold tokens of 8 bits, since its odd and even bytes are alike; "
+            'pass dtype="uint8", or dtype="uint16" if that is right'
+        )
     return Region(0, bare, (file.size // bare.itemsize,))
 
 
@@ -397,3 +402,13 @@ def _looks_wide(sample: bytes) -> bool:
     top = high.max(initial=0)
     # A small alphabet in uint16 has small upper halves too, but its lower ones are no larger.
     return bool(top < 16 and np.count_nonzero(low > (255 if top else 0)) >= 4)
+
+
+def _looks_narrow(sample: bytes) -> bool:
+    """The two bytes of a uint16 token are distributed differently, unless both are uniform."""
+    pairs = np.frombuffer(sample, np.uint8).reshape(-1, 2)
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]  # padding says nothing
+    if len(pairs) < 256:
+        return False
+    low, high = (np.bincount(half, minlength=256) / len(pairs) for half in pairs.T)
+    return bool(np.minimum(low, high).sum() > 0.75 and low @ high > 0.01)

@@ -29,6 +29,7 @@ from shardpipe.storage.paths import named
 _SEARCHED_LINES = 100_000
 _HEAD_BYTES = 2**16
 _PARSED_BYTES = 2**24  # a file's one object is looked into up to this size, and then refused
+_KEYS_OF_ROWS = {"data", "examples", "items", "records", "rows", "samples", "train"}
 
 
 def _spans_lines(head: list[bytes]) -> bool:
@@ -145,11 +146,11 @@ class JsonSource(Lines):
             require_columns(self.columns, seen, f"the data, up to line {_SEARCHED_LINES},")
         return replace(self, folders=tuple(folders)) if any(folders) else self
 
-    def _records(self) -> Generator[bytes, None, None]:
-        """From the first on, with no block put in the cache."""
-        for number, file in enumerate(self.spans.files):
+    def _records(self, first: int = 0) -> Generator[bytes, None, None]:
+        """From that file on, with no block put in the cache."""
+        for number in range(first, len(self.spans.files)):
             starts, stops = (self.spans.index.array(number, each) for each in ("starts", "stops"))
-            with file.stream() as stream:
+            with self.spans.files[number].stream() as stream:
                 for start, stop in zip(map(int, starts), map(int, stops), strict=True):
                     stream.seek(start)
                     yield stream.read(stop - start)
@@ -179,28 +180,29 @@ class JsonSource(Lines):
                 raise ValueError(f"{file.path} is {what}, not JSON Lines; use read_json")
         return self
 
-    def check_only_row(self) -> None:
-        """Raise if all the data is one object that looks as if it held the rows."""
-        number = int(self.spans.place(np.zeros(1, np.int64))[0][0])
-        file, index = self.spans.files[number], self.spans.index
-        if index.info[number] == "items" or _is_jsonl(file):
+    def check_whole_files(self) -> None:
+        """Raise if files that would be one row each look as if they held the rows."""
+        files, index = self.spans.files, self.spans.index
+        counts = index.counts("starts") * [info != "items" for info in index.info]
+        if (counts > 1).any():  # beside JSON Lines, a file of one line is just short
             return
-        if (size := int(index.array(number, "stops")[0])) > _PARSED_BYTES:
-            what = f"of {size >> 20} MB"
-        else:
-            with closing(self._records()) as records:
-                try:
-                    row = parse_json(next(records))
-                except ValueError:  # which is raised when the row is due
-                    return
-            if not isinstance(row, dict) or not _holds_rows(list(row.values())):
-                return
-            what = f"with the keys {list(row)[:8]}"
-        raise ValueError(
-            f"{file.path} is one JSON object {what}. Pass field= if the rows lie under a key, "
-            'orient="index" if each key names a row, or orient="records" if it is one row. If '
-            "each key names a column, use from_table(pandas.read_json(path))"
-        )
+        if not (ones := [n for n in np.flatnonzero(counts).tolist() if not _is_jsonl(files[n])]):
+            return
+        for number in sorted({ones[0], max(ones, key=lambda n: files[n].size)}):
+            if what := self._describe_holder(number):
+                raise ValueError(
+                    f"{files[number].path} is one JSON object {what}. Pass field= if the rows lie "
+                    'under a key, orient="index" if each key names a row, or orient="records" if '
+                    "each file is one row. If each key names a column, use "
+                    "from_table(pandas.read_json(path))"
+                )
+
+    def _describe_holder(self, number: int) -> str | None:
+        if (size := int(self.spans.index.array(number, "stops")[0])) > _PARSED_BYTES:
+            return f"of {size >> 20} MB"
+        with closing(self._records(number)) as records:
+            keys = _keys_of_holder(next(records))
+        return f"with the keys {keys[:8]}" if keys else None
 
 
 def parse_values(each: Each, names: tuple[str, ...] | None) -> list[Any]:
@@ -233,10 +235,14 @@ def _with_folders(row: Any, own: Folders) -> Any:
     return row
 
 
-def refuse_document(file: File, head: list[bytes]) -> None:
-    """Raise unless a file whose first lines are these can be read a line at a time."""
-    array = len(head) == 1 and head[0].lstrip().startswith(b"[") and not _is_jsonl(file)
-    if array or (head and _spans_lines(head)):
+def refuse_document(file: File, head: list[bytes], first: bool) -> None:
+    """Raise unless a file whose first lines are these can be read a line at a time.
+
+    Only the `first` file is suspected of holding rows under a key. A later one may be just short.
+    """
+    whole = len(head) == 1 and not _is_jsonl(file)
+    holds = whole and (head[0].lstrip().startswith(b"[") or (first and _keys_of_holder(head[0])))
+    if holds or (head and _spans_lines(head)):
         raise ValueError(f"{file.path} is not JSON Lines; use read_json, without index=False")
 
 
@@ -267,12 +273,23 @@ def parse_json(line: bytes, names: tuple[str, ...] | None = None) -> Any:
     return row
 
 
-def _holds_rows(values: list[Any]) -> bool:
-    lists = [value for value in values if isinstance(value, list)]
-    if any(isinstance(item, dict | list) for value in lists for item in value[:1]):
-        return True
-    columns = len(lists) == len(values) and len({*map(len, lists)}) == 1
-    return len(values) > 1 and (columns or all(isinstance(value, dict) for value in values))
+def _keys_of_holder(record: bytes) -> list[str]:
+    """The keys of an object that may hold the rows. Any other value has none."""
+    with suppress(ValueError, RecursionError):  # which is raised when the row is due
+        if isinstance(row := parse_json(record), dict):
+            values = row.values()
+            columns = all(isinstance(v, list) for v in values) and len({*map(len, values)}) == 1
+            if columns or all(isinstance(v, dict) for v in values) or _has_list_of_rows(row):
+                return list(row)
+    return []
+
+
+def _has_list_of_rows(value: Any, key: str = "") -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_list_of_rows, value.values(), value))
+    if not isinstance(value, list):
+        return False
+    return key in _KEYS_OF_ROWS or any(isinstance(item, dict | list) for item in value[:1])
 
 
 def json_source(
@@ -297,6 +314,6 @@ def json_source(
     kind = f"{JsonSource.kind} {keys} {keyed}" if keys or keyed else JsonSource.kind
     spans = Spans(files, kind, partial(_scan, field=keys, keyed=keyed))
     source = JsonSource(spans, chosen("read_json", columns), field=keys, keyed=keyed)
-    if orient is None and len(source) == 1:
-        source.check_only_row()
+    if orient is None:
+        source.check_whole_files()
     return source.checked(given)

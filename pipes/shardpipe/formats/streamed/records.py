@@ -35,7 +35,7 @@ class Lines:
             text = data.tobytes()
             items = [text[a:b] for a, b in zip(low.tolist(), high.tolist(), strict=True)]
             if self.json and not row:
-                json_rows.refuse_document(file, items[:3])
+                json_rows.refuse_document(file, items[:3], first=not number)
             block: Block = Objects(items, made_of=int((high - low).sum()), text=True)
             if self.folders:
                 block = Columns({0: block, 1: Objects([self.folders[number]] * len(items))}, tuple)

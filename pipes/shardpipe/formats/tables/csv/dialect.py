@@ -82,8 +82,24 @@ class Dialect:
             found = sniffer.sniff("\n".join(sample), "".join(sniffer.preferred))
             # Only a header shows that the spaces are no part of the values.
             own, spaced = found.delimiter, bool(found.skipinitialspace and not self.names)
+        if own == "," and others:
+            self._check_commas(file, sample)
         spaced = spaced if self.skip_spaces is None else self.skip_spaces
         return replace(self, delimiter=own, skip_spaces=spaced)
+
+    def _check_commas(self, file: File, lines: list[str]) -> None:
+        """Raise if another delimiter fits too. Commas are usual in names and numbers."""
+        if not lines or "," not in lines[0]:
+            return
+        for other in DELIMITERS[1:]:
+            counts = [line.count(other) for line in lines]
+            fits = [n == len(self.names) - 1 if self.names else n > 0 for n in counts]
+            if fits[0] and 2 * sum(fits) > len(lines):
+                raise ValueError(
+                    f"{file.path} can be split at ',' or at {other!r}, since both are in its first "
+                    f"line, {lines[0][:80]!r}, and in those below. Pass delimiter={other!r} or "
+                    "delimiter=','"
+                )
 
     def seekable(self, file: File) -> bool:
         return not file.compression and self.encoding == "utf-8"

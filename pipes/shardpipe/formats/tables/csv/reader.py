@@ -86,7 +86,7 @@ class Csv(Tables):
         stated = {name: parse_type(name, kind) for name, kind in (types or {}).items()}
         self._dialect = dialect
         early = "rows", "bytes", "blanks"
-        index = indexed(files, f"csv 5 {astuple(dialect)}", partial(_scan, dialect), early)
+        index = indexed(files, f"csv 6 {astuple(dialect)}", partial(_scan, dialect), early)
         found = [info["seen"] for info in index.info]
         headed = [(file.path, seen) for file, seen in zip(files, found, strict=True) if seen]
         if not headed:

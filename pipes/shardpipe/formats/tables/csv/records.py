@@ -71,7 +71,7 @@ class Text:
     def check_quotes(self, columns: int, rows: int) -> None:
         """Raise at a quoted field whose lines are whole rows. Many TSV files quote nothing."""
         dialect = self.dialect
-        if dialect.quote_stated or dialect.delimiter != "\t" or columns < 2:
+        if dialect.quote_stated or dialect.delimiter != "\t":
             return
         if b'"' not in self.data or _lines(self.data) <= rows:
             return
