@@ -5,6 +5,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shardpipe as sp
@@ -82,3 +83,35 @@ def test_without_the_package_the_format_is_unknown(site, monkeypatch):
     monkeypatch.setattr("sys.path", [each for each in sys.path if each != str(site)])
     with pytest.raises(ValueError, match="install a package"):
         sp.read("genome")
+
+
+class Column:
+    """One of several series in a file."""
+
+    def __init__(self, path, number):
+        self.path, self.number = path, number
+
+    def __len__(self):
+        return 4
+
+    def files(self):
+        return [self.path]
+
+    def read(self, rows):
+        return {"x": np.load(self.path)[rows, self.number]}
+
+
+class Revised(Column):
+    def fingerprint(self):
+        return "revision 1"
+
+
+def test_other_rows_of_the_same_files_are_other_data(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(8).reshape(4, 2))
+    state = sp.from_source(Column(path, 0)).state_dict()
+    sp.from_source(Column(path, 0)).load_state_dict(state)
+    with pytest.raises(ValueError, match="from other data"):
+        sp.from_source(Column(path, 1)).load_state_dict(state)
+    for number in 0, 1:
+        cached = sp.from_source(Revised(path, number)).cache(tmp_path / "cache", key="v1")
+        assert cached[0] == {"x": number}

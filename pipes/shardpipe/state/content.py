@@ -25,8 +25,8 @@ class Content:
 
     def _sample(self, route: str, source: Reading) -> str:
         if route not in self._samples:
-            files = source.files
-            self._samples[route] = self._read_sample(files) if files else source.source.sample()
+            files = self._read_sample(source.files) if source.files else ""
+            self._samples[route] = files + (source.source.sample() if source.source.sampled else "")
         return self._samples[route]
 
     def save(self) -> dict[str, str]:
@@ -51,7 +51,8 @@ class Content:
                     "it was; or, if its rows are other ones, keep that source with the weight 0"
                 )
             if route in saved and saved[route] != self._sample(route, source):
-                what, same = ("files", "names and sizes") if source.files else ("rows", "number")
+                by_rows = source.source.sampled
+                what, same = ("rows", "number") if by_rows else ("files", "names and sizes")
                 raise ValueError(
                     f"the state is from other data: the {what} of {source!r} at {source.site} have "
                     f"the same {same}, but other contents. Read the {what} that it was "

@@ -106,7 +106,7 @@ class CacheSource(BlockSource):
 
     @property
     def sampled(self) -> bool:
-        return bool(self.raw_sample)
+        return bool(self.raw_sample) and not self.made_from
 
     def sample(self) -> str:
         return self.raw_sample

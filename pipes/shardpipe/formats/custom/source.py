@@ -209,7 +209,9 @@ class CustomSource(BlockSource):
         return f"{about.reader or 'from_source'}({name}{about.fingerprint})"
 
     def content(self) -> Any:
-        state = self.caller.text("version") or self.about.key or (self.caller.given, self.sample())
+        # A user's fingerprint may leave out an option that changes the rows, as columns= does.
+        state: Any = self.caller.text("version") or (self.about.reader and self.about.key)
+        state = state or (self.about.key or self.caller.given, self.sample())
         files = version_of([file if file.remote else file.current() for file in self.about.files])
         return self.caller.name, self.fingerprint(), state, files, list(map(Path, self.paths()))
 
@@ -226,7 +228,8 @@ class CustomSource(BlockSource):
 
     @property
     def sampled(self) -> bool:
-        return self.about.key is None
+        """A user's source may read other rows from the same files, such as another table's."""
+        return self.about.key is None and not (self.about.reader and self.about.files)
 
     def sample(self) -> str:
         rows = np.unique([0, len(self) // 2, len(self) - 1])[: len(self)]
