@@ -11,6 +11,7 @@ import torch
 import shardpipe as sp
 from shardpipe.core.node import Traits, stage
 from shardpipe.core.protocols import Indexed, Request
+from shardpipe.formats.streamed.shares import Share
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.tools.audit import counts
 from shardpipe.tools.audit.check import Check
@@ -209,3 +210,21 @@ def test_the_read_factor_is_counted(documents):
 
     assert factor(split(documents)) == 4
     assert factor(split(documents, contiguous=True)) == 1
+
+
+@pytest.mark.parametrize("files", [2, 7])  # fewer than the ranks, and more
+def test_a_stream_of_files_is_counted_in_rows(tmp_path, files, monkeypatch):
+    for number in range(files):
+        (tmp_path / f"{number}.txt").write_text("row\n" * 10)
+    stream = sp.read_text(tmp_path, index=False).shuffle(buffer_size=4)
+    pipe = split(stream, uneven="allow")
+    for sound in pipe, stream.unsharded(), split(stream.cycle(2), uneven="allow"):
+        assert (report := checked(sound))["ok"]
+        assert tallies(report) == [(10 * files, 0, 0, 0, 0)]
+    assert checked(pipe, steps=1)["ok"]
+
+    divide = Share.split
+    monkeypatch.setattr(Share, "split", lambda own, part: divide(own, part._replace(id=0)))
+    ((delivered, missing, repeated, _, _),) = tallies(checked(pipe))
+    assert (missing, repeated) == (10 * files - delivered, 2 * delivered)
+    assert missing

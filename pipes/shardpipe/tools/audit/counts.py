@@ -14,6 +14,7 @@ from shardpipe.core.block import Ints
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions, row_groups_of
 from shardpipe.integrations.datapipes import Mux
+from shardpipe.plan.sharding import FileStream
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
@@ -203,6 +204,7 @@ def indexed_parts(node: Node, route: Route = ()) -> Iterator[tuple[Route, Node]]
     """The plan if it is indexed, or else the indexed plans that feed its streamed stages."""
     if node.info.indexed:
         yield route, node
+    if node.info.indexed or isinstance(node, FileStream):  # whose input has files for rows
         return
     for number, source in enumerate(node.inputs):
         yield from indexed_parts(source, onward(node, route, number))

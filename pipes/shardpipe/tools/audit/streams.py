@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,8 +14,10 @@ import numpy as np
 from shardpipe.core.block import Ints
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.node import Node, Traits, rewrite, stage
-from shardpipe.core.protocols import StreamContext, Streaming
+from shardpipe.core.protocols import StreamContext, Streaming, readers_of
+from shardpipe.execution.run import run
 from shardpipe.formats.records.jsonl_writer import to_json
+from shardpipe.plan.sharding import FileStream
 from shardpipe.plan.split import Shard
 
 _COMPARED_ITEMS = 10_000
@@ -28,6 +30,7 @@ class Record:
     keys: list[Ints] = field(default_factory=lambda: [np.arange(0)])
     digests: list[int] = field(default_factory=list)
     ended: bool = False
+    epoch: int = 0
 
 
 @stage
@@ -41,6 +44,7 @@ class _Tap(Streaming):
         if self.record.ended:  # a later round of a cycle
             yield from context.open(self.input, cursor)
             return
+        self.record.epoch = context.epoch
         for chunk in context.open(self.input, cursor):
             if not self.by_value:
                 self.record.keys.append(chunk.keys().numpy())
@@ -57,11 +61,41 @@ def _digest(item: Any) -> int:
         return zlib.crc32(type(item).__name__.encode())
 
 
+def _join_keys(records: list[Record]) -> Ints:
+    return np.concatenate([keys for record in records for keys in record.keys])
+
+
+def _compare(
+    name: str, whole: Record, shares: list[Record], shard: Shard | None = None
+) -> dict[str, Any]:
+    """With no `shard`, the ranks split a list of files."""
+    offered, taken = _join_keys([whole]), _join_keys(shares)
+    absent = int(np.isin(offered, taken, invert=True).sum())
+    alike = len(offered) - len(np.unique(offered))
+    reason, allowed = "the steps run", 0
+    if not all(share.ended for share in shares):
+        allowed = absent
+    elif shard and shard.uneven == "drop":
+        reason, allowed = "sharding_filter(uneven='drop')", len(offered) % shard.info.ranks
+    return {
+        "source": name,
+        "rows": len(offered),
+        "delivered": len(offered) - absent,
+        "missing": max(absent - allowed, 0),
+        "repeated": max(len(taken) - len(np.unique(taken)) - alike, 0),
+        "left_out": min(absent, allowed),
+        "reused": 0,
+        "because": [reason] if absent and allowed else [],
+        "read_factor": float(shard.info.ranks if shard else 1),
+    }
+
+
 class Splits:
     """The rows on both sides of each split of a stream. A row's key stands for its place."""
 
     def __init__(self) -> None:
         self._shards: dict[int, tuple[Shard, Record]] = {}  # with the first rank's input
+        self._files: dict[int, FileStream] = {}
         self._shares: defaultdict[int, list[Record]] = defaultdict(list)
         self._iterables: defaultdict[tuple[int, str], list[Record]] = defaultdict(list)
 
@@ -76,6 +110,10 @@ class Splits:
             return _Tap((node,), record, by_value=True)
 
         def shard(node: Node) -> Node:
+            if isinstance(node, FileStream):
+                self._files.setdefault(number := next(numbers), node)
+                self._shares[number].append(record := Record())
+                return _Tap((node,), record)
             if not isinstance(node, Shard) or node.info.indexed or node.info.ranks == 1:
                 return node
             source, number = rewrite(node.input, iterable), next(numbers)
@@ -88,28 +126,18 @@ class Splits:
         return rewrite(plan, shard)
 
     def rows(self) -> Iterator[dict[str, Any]]:
+        for number, stream in self._files.items():
+            shares = self._shares[number][: stream.info.ranks]  # unsplit rows count once
+            (reader,), whole = readers_of(stream), Record()
+            if stream.info.ranks > 1 and all(share.ended for share in shares):
+                with run(plan := _Tap((stream.on(reader.on()),), whole), shares[0].epoch) as runner:
+                    deque(runner.open(plan, None), 0)
+            else:  # the rest of the files may be far too much to read
+                whole.keys = [np.unique(_join_keys(shares))]
+            yield _compare(reader.name, whole, shares)
         for number, (shard, whole) in self._shards.items():
-            shares = self._shares[number]
-            offered = np.concatenate(whole.keys)
-            taken = np.concatenate([keys for share in shares for keys in share.keys])
-            absent = int(np.isin(offered, taken, invert=True).sum())
-            alike = len(offered) - len(np.unique(offered))
-            if not all(share.ended for share in shares):
-                reasons, allowed = ["the steps run"], absent
-            else:
-                reasons = [f"sharding_filter(uneven={shard.uneven!r})"]
-                allowed = len(offered) % shard.info.ranks if shard.uneven == "drop" else 0
-            yield {
-                "source": f"the stream from {shard.input!r}",
-                "rows": len(offered),
-                "delivered": len(offered) - absent,
-                "missing": max(absent - allowed, 0),
-                "repeated": max(len(taken) - len(np.unique(taken)) - alike, 0),
-                "left_out": min(absent, allowed),
-                "reused": 0,
-                "because": reasons if absent and allowed else [],
-                "read_factor": float(shard.info.ranks),
-            }
+            name = f"the stream from {shard.input!r}"
+            yield _compare(name, whole, self._shares[number], shard)
 
     def faults(self) -> Iterator[str]:
         for (_, name), (first, *others) in self._iterables.items():
