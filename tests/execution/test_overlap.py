@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.execution import read_ahead
 from shardpipe.formats.arrays.fixed import Records
+from shardpipe.stages import memory_cache
 
 ROWS, WIDTH = 96, 2**16
 
@@ -197,3 +198,13 @@ def test_stats_add_up_over_passes_and_loaders(path):
     assert stats["bytes_read"] == 2 * ROWS * WIDTH * 4
     assert stats["waited_seconds"] > ROWS * 0.001 and stats["longest_wait_seconds"] >= 0.004
     assert pipe.stats()["longest_wait_seconds"] == 0
+
+
+def test_two_passes_that_run_ahead_fill_one_memory_cache(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("\n".join(lines := list(map(str, range(200)))))
+    pipe, copy = sp.read_text(tmp_path, index=False).in_memory_cache(), memory_cache.typed
+    monkeypatch.setattr(memory_cache, "typed", lambda block: time.sleep(0.02) or copy(block))
+    monkeypatch.setattr("shardpipe.formats.records.lines._CHUNK_BYTES", 64)
+    for pair in zip(training(pipe), pipe, lines, strict=True):
+        assert [pair[0]["text"], pair[1]["text"]] == [pair[2]] * 2
+    assert [row["text"] for row in pipe] == lines

@@ -70,6 +70,7 @@ class ReadAhead(Generic[T]):
         self._queue: OrderedDict[int, None] = OrderedDict()  # not begun, in order of need
         self._ahead: dict[int, int] = {}  # the bytes of those begun and not yet asked for
         self._held: dict[int, Call[T]] = {}
+        self._asked: dict[int, set[int]] = {}  # by thread, the unannounced of its latest `get`
         weakref.finalize(self, leave_budget, id(self))
 
     def expect(self, counts: Mapping[int, int]) -> None:
@@ -77,13 +78,18 @@ class ReadAhead(Generic[T]):
         with self._lock:
             self._due.update(counts)
             self._queue.update((group, None) for group in counts if group not in self._held)
-            self._drop(self._held.keys() - self._due.keys())
+            self._asked.clear()
+            self._drop_unwanted()
             self._top_up()
 
     def get(self, groups: Sequence[int]) -> Iterator[T]:
-        """Their contents. One that was not announced is held until the next call."""
+        """Their contents. One that was not announced is held until this thread's next call.
+
+        It may be about to announce it, while other threads read earlier rows.
+        """
         with self._lock:
-            self._drop(self._held.keys() - self._due.keys() - set(groups))
+            self._asked[threading.get_ident()] = set(groups) - self._due.keys()
+            self._drop_unwanted()
             calls, first = [], True
             for group in groups:
                 if not (call := self._held.get(group)) or self._deserves_retry(group, call):
@@ -129,6 +135,9 @@ class ReadAhead(Generic[T]):
             return call.result()
         pause()
         return self._load(group)
+
+    def _drop_unwanted(self) -> None:
+        self._drop((self._held.keys() - self._due.keys()).difference(*self._asked.values()))
 
     def _drop(self, groups: Iterable[int]) -> None:
         for group in groups:

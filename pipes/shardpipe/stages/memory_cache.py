@@ -198,6 +198,17 @@ class _Runs:
         self.runs: list[_Run] = []
         self.count = self.weight = 0
         self.ended = False
+        self._lock = threading.Lock()  # two passes may be running ahead
+
+    def add(self, run: _Run, limit: int) -> None:
+        """Keep a copy of the run, if it is the next one and fits."""
+        with self._lock:
+            if run.start == self.count and self.weight < limit:
+                block = _whole(typed(run.block))
+                self.weight += block.nbytes() + run.keys.nbytes
+                if self.weight <= limit:
+                    self.runs.append(run._replace(block=block))
+                    self.count += len(block)
 
 
 @stage
@@ -217,20 +228,16 @@ class StreamedMemoryCache(_MemoryCache, Streaming):
 
     def _runs(self, context: StreamContext, start: int, cursor: Cursor) -> Iterator[_Run]:
         kept: _Runs = self._store(_Runs)
+        ended = kept.ended  # before its runs are read: another pass may be adding the last
         for run in kept.runs:
             if run.start + len(run.block) > start:
                 yield run._replace(block=_whole(run.block))
                 start, cursor = run.start + len(run.block), run.after
-        if kept.ended:
+        if ended:
             return
         for chunk in context.open(self.input, cursor, 0):
             run = _Run(start, chunk.block, chunk.keys(), cursor, chunk.cursor(len(chunk)))
-            if start == kept.count and kept.weight < self.limit:
-                block = _whole(typed(chunk.block))
-                kept.weight += block.nbytes() + run.keys.nbytes
-                if kept.weight <= self.limit:
-                    kept.runs.append(run._replace(block=block))
-                    kept.count += len(chunk)
+            kept.add(run, self.limit)
             start, cursor = start + len(chunk), run.after
             yield run
         kept.ended = start == kept.count

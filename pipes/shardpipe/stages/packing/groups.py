@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -299,7 +300,8 @@ class Grouped(Indexed, Applying, Stored):
             plan = self.plan(lengths, int(order.units[slot]))
             plans[slot] = self.placed(plan, int(order.rows[slot]))
         while len(held) * int(order.rows[-1]) > _HELD * len(self.totals) or len(held) > 2**12:
-            held.popitem(last=False)
+            with suppress(KeyError):  # another thread took the last
+                held.popitem(last=False)
         for (slot, made), entries in zip(
             plans.items(), np.split(by_slot, firsts[1:]), strict=False
         ):
