@@ -278,7 +278,7 @@ class Session(PlanHolder):
         try:
             order, position = find_position(run.whole, run.reach())
             if not self._usage or self._usage.order is not order:
-                self._usage = Usage(order, run.start.epoch)
+                self._usage = Usage(order, run.start.epoch, self._usage)
         except TypeError as error:
             raise TypeError(
                 f"consumed() cannot be computed, since {error}. It needs an indexed order, with "

@@ -19,6 +19,7 @@ from shardpipe.stages.packing.lengths import Lengths, keeps, stored
 from shardpipe.stages.packing.pack import Pack
 from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.packing.spans import Spans, trace_spans
+from shardpipe.stages.sampling.sample import Sample
 
 _AHEAD = 2**14  # the most rows that are measured before they are asked for
 _AT_ONCE = 2**20
@@ -87,10 +88,10 @@ class Meter:
         lengths = self._lengths.setdefault(chain_of(node)[-1], _Tokens(self._column))
         return lengths.of(node, Positions(torch.from_numpy(rows), epoch))
 
-    def count(self, outputs: Spans) -> int:
+    def count(self, outputs: Spans, epoch: int | None = None) -> int:
         if self._width is not None:
             return outputs.size * self._width
-        return self._count(self._node, outputs, self._epoch)
+        return self._count(self._node, outputs, self._epoch if epoch is None else epoch)
 
     def _count(self, node: Node, outputs: Spans, epoch: int) -> int:
         if not outputs.size:
@@ -99,7 +100,7 @@ class Meter:
             return int(node.count_tokens(*outputs, epoch).sum())
         if isinstance(node, ShardingFilter) or node.traits.one_to_one:  # the one has no rank yet
             return self._count(node.input, outputs, epoch)
-        if isinstance(node, Cycle) and (size := find_rounds(node)[0]):
+        if isinstance(node, Cycle) and (size := find_rounds(node)[0]) and not varies(node.input):
             first, last = int(outputs.starts[0]) // size, -(-int(outputs.stops[-1]) // size)
             whole = max(int(outputs.stops[0]) // size - first - 1, 0)  # rounds, which are all alike
             times = {first: 1, first + 1: whole} | dict.fromkeys(range(first + 1 + whole, last), 1)
@@ -130,6 +131,17 @@ class Meter:
                 table[lanes : lanes + len(rows)] = self._measure(self._node, rows, self._epoch)
             self._turn, self._table = low, table.reshape(-1, lanes).cumsum(0)
         return self._before + int(self._table[counts - self._turn, np.arange(lanes)].sum())
+
+
+def varies(node: Node) -> bool:
+    """Whether its epochs may have other rows, and not only another order."""
+
+    def picks(own: Node) -> bool:
+        whole = own.info.size == sum(source.info.size or 0 for source in own.inputs)
+        some = own.traits.kind == "select" and not (whole or isinstance(own, Cycle))
+        return isinstance(own, Sample) or (some and any(n.traits.random for n in own.walk()))
+
+    return any(map(picks, node.walk()))
 
 
 def _passes_rows(node: Node) -> bool:

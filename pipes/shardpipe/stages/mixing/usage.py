@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.core.fingerprint import order_of
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import readers_of
-from shardpipe.stages.mixing.meter import Meter
+from shardpipe.stages.mixing.meter import Meter, varies
 from shardpipe.stages.mixing.mix import Mix
 from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.packing.spans import Spans
@@ -18,7 +19,8 @@ from shardpipe.stages.packing.spans import Spans
 class Usage:
     """For one epoch of a mix, or of another indexed order, which then counts as one source."""
 
-    def __init__(self, order: Node, epoch: int) -> None:
+    def __init__(self, order: Node, epoch: int, before: Usage | None = None) -> None:
+        """What `before`, of an earlier pass, has added up is not added up again."""
         if not order.info.indexed or order.info.ranks > 1:
             raise TypeError(f"a source of {order!r} at {order.site} is streamed or sharded")
         self.order, self._epoch = order, epoch
@@ -26,7 +28,9 @@ class Usage:
             (order.inputs, order.column) if isinstance(order, Mix) else ([order], None)
         )
         self._meters = [Meter(node, column, epoch) for node in sources]
-        self._whole: int | None = None
+        same = before and order_of(before.order) == order_of(order)
+        self._totals: dict[int, int] = before._totals if before and same else {}  # by epoch
+        self._earlier: int | None = None  # the tokens of all earlier epochs
 
     def count(self, position: int) -> dict[str, dict[str, Any]]:
         mix = self.order
@@ -58,6 +62,11 @@ class Usage:
         found = {"rows": rows, "epochs": (rows - shift) / size if size else None}
         if not meter.known:
             return found
-        if self._whole is None:
-            self._whole = earlier and meter.count(Spans.between(0, whole))
-        return found | {"tokens": earlier * self._whole + meter.count_drawn(np.array([position]))}
+        if self._earlier is None and varies(self.order):
+            for epoch in range(earlier):
+                if epoch not in self._totals:
+                    self._totals[epoch] = meter.count(Spans.between(0, whole), epoch)
+            self._earlier = sum(map(self._totals.__getitem__, range(earlier)))
+        elif self._earlier is None:
+            self._earlier = earlier and earlier * meter.count(Spans.between(0, whole))
+        return found | {"tokens": self._earlier + meter.count_drawn(np.array([position]))}

@@ -37,6 +37,7 @@ from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.decode import Decode
 from shardpipe.stages.exclude import Exclude
 from shardpipe.stages.lanes import Lanes
+from shardpipe.stages.memory_cache import MemoryCache
 from shardpipe.stages.order import Reindex, Slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.measure import Longest, measure, splits
@@ -171,6 +172,8 @@ class Lengths:
             if self.presence:
                 self.presence.check(node, at.positions.numpy()[lengths == 0])
             return lengths
+        if isinstance(node, MemoryCache):  # which locates only the rows that it lacks
+            return self.of(node.input, Positions(at.positions, 0), path)
         if not isinstance(node, Choice):
             return self.of(node.input, requests_of(node, at)[0].at, path)
         lengths = np.empty(len(at.positions), self._wide)
