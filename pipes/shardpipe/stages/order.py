@@ -61,7 +61,7 @@ class Slice(Indexed, Resizable, Stored, Resumable, Holding):
     def _from_end(self) -> bool:
         return min(self.start or 0, self.stop or 0, self.step) < 0
 
-    def _kept(self, size: int) -> range:
+    def kept(self, size: int) -> range:
         regrouped = self.traits.regroups is None and self.input.info.regrouped
         if regrouped and (done := self.input.info.behind):
             stop = None if self.stop is None else max(self.stop - max(done, self.start or 0), 0)
@@ -71,16 +71,16 @@ class Slice(Indexed, Resizable, Stored, Resumable, Holding):
     def length(self, *sizes: Size) -> Size:
         if sizes[0] is None:
             return None
-        kept = self._kept(sizes[0])
+        kept = self.kept(sizes[0])
         return max(-((kept.start - kept.stop) // kept.step), 0)  # len() stops at 2^63
 
     def locate(self, at: Positions) -> Sequence[Request]:
-        kept = self._kept(self.input.info.size or 0)
+        kept = self.kept(self.input.info.size or 0)
         return [Request(at.moved(at.positions * kept.step + kept.start))]
 
     def _moved(self, file_offsets: Ints) -> Ints:
         """Where runs of the input's rows start among the outputs."""
-        kept = self._kept(self.input.info.size or 0)
+        kept = self.kept(self.input.info.size or 0)
         passed = file_offsets - kept.start if kept.step > 0 else kept.start + 1 - file_offsets[::-1]
         return np.clip(-(-passed // abs(kept.step)), 0, self.info.size)
 
@@ -124,7 +124,7 @@ class Slice(Indexed, Resizable, Stored, Resumable, Holding):
     def save(self, count: int) -> int | None:
         if not self.info.regrouped or count < 0:
             return super().save(count)
-        kept = self._kept(ENDLESS)
+        kept = self.kept(ENDLESS)
         return save_position(self.input, min(kept.start + count, kept.stop))
 
 

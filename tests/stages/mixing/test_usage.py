@@ -39,3 +39,10 @@ def test_tokens_add_up_over_a_mixs_rounds(order):
     pipe = sp.mix([ORDERS[order](documents()), documents()], [3, 1])
     total = sum(len(row["input_ids"]) for row in islice(pipe, 900))
     assert tokens(pipe) == total
+
+
+def test_a_cut_of_a_mix_is_counted_by_source():
+    mixed = sp.mix({"a": documents(), "b": documents()}, {"a": 3, "b": 1})
+    cut = mixed.skip(8).header(90).sharding_filter().batch(4)
+    assert cut.seek(10).consumed() == mixed.seek(48).consumed()
+    assert list(mixed.header(90).shuffle().consumed()) == ["mix"]

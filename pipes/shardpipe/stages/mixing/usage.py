@@ -8,12 +8,21 @@ import numpy as np
 
 from shardpipe.core.fingerprint import order_of
 from shardpipe.core.info import ENDLESS
-from shardpipe.core.node import Node
+from shardpipe.core.node import Node, skip_maps
 from shardpipe.core.protocols import readers_of
 from shardpipe.stages.mixing.meter import Meter, varies
 from shardpipe.stages.mixing.mix import Mix
+from shardpipe.stages.order import Slice
 from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.packing.spans import Spans
+
+
+def _find_mix(node: Node) -> tuple[Mix | None, int]:
+    """The mix of which these outputs are one run, and where that starts."""
+    if isinstance(node := skip_maps(node), Slice):
+        kept, (mix, start) = node.kept(node.input.info.size or 0), _find_mix(node.input)
+        return (mix, start + kept.start) if kept.step == 1 else (None, 0)
+    return node if isinstance(node, Mix) else None, 0
 
 
 class Usage:
@@ -24,20 +33,19 @@ class Usage:
         if not order.info.indexed or order.info.ranks > 1:
             raise TypeError(f"a source of {order!r} at {order.site} is streamed or sharded")
         self.order, self._epoch = order, epoch
-        sources, column = (
-            (order.inputs, order.column) if isinstance(order, Mix) else ([order], None)
-        )
+        self._mix, self._start = _find_mix(order)
+        sources, column = (self._mix.inputs, self._mix.column) if self._mix else ([order], None)
         self._meters = [Meter(node, column, epoch) for node in sources]
         same = before and order_of(before.order) == order_of(order)
         self._totals: dict[int, int] = before._totals if before and same else {}  # by epoch
         self._earlier: int | None = None  # the tokens of all earlier epochs
 
     def count(self, position: int) -> dict[str, dict[str, Any]]:
-        mix = self.order
-        if not isinstance(mix, Mix):
-            return {readers_of(mix)[0].name: self._count_alone(position)}
+        if not (mix := self._mix):
+            mixed = any(isinstance(node, Mix) for node in self.order.walk())
+            return {"mix" if mixed else readers_of(self.order)[0].name: self._count_alone(position)}
         drawn, meters = (
-            mix.schedule.drawn(position),
+            mix.schedule.drawn(self._start + position),
             dict(zip(mix.versions, self._meters, strict=True)),
         )
         found: dict[str, dict[str, Any]] = {name: {"rows": 0} for name in mix.memo.sources}
