@@ -228,3 +228,17 @@ def test_a_stream_of_files_is_counted_in_rows(tmp_path, files, monkeypatch):
     ((delivered, missing, repeated, _, _),) = tallies(checked(pipe))
     assert (missing, repeated) == (10 * files - delivered, 2 * delivered)
     assert missing
+
+
+def test_what_caps_buckets_and_an_eos_leave_out_is_no_fault():
+    def counted(pipe):
+        report = checked(pipe.sharding_filter(uneven="allow"))
+        assert report["ok"]
+        return tallies(report)
+
+    capped = sp.mix([rows(), rows(), rows()], [1, 1, 0], max_epochs={0: 0.3, 1: 1.5})
+    assert counted(capped) == [(30, 0, 0, 70, 0), (100, 0, 0, 0, 0), (0, 0, 0, 100, 0)]
+    documents = sp.from_sequence([{"input_ids": [1] * n, "odd": n % 2} for n in range(1, 11)])
+    assert counted(documents.batch(3, True, by="odd")) == [(6, 0, 0, 4, 0)]
+    packs = documents.pack(8, method="best_fit", overflow="drop", eos=2)
+    assert counted(packs) == [(7, 0, 0, 3, 0)]

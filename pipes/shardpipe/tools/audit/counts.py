@@ -18,10 +18,13 @@ from shardpipe.plan.sharding import FileStream
 from shardpipe.plan.split import Shard, WorkerShard
 from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Cycle, Zip
+from shardpipe.stages.mixing.mix import Mix
 from shardpipe.stages.order import Reindex, Slice
+from shardpipe.stages.packing.buckets import BucketBatch
 from shardpipe.stages.packing.excerpts import Excerpts
 from shardpipe.stages.packing.groups import Grouped
 from shardpipe.stages.packing.pack import Pack
+from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.sampling.sample import Sample
 from shardpipe.stages.shapes.tiles import Tile
 from shardpipe.stages.shapes.windows import Window
@@ -119,11 +122,12 @@ class Counts:
             # A stage before the split is the same on all ranks, and must count once.
             key = inner, _name(node), source.info.shard_id, source.info.size
             if key not in self._known:
-                self._known[key] = self._reason(node, source)
+                self._known[key] = self._reason(node, number)
             own = {key: reason} if (reason := self._known[key]) else {}
             self._enter(source, inner, by_rank, by_worker, reasons | own)
 
-    def _reason(self, node: Node, source: Node) -> Reason | None:
+    def _reason(self, node: Node, number: int) -> Reason | None:
+        source = node.inputs[number]
         has, makes = source.info.size or 0, node.info.size or 0
         drops: float = 0
         repeats: float = 0
@@ -132,6 +136,11 @@ class Counts:
             drops = math.inf if has > _MOST else max(has - makes, 0)
         elif isinstance(node, Batch) and node.drop_last:
             drops = has - int(node.rows_before(makes)) if has <= _MOST else 0
+        elif isinstance(node, BucketBatch) and node.drop_last:
+            drops = has - makes * int(node.budget)
+        elif isinstance(node, Mix) and makes <= _MOST:  # it ends at its sources' caps
+            drawn = np.sum(node.schedule.drawn(makes).get(node.versions[number], 0))
+            drops = max(find_rounds(source)[0] - int(drawn), 0)
         elif isinstance(node, Shard) and node.uneven == "drop":
             drops = has % node.share.total if has <= _MOST else 0
         elif isinstance(node, Reindex | Sample):
@@ -159,7 +168,7 @@ class Counts:
         longest = pack.rule.length if pack.rule.overflow == "drop" else _MOST
         everything = pieces(pack.measured, 0, pack.measured.info.size or 0, self._epoch)
         lengths = (pack.tables.lengths.of(pack.measured, at) for at in everything)
-        return sum(int(((own == 0) | (own > longest)).sum()) for own in lengths)
+        return sum(int(((own == 0) | (pack.rule.ended(own) > longest)).sum()) for own in lengths)
 
     def add(self, node: Node, at: Positions, route: Route) -> None:
         if _is_counted(node):
