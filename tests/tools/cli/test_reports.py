@@ -51,6 +51,14 @@ def test_locate(arguments, hits):
     assert [(hit["step"], hit["rank"]) for hit in report["hits"]] == hits
 
 
+def test_locate_in_a_stream_of_files():
+    code = "import shardpipe as sp\npipe = sp.read('data', index=False).unsharded()"
+    Path("files.py").write_text(code)
+    (report,) = run("locate files.py:pipe --row 1 --file b.jsonl --json").values
+    assert report["hits"] == [{"step": 7, "rank": 0}]
+    assert "pass --file" in run("locate files.py:pipe --row 1").err
+
+
 def test_locate_and_dump_take_the_epoch_that_the_script_set():
     ((row, *_),) = run("dump plans.py:later --step 2 --limit 1").values
     (report,) = run(f"locate plans.py:later --row {row} --json").values

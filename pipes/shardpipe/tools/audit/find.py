@@ -14,6 +14,7 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions, Reading
 from shardpipe.execution.ranks.simulate import first_chunks, simulate_rank
 from shardpipe.execution.run import Pass
+from shardpipe.formats.streamed.listing import FileNames
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.split import Shard
 from shardpipe.stages.batch import Batch
@@ -69,21 +70,38 @@ def wanted(plan: Node, row: int, source: str | None, file: str | None) -> Wanted
         remedy = "give more of its path, or " * bool(file)
         raise ValueError(f"that row is in several places; {remedy}pick a --source from {names}")
     _, name, node, span = spans[0]
+    routes = {own[0] for own in spans}
+    if listed := _listed_files(node):
+        if len(span) > 1:
+            raise ValueError("with index=False, a row has a number only in its file; pass --file")
+        return Wanted(routes, row, f"{listed[span[0]]}, row {row}", name, (listed[span[0]], row))
     if row >= len(span):
         raise IndexError(f"row {row:,} is outside {file or node!r}, which has {len(span):,} rows")
-    routes, position = {own[0] for own in spans}, span[row]
+    position = span[row]
     if not isinstance(node, Reading):
         return Wanted(routes, position, f"row {position}", name, (None, position))
     return Wanted(routes, position, node.where(position), name, node.origin(position))
 
 
+def _listed_files(node: Node) -> list[str]:
+    """The paths of a source whose rows are the files of a stream."""
+    listing = isinstance(node, Reading) and node.source
+    return list(listing.paths()) if isinstance(listing, FileNames) else []
+
+
+def _ends_with(path: str, file: str) -> bool:
+    return f"/{path}".endswith(f"/{file.removeprefix('./')}")
+
+
 def _spans(node: Node, file: str | None) -> Iterator[range]:
     if file is None:
         yield range(min(ENDLESS if node.info.size is None else node.info.size, 2**63 - 1))
+    elif listed := _listed_files(node):
+        yield from (range(n, n + 1) for n, path in enumerate(listed) if _ends_with(path, file))
     elif isinstance(node, Reading) and node.file_offsets is not None:
         for start, stop in pairwise(node.file_offsets.tolist()):
             path = stop > start and node.origin(start)[0]
-            if path and f"/{path}".endswith(f"/{file.removeprefix('./')}"):
+            if path and _ends_with(path, file):
                 yield range(start, stop)
 
 
