@@ -121,8 +121,8 @@ def test_columns_are_matched_by_name(tmp_path):
         with pytest.raises(ValueError, match=r"3\.parquet has no column 'b'"):
             sp.read_parquet(tmp_path, columns=columns)
     assert list(sp.read_parquet(tmp_path, columns=["a"])) == [{"a": 1}, {"a": 2}, {"a": 3}]
-    write(tmp_path / "4.parquet", a=[0.5])
-    with pytest.raises(ValueError, match=r"'a' is .*double in .*4\.parquet"):
+    write(tmp_path / "4.parquet", a=["x"])
+    with pytest.raises(ValueError, match=r"'a' is .*string in .*4\.parquet"):
         sp.read_parquet(tmp_path, columns=["a"])
 
 
