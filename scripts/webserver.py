@@ -73,7 +73,8 @@ class Handler(BaseHTTPRequestHandler):
             for at in range(start, stop, step):
                 if fault == "slow":
                     time.sleep(0.1)
-                self.server.count(size=self.connection.sendfile(file, at, min(step, stop - at)))
+                self.server.count(size=min(step, stop - at))  # first, as the client may then ask
+                self.connection.sendfile(file, at, min(step, stop - at))
 
 
 class Server(ThreadingHTTPServer):

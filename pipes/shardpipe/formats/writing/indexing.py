@@ -37,7 +37,8 @@ def index_parts(paths: Sequence[str], options: Options, whole: bool) -> None:
             Parquet(build, paths, None, None)
         if whole:
             build.save()
-            folder = find_destination(f"{location.path}entries", options)
+            find_destination(location.path, options).remove_drafts()  # of a run that was killed
+            (folder := find_destination(f"{location.path}entries", options)).remove_drafts()
             for name in {*folder.list()} - build.entry_names:  # those of parts that were replaced
                 if not name.startswith("."):
                     folder.remove(name)
