@@ -1,6 +1,11 @@
 """Keeps every test off the user's cache folder and off the network."""
 
+import multiprocessing
+
 import pytest
+
+# Python 3.14 would import torch anew in each worker. Tests of the other methods ask for them.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

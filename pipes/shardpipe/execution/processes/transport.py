@@ -6,6 +6,7 @@ millisecond and a page fault for every 4 kB. All else goes through a pipe, 64 kB
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import threading
@@ -26,6 +27,7 @@ from shardpipe.core.blocks.typed import bytes_of
 from shardpipe.core.transfer import is_plain
 from shardpipe.execution.processes.pickling import tensor_from
 
+_CLOSE_ON_EXEC = 1
 _LEAST, _MOST = 2**14, 2**25  # bytes in a parcel; copying more would hold up the receiver
 _PIPED = 2**18  # where there are no parcels, a tensor up to this size is quicker by value
 _FREE = bytes(16)
@@ -56,7 +58,9 @@ class _Depot:
     """One worker's file in memory. It has no name and nobody else keeps it open, so none leaks."""
 
     def __init__(self) -> None:
-        self._file, self._end, self._lock = os.memfd_create("shardpipe"), 0, threading.Lock()
+        # From libc, since conda's builds of Python leave it out of `os`.
+        self._file = ctypes.CDLL(None).memfd_create(b"shardpipe", _CLOSE_ON_EXEC)
+        self._end, self._lock = 0, threading.Lock()
         self._path = f"/proc/{os.getpid()}/fd/{self._file}"
         self._places = defaultdict[int, deque[int]](deque)  # by their size, the oldest first
         # The parent must be able to look into this process, as this one can into the parent.
