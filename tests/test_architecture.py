@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import graphlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -111,3 +112,11 @@ def test_no_folder_has_over_twenty_files():
         path.parent: len(list(path.parent.glob("*.py"))) for path in PACKAGE.rglob("__init__.py")
     }
     assert {folder.name: count for folder, count in counts.items() if count > 20} == {}
+
+
+def test_pipes_of_arrays_import_only_what_scripts_gpu_asks_for():
+    pipe = "sp.read_npy and list(sp.arange(10**5).shuffle().batch(8).collate())"
+    program = f"import sys, shardpipe as sp; {pipe}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    unwanted = "bracex cachetools google_crc32c msgspec numba pyarrow simplejpeg torchdata"
+    assert set(unwanted.split()) & set(loaded) == set()

@@ -51,7 +51,6 @@ from shardpipe.stages.holdout import Ends
 from shardpipe.stages.media.audio import build_load_audio
 from shardpipe.stages.media.images import choose_stage
 from shardpipe.stages.media.load import Load
-from shardpipe.stages.media.video import build_load_video
 from shardpipe.stages.order import Reindex, build_slice
 from shardpipe.stages.origin import WithOrigin
 from shardpipe.stages.packing.buckets import build_bucket_batch
@@ -416,6 +415,8 @@ class Pipe(IterableDataset[T]):
 
         `start` is a frame's number, the name of a column of them, "center" or "random".
         """
+        from shardpipe.stages.media.video import build_load_video
+
         options = Fetcher.at(root, storage_options), frames, stride, fps, start, size, seed
         return Pipe(build_load_video(self._node, input_col, output_col, *options))
 

@@ -91,10 +91,3 @@ def test_no_folder_need_be_writable(tmp_path):
     (tmp_path / "file").touch()
     only = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     run_together(tmp_path / "file" / "cache", ["u2"], **only)
-
-
-def test_a_pipe_with_no_kernel_loads_no_numba():
-    program = (
-        "list(sp.arange(10**5).shuffle().batch(8).collate()); assert 'numba' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", f"import sys, shardpipe as sp; {program}"], check=True)
