@@ -339,7 +339,8 @@ def _on_host(tensor: Tensor) -> NDArray[Any] | None:
 def beside(index: Tensor, device: torch.device) -> Tensor:
     """`index` on `device`. A copy from pageable memory could wait for the kernels in the queue."""
     if index.is_cpu and device.type == "cuda":
-        return index.pin_memory().to(device, non_blocking=True)
+        with torch.cuda.device(device):  # or a pool's thread would make a context on the first GPU
+            return index.pin_memory().to(device, non_blocking=True)
     return index.to(device)
 
 

@@ -14,6 +14,7 @@ from time import perf_counter
 
 from shardpipe.core.block import Objects
 from shardpipe.core.chunk import Chunk
+from shardpipe.core.cuda import on_default_stream
 from shardpipe.execution.cores import COMPUTE, single_threaded
 from shardpipe.execution.read_ahead import has_room, leave_budget
 from shardpipe.execution.threads import Call, Threads
@@ -57,7 +58,7 @@ class Overlap:
                 del chunk  # as in `StreamRunner`
                 away = perf_counter() - left
                 works = away > max(_LEAST_AWAY, min(self._latest, count * _LEAST_STEP))
-                self.timing.step = away / count if works else 0
+                self.timing.step = away / count if works and on_default_stream() else 0
         finally:
             self.close()
 

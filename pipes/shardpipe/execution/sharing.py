@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from shardpipe.core.cuda import on_default_stream
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
 from shardpipe.execution.locate import SkipErrorsTask
@@ -34,7 +33,7 @@ def share(task: Task, threads: Threads, eager: bool) -> Task:
     A part that follows a user's function can begin only if `eager`, which calls that here and now.
     """
     heavy, blocking = _survey(task)
-    if not heavy or (blocking and not (eager and on_default_stream())):
+    if not heavy or (blocking and not eager):
         return task.rebuilt(lambda part: share(part, threads, eager))
 
     def unblock(part: Task) -> Task:

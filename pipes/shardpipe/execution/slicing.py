@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from shardpipe.core.cuda import on_default_stream
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Applying
 from shardpipe.core.slice_size import BURST_ROWS, SliceSizer
@@ -141,7 +142,7 @@ class Slicer:
         return pool.submit(task.task, min(self._pieces, pool.workers)) if pool else task.task
 
     def _share(self, eager: bool, task: Task) -> Task:
-        worthwhile = self.sizer.nbytes >= _SHARED_BYTES
+        worthwhile = self.sizer.nbytes >= _SHARED_BYTES and on_default_stream()
         return share(task, self._shared, eager) if self._shared and worthwhile else task
 
     def _enough_shared(self, counts: list[int]) -> bool:
