@@ -1,10 +1,10 @@
 """Pipes whose states, orders and cache folders release 0.1.0 made, and later ones must keep."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -58,7 +58,8 @@ def streams(rank=1, world_size=2):
 
 
 def orders(folder):
-    pq.write_table(pa.Table.from_pylist(documents()), folder / "a.parquet", row_group_size=20)
+    # `documents()` in row groups of 20. States hold the file's size, which varies with pyarrow.
+    shutil.copy(Path(__file__).parent / "state" / "documents.parquet", folder / "a.parquet")
     table, grid = sp.read_parquet(folder / "a.parquet"), np.arange(960).reshape(60, 4, 4)
     listed = sp.from_sequence(documents())
     return {

@@ -10,6 +10,7 @@ import sys
 import zipfile
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib import import_module
 from types import ModuleType
 from typing import IO, Any, BinaryIO, ClassVar
@@ -277,7 +278,10 @@ class Decompressed(_Unpacking):
         self._raw, self._path, self._compression = raw, path, compression
         self._stream: Any
         if compression == "zip":
-            self._stream = _open_only_member(raw, path)
+            with ExitStack() as refused:
+                refused.enter_context(raw)
+                self._stream = _open_only_member(raw, path)
+                refused.pop_all()
         elif compression in ("bz2", "lzma"):
             self._stream = Joined(raw, compression)
         else:
