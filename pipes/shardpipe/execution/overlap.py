@@ -42,7 +42,7 @@ class Overlap:
     def __init__(self, chunks: Generator[Chunk, None, None], timing: Timing) -> None:
         self._chunks, self.timing, self._pid = chunks, timing, os.getpid()
         self._threads, self._lock, self._call_nested = Threads(COMPUTE), threading.Lock(), nested()
-        self._ready: deque[tuple[Chunk, int]] = deque()
+        self._ready: deque[tuple[Chunk, int, int]] = deque()  # with their outputs and bytes
         self._making: Call[None] | None = None
         self._latest = 0.0  # seconds that the last chunk took
         self.made = self.outputs = self.nbytes = 0  # the last two are in the queue
@@ -63,8 +63,10 @@ class Overlap:
             self.close()
 
     def top_up(self) -> None:
+        if not (timing := self.timing).step:
+            return
         with self._lock:
-            if self._making or self.ended or not (timing := self.timing).step:
+            if self._making or self.ended:
                 return
             short = len(self._ready) < 2 or self.outputs * timing.step < _MARGIN * timing.worst
             if (has_room(self, self.nbytes) and short) or not self._ready:
@@ -84,14 +86,18 @@ class Overlap:
         while True:
             with self._lock:
                 if self._ready:
-                    chunk, nbytes = self._ready.popleft()
-                    self.outputs, self.nbytes = self.outputs - len(chunk), self.nbytes - nbytes
+                    chunk, count, nbytes = self._ready.popleft()
+                    self.outputs, self.nbytes = self.outputs - count, self.nbytes - nbytes
                     break
                 if self.ended:
                     self._raise_error()
                     return None
-                making = self._making = self._making or Call(self._threads, self._make)
-            making.get()
+                making = self._making
+            # With none in the making, only this thread could begin one.
+            if making:
+                making.get()
+            else:
+                self._make()
         self.top_up()
         return chunk
 
@@ -107,7 +113,7 @@ class Overlap:
         try:
             with single_threaded(), COMPUTE.joined():
                 chunk = self._call_nested(next, self._chunks, None)
-            if chunk and self.timing.step:
+            if self.timing.step and chunk:
                 nbytes = chunk.block.weight()
                 if 0 < chunk.block.containers() <= _MOST_BUILT:
                     chunk = replace(chunk, block=Objects(chunk.block.rows()))
@@ -116,9 +122,9 @@ class Overlap:
         self._latest = perf_counter() - start
         self.timing.worst = max(self.timing.worst, self._latest)
         with self._lock:
-            if chunk:
-                self._ready.append((chunk, nbytes))
-                self.made, self.outputs = self.made + len(chunk), self.outputs + len(chunk)
+            if chunk is not None:
+                self._ready.append((chunk, count := len(chunk), nbytes))
+                self.made, self.outputs = self.made + count, self.outputs + count
                 self.nbytes += nbytes
-            self._making, self.ended = None, not chunk
+            self._making, self.ended = None, chunk is None
         self.top_up()

@@ -23,6 +23,7 @@ from shardpipe.core.protocols import (
     RowGroups,
     positions,
     preparing,
+    readers_of,
     row_groups_of,
 )
 from shardpipe.execution.locate import locate
@@ -39,6 +40,7 @@ from shardpipe.stages.packing.groups import (
     Order,
 )
 from shardpipe.stages.packing.lengths import Counted
+from shardpipe.stages.packing.parsed import Parsed
 from shardpipe.stages.packing.recut import Recutting
 from shardpipe.stages.packing.rule import Packing, Rule
 from shardpipe.stages.packing.spans import Spans, split_runs
@@ -54,7 +56,11 @@ class Pack(Grouped, Packing, Recutting):
     form: PackBuilder
 
     TALLIES = 4
-    allows_gaps = releases_gil = True
+    allows_gaps = True
+
+    @cached_property
+    def releases_gil(self) -> bool:
+        return not any(isinstance(own.source, Parsed) for own in readers_of(self))
 
     def fingerprint(self) -> str:
         return str(self.rule)
