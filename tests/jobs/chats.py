@@ -66,6 +66,9 @@ def main(folder, kind, stop, checkpoint=None):
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     report = {"steps": steps, "logs": logs}
     Path(folder, f"{stop}-{os.environ['RANK']}.json").write_text(json.dumps(report))
+    if torch.distributed.is_initialized():  # or gloo's threads can abort the exit
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -158,7 +158,8 @@ class Pool:
         while worker in self._workers:
             if call := self._take(worker):
                 call.run()
-                worker.began = call = None  # an idle thread must keep no result alive
+                # An idle thread must keep no result alive. Freeing it is work that the exit awaits.
+                call = worker.began = None
             elif worker in self._workers:
                 try:
                     worker.alarm.get(timeout=None if self.pinned else _IDLE_SECONDS)
