@@ -60,3 +60,9 @@ def test_a_stream_goes_on_from_all_ranks_states(folder):
     after, _ = run(folder, 1, "streamed", 19, folder / "out" / "checkpoint-3")
     counts = Counter(number for numbers in (before | after).values() for number in numbers)
     assert len(counts) == counts.total() == 3 * 8 + 16 * 4
+
+
+def test_an_older_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("shardpipe.integrations.transformers.transformers.__version__", "5.20.0")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.27"):
+        chats.Trainer()

@@ -25,12 +25,17 @@ else:
     transformers = import_extra("transformers", "huggingface")
 
 STATE_FILE = "shardpipe_state.json"
+_OLDEST = 5, 27  # with 5.20, a run took more batches than its epochs had
 
 
 class Trainer(transformers.Trainer):
     """`train_dataset` is a pipe of this rank's batches. Any other data set is treated as usual."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
+        if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+            raise ImportError(
+                f"this Trainer needs transformers 5.27 or later, not {transformers.__version__}"
+            )
         for given in *args, options.get("train_dataset"):
             if session := _session_of(given):
                 session.kept_from_accelerate = True
