@@ -6,9 +6,7 @@ import io
 import itertools
 import multiprocessing
 import os
-import resource
 import signal
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipe as sp
+from limits import full_after
 from shardpipe.stages import cache as row_cache
 from shardpipe.storage import atomic as drafts
 from shardpipe.storage import ranges as shelf
@@ -27,17 +26,6 @@ from webserver import serving
 FORK = multiprocessing.get_context("fork")
 NUMBERS = np.random.default_rng(0).integers(0, 256, (24, 200), np.uint8)
 SUFFIXES = "jsonl jsonl.gz jsonl.zst csv csv.xz tsv.bz2 parquet arrow npy bin tar tar.gz png"
-
-
-@contextmanager
-def full_after(size):
-    """Writes past this size are short, and then fail."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def killed_at(step, job):

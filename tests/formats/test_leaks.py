@@ -2,7 +2,6 @@
 
 import gc
 import gzip
-import resource
 import threading
 from itertools import islice
 
@@ -14,6 +13,7 @@ import pytest
 
 import shardpipe as sp
 from formats.records import test_mds, test_megatron, test_tar, test_tfrecord
+from limits import few_descriptors
 from webserver import serving
 
 TABLE = pa.table({"id": range(6)})
@@ -76,10 +76,6 @@ def test_epochs_leak_nothing(tmp_path, cache_folder, name, remote):
 def test_thousands_of_batches_are_kept_with_few_descriptors(tmp_path):
     np.save(tmp_path / "a.npy", data := np.arange(10_000 * 64).reshape(-1, 64))
     pipe = sp.read_npy(tmp_path).batch(2).collate().prefetch(processes=1)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    try:
+    with few_descriptors():
         batches = list(pipe)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert len(batches) == 5000 and np.array_equal(np.concatenate(batches), data)

@@ -7,16 +7,15 @@ import multiprocessing
 import os
 import pickle
 import re
-import resource
 import signal
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
+from limits import few_descriptors, full_after
 from shardpipe.formats.records.lines import TextSource
 from shardpipe.storage import cache, indexes
 from shardpipe.storage.indexes import cached, scanning
@@ -47,16 +46,6 @@ def exit_codes(job, count=1):
     for process in processes:
         process.join()
     return [process.exitcode for process in processes]
-
-
-@contextmanager
-def limited(kind, most):
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (most, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
 
 
 def test_processes_that_start_together_scan_each_file_once(data, tmp_path, monkeypatch):
@@ -114,7 +103,7 @@ def test_a_file_system_without_locks_still_works(data, monkeypatch):
 
 
 def test_a_folder_that_is_full_or_cannot_be_made_is_named(data, cache_folder, monkeypatch):
-    with limited(resource.RLIMIT_FSIZE, 64), pytest.raises(OSError) as full:
+    with full_after(64), pytest.raises(OSError) as full:
         sp.read_text(data)
     assert f"cache folder {cache_folder}" in str(full.value)
     assert not list(cache_folder.glob("*/*"))
@@ -215,7 +204,7 @@ def test_more_shards_than_descriptors(tmp_path, suffix, count):
         (tmp_path / f"{number}.{suffix}").write_bytes(
             gzip.compress(text) if "gz" in suffix else text
         )
-    with limited(resource.RLIMIT_NOFILE, 256):
+    with few_descriptors():
         assert sorted(map(int, texts(sp.read_text(tmp_path).shuffle()))) == list(range(count))
 
 

@@ -9,18 +9,15 @@ import numpy as np
 import pytest
 
 import shardpipe as sp
+from limits import few_descriptors
 from shardpipe.storage import mapped
 
 
 def test_more_files_than_descriptors(tmp_path):
     for number in range(2000):
         np.save(tmp_path / f"{number}.npy", [2 * number, 2 * number + 1])
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    try:
+    with few_descriptors():
         rows = list(sp.read_npy(tmp_path).shuffle())
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert rows == list(sp.arange(4000).shuffle())
 
 
