@@ -5,7 +5,9 @@ import itertools
 import statistics
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -111,6 +113,15 @@ def _running(contender: Contender) -> Iterator[Batches]:
     gc.collect()  # some loaders stop their workers only when collected
 
 
+def on_two_threads(make: Callable[[int], Any], ahead: int = 4) -> Batches:
+    """`make(0)`, `make(1)` and so on, for a sketch. It may use `ahead + 1` buffers in turn."""
+    with one_thread(), ThreadPoolExecutor(2) as pool:
+        calls = deque(pool.submit(make, number) for number in range(ahead))
+        for number in itertools.count(ahead):
+            yield calls.popleft().result()
+            calls.append(pool.submit(make, number))
+
+
 def _rate(batches: Batches, seconds: float) -> float:
     next(batches)  # imports and the start of workers are not timed
     rows, elapsed, start = 0, 0.0, time.perf_counter()
@@ -152,12 +163,15 @@ def race(
     unit: str = "rows",
     rounds: int | None = None,
     stretch: int = 1,
+    ceiling: Contender | None = None,
 ) -> list[Result]:
     """Median rates. The first of `ours` has to reach `target` times the fastest peer.
 
     A round lasts `stretch` times the usual, where a few batches made ahead would sway it.
+    `ceiling` is a bare sketch of the work that no exact loader can avoid.
     """
-    samples: dict[Contender, list[float]] = {contender: [] for contender in (*ours, *peers)}
+    everyone = filter(None, (ceiling, *ours, *peers))
+    samples: dict[Contender, list[float]] = {contender: [] for contender in everyone}
     for contender in samples:
         with _running(contender) as batches:
             check(batches)
@@ -167,7 +181,13 @@ def race(
         for contender, rates in samples.items():
             with _running(contender) as batches:
                 rates.append(_rate(batches, stretch * SECONDS))
-    return judge(ours, peers, samples, target, unit)
+    results = judge(ours, peers, samples, target, unit)
+    if ceiling:
+        results.append(judge([ceiling], peers, samples, None, unit)[0])
+        for own in (contender for contender in ours if contender.setup != _WORKERS):
+            share = statistics.median(map(truediv, samples[own], samples[ceiling]))
+            results.append(Result(f"{own.label}, share of the ceiling", f"{share:.0%}"))
+    return results
 
 
 def judge(
