@@ -11,12 +11,12 @@ _HOMES = {
     "core.transform": "Transform",
     "index": "Dim Layout Permutation broadcast_args match_levels",
     "pipe": "Pipe",
-    "readers.containers": "read_cache read_mds read_megatron read_tfrecord",
-    "readers.folder": "read_folder",
+    "readers.folder": "read_files read_folder",
     "readers.libraries": "from_table read_delta read_hdf5 read_lance read_npz read_safetensors "
     "read_zarr",
     "readers.recipe": "from_config",
-    "readers.records": "read_files read_json read_jsonl read_npy read_tar read_text read_tokens",
+    "readers.records": "read_cache read_json read_jsonl read_mds read_megatron read_npy read_tar "
+    "read_text read_tfrecord read_tokens",
     "readers.suffix": "read",
     "readers.tables": "read_arrow read_csv read_parquet",
     "stages.packing.pack": "cu_seqlens",
@@ -41,10 +41,7 @@ if TYPE_CHECKING:
     from shardpipe.index import match_levels as match_levels
     from shardpipe.pipe import Pipe as Pipe
     from shardpipe.plan.sharding import SHARDING_PRIORITIES as SHARDING_PRIORITIES
-    from shardpipe.readers.containers import read_cache as read_cache
-    from shardpipe.readers.containers import read_mds as read_mds
-    from shardpipe.readers.containers import read_megatron as read_megatron
-    from shardpipe.readers.containers import read_tfrecord as read_tfrecord
+    from shardpipe.readers.folder import read_files as read_files
     from shardpipe.readers.folder import read_folder as read_folder
     from shardpipe.readers.libraries import from_table as from_table
     from shardpipe.readers.libraries import read_delta as read_delta
@@ -54,12 +51,15 @@ if TYPE_CHECKING:
     from shardpipe.readers.libraries import read_safetensors as read_safetensors
     from shardpipe.readers.libraries import read_zarr as read_zarr
     from shardpipe.readers.recipe import from_config as from_config
-    from shardpipe.readers.records import read_files as read_files
+    from shardpipe.readers.records import read_cache as read_cache
     from shardpipe.readers.records import read_json as read_json
     from shardpipe.readers.records import read_jsonl as read_jsonl
+    from shardpipe.readers.records import read_mds as read_mds
+    from shardpipe.readers.records import read_megatron as read_megatron
     from shardpipe.readers.records import read_npy as read_npy
     from shardpipe.readers.records import read_tar as read_tar
     from shardpipe.readers.records import read_text as read_text
+    from shardpipe.readers.records import read_tfrecord as read_tfrecord
     from shardpipe.readers.records import read_tokens as read_tokens
     from shardpipe.readers.suffix import read as read
     from shardpipe.readers.tables import read_arrow as read_arrow

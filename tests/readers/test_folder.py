@@ -39,6 +39,12 @@ def test_classes_are_numbered_as_sorted_text(tmp_path):
     assert shown(sp.read_folder(tmp_path / "9")) == [{"image": "9/a.jpg"}]
 
 
+@pytest.mark.parametrize("name", ["b.aac", "b.sph"])
+def test_all_that_read_takes_for_sound_is_a_row(tmp_path, name):
+    make(tmp_path, "a.wav", name)
+    assert shown(sp.read_folder(tmp_path)) == [{"audio": "a.wav"}, {"audio": name}]
+
+
 @pytest.mark.parametrize(
     ("names", "rows"),
     [

@@ -1,13 +1,13 @@
-"""A source with one row for each file."""
+"""A source whose rows hold whole files."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Columns, Ints, Objects
 from shardpipe.core.errors import Interrupted, each
@@ -17,6 +17,7 @@ from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.records.spans import require_columns
+from shardpipe.media.decoders import IMAGE_MAGIC, ImageFile
 from shardpipe.storage.files import File, fingerprint, version_of
 from shardpipe.storage.ranges import RangeCache, fetching
 
@@ -35,11 +36,11 @@ class Listing:
     def fingerprint(self) -> str:
         return fingerprint(self.files)
 
-    def data(self, numbers: Ints) -> list[bytes]:
+    def read(self, numbers: Ints) -> Block:
         if self.ranges:
             buffers, which = self.ranges.get(numbers)
-            return [buffers[i][:] for i in which.tolist()]
-        return each(_contents, [self.files[i] for i in numbers.tolist()])
+            return Objects([buffers[i][:] for i in which.tolist()])
+        return Objects(each(_contents, [self.files[i] for i in numbers.tolist()]))
 
 
 def _contents(file: File) -> bytes:
@@ -59,15 +60,24 @@ def _contents(file: File) -> bytes:
         return handle.read()
 
 
+def _tag(image: bytes | None) -> bytes | None:
+    """`decode` knows most by their first bytes. It must refuse a damaged one too."""
+    return image if image is None or IMAGE_MAGIC.match(image) else ImageFile(image)
+
+
 @stage
 class FileSource(BlockSource):
+    reader: str
     listing: Listing
     columns: tuple[str, ...]
+    mains: Ints  # (rows,): the number of the file that each row stands for
+    members: Mapping[str, Ints]  # by column, (rows,): the number of a row's file, or -1
+    values: Mapping[str, Block]  # whole columns, from names and metadata
 
-    reads_ahead, reader = True, "read_files"
+    reads_ahead = True
 
     def __post_init__(self) -> None:
-        require_columns(self.columns, ["path", "data"], self.reader)
+        require_columns(self.columns, [*self.values, *self.members], self.reader)
 
     def fingerprint(self) -> str:
         return f"{self.reader}({self.listing.fingerprint})"
@@ -80,32 +90,54 @@ class FileSource(BlockSource):
         return self.listing.files
 
     def __len__(self) -> int:
-        return len(self.listing.files)
+        return len(self.mains)
+
+    def selecting(self, columns: Sequence[Hashable]) -> BlockSource:
+        return replace(self, columns=tuple(c for c in self.columns if c in columns) or self.columns)
+
+    @cached_property
+    def _file_columns(self) -> list[str]:
+        return [name for name in self.columns if name in self.members]
+
+    def _numbers(self, rows: Ints) -> Ints:
+        """(rows, columns of files)"""
+        numbers = np.array([self.members[name][rows] for name in self._file_columns], np.int64)
+        return numbers.reshape(len(self._file_columns), len(rows)).T
 
     def expect(self, at: Positions) -> None:
-        if self.listing.ranges and "data" in self.columns:
-            self.listing.ranges.expect(at.positions.numpy())
+        if self.listing.ranges:
+            numbers = self._numbers(at.positions.numpy())
+            self.listing.ranges.expect(numbers[numbers >= 0])
 
     def finish(self) -> None:
         if self.listing.ranges:
             self.listing.ranges.finish()
 
     def read(self, rows: Ints) -> Block:
-        return fetching(self._read, rows)
-
-    def _read(self, numbers: Ints) -> Block:
+        numbers = self._numbers(rows)
         try:
-            return self._rows(numbers, self.listing.data(numbers) if "data" in self.columns else [])
+            block = fetching(self.listing.read, numbers[numbers >= 0])
         except Interrupted as stop:
-            done = self._rows(numbers[: len(stop.done)], stop.done.rows())
+            good = int((numbers >= 0).sum(1).cumsum().searchsorted(len(stop.done), "right"))
+            done = self._assemble(rows[:good], numbers[:good] >= 0, stop.done)
             raise Interrupted(done, stop.cause) from None
+        return self._assemble(rows, numbers >= 0, block)
 
-    def _rows(self, numbers: Ints, data: list[Any]) -> Block:
-        columns = {"path": [self.listing.files[i].path for i in numbers.tolist()], "data": data}
-        return Columns({name: Objects(columns[name]) for name in self.columns})
+    def _assemble(self, rows: Ints, present: NDArray[np.bool_], contents: Block) -> Block:
+        cells = np.full(present.shape, None)
+        cells[present] = np.fromiter(contents.rows(), object, present.sum())
+        found = dict(zip(self._file_columns, cells.T.tolist(), strict=True))
+        if "image" in found:
+            found["image"] = list(map(_tag, found["image"]))
+        return Columns(
+            {
+                name: Objects(found[name]) if name in found else self.values[name].take(rows)
+                for name in self.columns
+            }
+        )
 
     def origin(self, row: int) -> tuple[str, int]:
-        return self.listing.files[row].path, 0
+        return self.where(row), 0
 
     def where(self, row: int) -> str:
-        return self.listing.files[row].path
+        return self.listing.files[int(self.mains[row])].path

@@ -1,10 +1,11 @@
-"""`read_folder`: media files with their classes, side files and metadata."""
+"""Readers of whole files: any, or media with their classes, side files and metadata."""
 
 from __future__ import annotations
 
 import os
 import posixpath
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,23 +14,39 @@ import torch
 
 from shardpipe.core.block import Block, Dense, Objects
 from shardpipe.core.protocols import Reading, positions, preparing
-from shardpipe.execution.locate import locate
-from shardpipe.formats.files import Listing
-from shardpipe.formats.media_folder import FolderSource, group_by_stem
+from shardpipe.execution.run import fetch
+from shardpipe.formats.files import FileSource, Listing
 from shardpipe.formats.records.spans import chosen
+from shardpipe.media.decoders import IMAGE_EXTENSIONS
 from shardpipe.pipe import Pipe
+from shardpipe.readers.records import Names, Rows
 from shardpipe.readers.suffix import read
 from shardpipe.storage.files import File
-from shardpipe.storage.names import HIDDEN
+from shardpipe.storage.names import HIDDEN, SOUND, VIDEO
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 from shardpipe.storage.remote import Store
 
 _METADATA = "metadata.jsonl", "metadata.csv", "metadata.parquet"
+# In the order in which they stand for a row. An image that Pillow lacks is an error, and not lost.
+_KINDS = {
+    **dict.fromkeys(VIDEO.split(), "video"),
+    **dict.fromkeys(SOUND.split(), "audio"),
+    **dict.fromkeys(["jpg", "jpeg", "mpo", *sorted(IMAGE_EXTENSIONS), "heic", "jxl"], "image"),
+}
+_RANKS = {extension: rank for rank, extension in enumerate(_KINDS)}
+_ROLE = re.compile(r"(.+)\.([A-Za-z_]+\d?)", re.S)  # the stem of a.mask.png is a's, and a role
 
 
-def read_folder(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
-) -> Pipe[dict[str, Any]]:
+def read_files(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
+    """`{"path": str, "data": bytes}` for each file, as stored. A folder gives all below it."""
+    wanted = chosen("read_files", columns) or ("path", "data")
+    files = find_files(path, ("",), storage_options)
+    numbers, values = np.arange(len(files)), {"path": Objects([file.path for file in files])}
+    source = FileSource("read_files", Listing(files), wanted, numbers, {"data": numbers}, values)
+    return Pipe(Reading((), source))
+
+
+def read_folder(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
     """A row for each stem: `path`, the bytes of its `image`, `audio` or `video`, and side files.
 
     Subfolders give `label` and `label_name`. A metadata file is joined by its `file_name`.
@@ -37,7 +54,7 @@ def read_folder(
     wanted, found = chosen("read_folder", columns), find_files(path, ("",), storage_options)
     root, whole = _find_root(entries(path), found, storage_options)
     tables = [file for file in found if posixpath.basename(file.path) in _METADATA]
-    if not (rows := group_by_stem([file.path for file in found])):
+    if not (rows := _group_by_stem([file.path for file in found])):
         raise FileNotFoundError(f"{root} holds no image, sound or video; for other files, use read")
 
     used = sorted(number for row in rows for number in row.values())
@@ -55,8 +72,43 @@ def read_folder(
     values = {"path": Objects(paths), **labels, **joined}
     wanted = wanted or tuple(dict.fromkeys(["path", *members, *values]))
     listing = Listing([*(found[number] for number in used), *tables])
-    source = FolderSource(listing, wanted, np.searchsorted(used, mains), members, values)
-    return Pipe(Reading((), source))
+    numbers = np.searchsorted(used, mains)
+    return Pipe(Reading((), FileSource("read_folder", listing, wanted, numbers, members, values)))
+
+
+def _group_by_stem(names: Sequence[str]) -> list[dict[str, int]]:
+    """Each row's files, as numbers in `names` by column. It stands for the first of them."""
+    parts = [(stem, end[1:].lower()) for stem, end in map(os.path.splitext, names)]
+    media: dict[str, list[int]] = defaultdict(list)
+    for number, (stem, extension) in enumerate(parts):
+        if extension in _KINDS:
+            media[stem].append(number)
+    owners = {stem for stem in media if not ((m := _ROLE.fullmatch(stem)) and m[1] in media)}
+    firsts: dict[str, dict[str, int]] = {}
+    twins = []  # of a kind that their stem has already, as a.png beside a.jpg
+    for stem, numbers in media.items():
+        for number in sorted(numbers, key=lambda n: _RANKS[parts[n][1]]) if stem in owners else ():
+            if firsts.setdefault(stem, {}).setdefault(_KINDS[parts[number][1]], number) != number:
+                twins.append(number)
+
+    rows, counts = list(firsts.values()), Counter(parts[number][1] for number in twins)
+    for number in twins:
+        stem, extension = parts[number]
+        # If most stems have one, it is a mask or the like. If not, two pictures share a name.
+        usual = 2 * counts[extension] > len(firsts)
+        if not usual or firsts[stem].setdefault(extension, number) != number:
+            rows.append({_KINDS[extension]: number})
+    for number, (stem, extension) in enumerate(parts):
+        if stem in firsts:
+            if extension and extension not in _KINDS:
+                firsts[stem].setdefault(extension, number)
+        elif (match := _ROLE.fullmatch(stem)) and match[1] in firsts:
+            role = match[2].lower()  # which is no role in a.jpg.txt
+            plain = role in _KINDS and extension not in _KINDS
+            firsts[match[1]].setdefault(extension if plain else f"{role}.{extension}", number)
+        elif extension in _KINDS:
+            rows.append({_KINDS[extension]: number})
+    return sorted(rows, key=lambda row: next(iter(row.values())))
 
 
 def _find_root(given: list[str], files: Sequence[File], options: Options) -> tuple[str, bool]:
@@ -116,8 +168,4 @@ def _read_table(table: File, options: Options) -> list[Any]:
     """With no pass, which a DataLoader's worker would see only its share of."""
     node = read(table.path, storage_options=options)._node
     with preparing(node):
-        outcome = locate(node, positions(0, node.info.size or 0, 0)).run()
-    if outcome.failure:
-        outcome.failure.error.add_note(f"  on {outcome.failure.place}")
-        raise outcome.failure.error
-    return outcome.block.rows()
+        return fetch(node, positions(0, node.info.size or 0, 0)).rows()

@@ -1,8 +1,10 @@
-"""Readers of arrays, lines, archives and plain files."""
+"""Readers of arrays, lines, archives, and the formats that loaders convert data to."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -11,15 +13,19 @@ from torch import Tensor
 from shardpipe.core.errors import integer
 from shardpipe.core.protocols import Reading
 from shardpipe.formats.arrays.fixed import NpySource, TokenSource, npy_records, token_windows
-from shardpipe.formats.files import FileSource, Listing
 from shardpipe.formats.memory import by_name
-from shardpipe.formats.records.spans import chosen
+from shardpipe.formats.records.mds import mds_source
+from shardpipe.formats.records.megatron import MegatronSource, megatron_files
+from shardpipe.formats.records.spans import chosen, require_columns
 from shardpipe.formats.records.tar import TarSource
 from shardpipe.pipe import Pipe
 from shardpipe.readers.streamed import stream_files
 from shardpipe.stages.widen import Widen
 from shardpipe.storage.indexes.finding import Index, data_files
-from shardpipe.storage.paths import Options, Paths, entries, find_files
+from shardpipe.storage.paths import Options, Paths, entries
+
+Rows = Pipe[dict[str, Any]]
+Names = Sequence[str] | None
 
 
 def read_npy(
@@ -54,7 +60,7 @@ def read_tokens(
 def read_jsonl(
     path: Paths,
     *,
-    columns: Sequence[str] | None = None,
+    columns: Names = None,
     encoding: str = "utf-8",
     index: Index = None,
     storage_options: Options = None,
@@ -76,7 +82,7 @@ def read_json(
     field: str | Sequence[str] | None = None,
     *,
     orient: str | None = None,
-    columns: Sequence[str] | None = None,
+    columns: Names = None,
     encoding: str = "utf-8",
     index: Index = None,
     storage_options: Options = None,
@@ -97,7 +103,7 @@ def read_json(
 def read_text(
     path: Paths,
     *,
-    columns: Sequence[str] | None = None,
+    columns: Names = None,
     encoding: str = "utf-8",
     index: Index = None,
     storage_options: Options = None,
@@ -112,12 +118,8 @@ def read_text(
 
 
 def read_tar(
-    path: Paths,
-    *,
-    columns: Sequence[str] | None = None,
-    index: Index = None,
-    storage_options: Options = None,
-) -> Pipe[dict[str, Any]]:
+    path: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Rows:
     """WebDataset samples, `{"__key__": str, extension: bytes}`: a shard's members with one key.
 
     With `columns`, a row has just those keys, and None for a member that it lacks.
@@ -128,9 +130,42 @@ def read_tar(
     return Pipe(Reading((), TarSource.over(files, columns)))
 
 
-def read_files(
-    path: Paths, *, columns: Sequence[str] | None = None, storage_options: Options = None
-) -> Pipe[dict[str, Any]]:
-    """`{"path": str, "data": bytes}` for each file, as stored. A folder gives all below it."""
-    names = chosen("read_files", columns) or ("path", "data")
-    return Pipe(Reading((), FileSource(Listing(find_files(path, ("",), storage_options)), names)))
+def read_megatron(
+    prefix: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Pipe[dict[str, Tensor]]:
+    """Documents `{"input_ids": int64[n]}` of `prefix.bin` and `prefix.idx`, or of many pairs."""
+    require_columns(chosen("read_megatron", columns), ["input_ids"], "Megatron's format")
+    find = partial(megatron_files, options=storage_options)
+    source = MegatronSource.over(data_files("read_megatron", prefix, index, storage_options, find))
+    return Pipe(Widen((Reading((), source),), "input_ids"))
+
+
+def read_mds(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
+    """The samples of Mosaic's MDS folders. Images stay bytes until `decode`; no pickles."""
+    return Pipe(Reading((), mds_source(path, columns, storage_options)))
+
+
+def read_tfrecord(
+    path: Paths,
+    *,
+    columns: Names = None,
+    raw: bool = False,
+    index: Index = None,
+    storage_options: Options = None,
+) -> Rows:
+    """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
+    from shardpipe.formats.records.tfrecord import tfrecord_source
+
+    return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options, index)))
+
+
+def read_cache(
+    path: str | os.PathLike[str], key: str | None = None, *, storage_options: Options = None
+) -> Pipe[Any]:
+    """The rows that `cache(path, key)` stored, without the files and functions that made them."""
+    from shardpipe.formats.cache.manifest import find_manifest
+    from shardpipe.formats.cache.source import open_cache
+    from shardpipe.storage.destinations import find_destination
+
+    found = find_manifest(find_destination(path, storage_options).absolute(), key)
+    return Pipe(Reading((), open_cache(*found)))

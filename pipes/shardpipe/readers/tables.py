@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
 from shardpipe.core.protocols import Reading
 from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
+from shardpipe.readers.records import Names, Rows
 from shardpipe.readers.streamed import stream_files
 from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.paths import Options, Paths, entries
@@ -17,11 +18,11 @@ from shardpipe.storage.paths import Options, Paths, entries
 def read_parquet(
     path: Paths,
     *,
-    columns: Sequence[str] | None = None,
+    columns: Names = None,
     filters: Any = None,
     index: Index = None,
     storage_options: Options = None,
-) -> Pipe[dict[str, Any]]:
+) -> Rows:
     """The rows of Parquet files, with a column for each `key=value` folder.
 
     `filters` is as in pyarrow: `[("year", ">=", 2020)]`, a list of such lists, or an expression.
@@ -37,12 +38,8 @@ def read_parquet(
 
 
 def read_arrow(
-    path: Paths,
-    *,
-    columns: Sequence[str] | None = None,
-    index: Index = None,
-    storage_options: Options = None,
-) -> Pipe[dict[str, Any]]:
+    path: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Rows:
     """The rows of Arrow IPC files or streams, or of a folder that `save_to_disk` wrote."""
     from shardpipe.formats.tables.arrow import Arrow, arrow_files
     from shardpipe.formats.tables.source import TableSource
@@ -56,8 +53,8 @@ def read_arrow(
 def read_csv(
     path: Paths,
     *,
-    columns: Sequence[str] | None = None,
-    names: Sequence[str] | None = None,
+    columns: Names = None,
+    names: Names = None,
     header: bool | Literal["auto"] = "auto",
     types: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
@@ -70,7 +67,7 @@ def read_csv(
     encoding: str = "utf-8",
     index: Index = None,
     storage_options: Options = None,
-) -> Pipe[dict[str, Any]]:
+) -> Rows:
     """The rows of CSV or TSV files, after `skip` lines and a header unless `names` are given.
 
     A file's first lines show its `delimiter`, and whether to `skip_spaces` after it. A column is

@@ -10,8 +10,8 @@ from shardpipe.media.decoders import IMAGE_EXTENSIONS
 from shardpipe.storage.streams import plain_name
 
 _CODECS = "gzip", "snappy", "brotli", "br", "lz4"  # that follow .parquet, and are used inside it
-_SOUND = "wav flac mp3 ogg oga opus m4a aac aif aiff sph"
-_VIDEO = "mp4 m4v mpg mpeg webm mkv avi mov"
+SOUND = "wav flac mp3 ogg oga opus m4a aif aiff aac sph"
+VIDEO = "mp4 m4v webm mkv avi mov mpg mpeg"
 SUFFIXES = {
     "read_parquet": "parquet parq pq pqt " + " ".join(f"parquet.{codec}" for codec in _CODECS),
     "read_arrow": "arrow arrows feather ipc arrow_file stream fea ftr",
@@ -27,7 +27,7 @@ SUFFIXES = {
     "read_megatron": "idx",
     "read_mds": "mds",
     "read_tfrecord": "tfrecord tfrecords tfrec tfr record records",
-    "read_files": " ".join(IMAGE_EXTENSIONS) + f" {_SOUND} {_VIDEO} pdf",
+    "read_files": " ".join(IMAGE_EXTENSIONS) + f" {SOUND} {VIDEO} pdf",
 }
 _READERS = {suffix: reader for reader, text in SUFFIXES.items() for suffix in text.split()}
 _SUFFIX = re.compile(
