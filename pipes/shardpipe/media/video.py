@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
@@ -17,6 +18,9 @@ from shardpipe.media.video_index import VideoIndex, naming_damage, open_video
 
 _ROUNDING = 0.00101  # seconds: Matroska keeps times to the millisecond
 _READ_BYTES = 2**24  # at a time
+_thread = threading.local()
+Frames = Generator[tuple[int, Any], None, None]  # PyAV's, with their numbers
+Put = Callable[[slice, NDArray[np.uint8]], None]
 
 
 class Sampling(NamedTuple):
@@ -26,9 +30,14 @@ class Sampling(NamedTuple):
     stride: int
     fps: float | None
 
+    @property
+    def steps(self) -> int:
+        """From a clip's first frame to its last."""
+        return (self.frames - 1) * self.stride
+
     def count_starts(self, index: VideoIndex) -> int:
         """How many frames a whole clip can start at."""
-        times, steps = index.times, (self.frames - 1) * self.stride
+        times, steps = index.times, self.steps
         if self.fps is None:
             return max(len(times) - steps, 0)
         end = 2 * times[-1] - times[-2:][0]  # the last frame lasts as long as the one before
@@ -64,84 +73,71 @@ def _turn(pixels: NDArray[np.uint8], index: VideoIndex) -> NDArray[np.uint8]:
 
 
 def decode_frames(
-    handle: BinaryIO,
-    read: Callable[[int, int], bytes],
-    index: VideoIndex,
-    numbers: Ints,
-    put: Callable[[slice, NDArray[np.uint8]], None],
+    handle: BinaryIO, read: Callable[[int, int], bytes], index: VideoIndex, numbers: Ints, put: Put
 ) -> None:
     """Call `put(places in numbers, upright h w c pixels)` for each of these frames, which ascend.
 
     `read(start, stop)` gives bytes of the same file as `handle`.
     """
-    reformatter = import_extra("av", "video").video.reformatter.VideoReformatter()
-
     chosen = numbers.tolist()
-
-    def convert(frames: Iterator[tuple[int, Any]]) -> None:
-        left = set(chosen)
-        with naming_damage(), closing(frames):  # type: ignore[type-var]
-            for number, frame in frames:
-                if frame.is_corrupt or frame.decode_error_flags:  # later ones are made from it
-                    break
-                if number in left:
-                    left.remove(number)
-                    rgb = reformatter.reformat(frame, index.width, index.height, "rgb24", threads=1)
-                    put(
-                        slice(bisect_left(chosen, number), bisect_right(chosen, number)),
-                        _turn(rgb.to_ndarray(), index),
-                    )
-        if left:
-            raise ValueError(f"the video is damaged: its frame {min(left)} does not decode")
-
     if not index.codec:
-        return convert(_decode_from_start(handle, int(numbers[-1]) + 1))
+        return _convert(_decode_from_start(handle, chosen[-1] + 1), index, chosen, put)
     packets, times = index.packets, index.times[numbers]
-    wanted = np.flatnonzero(np.isin(packets["time"], times))
+    wanted = dict(zip(times.tolist(), chosen, strict=True))
+    places = np.flatnonzero(np.isin(packets["time"], times))
     # Frames that are shown before a key frame may follow it in the file, and need the one before.
-    keys = np.flatnonzero((packets["key"] & (packets["time"] <= times[0]))[: wanted[0] + 1])
-    earlier, first = [0, 0, *keys[-2:].tolist()][-2:]
-    attempts = [(first, True)] * (index.codec.name == "h264")
+    keys = np.flatnonzero((packets["key"] & (packets["time"] <= times[0]))[: places[0] + 1])
+
+    def decode_from(first: int) -> None:
+        frames = _decode_packets(read, index, packets[first : places[-1] + 1], wanted)
+        _convert(frames, index, chosen, put)
+
     # A key frame that only begins a gradual refresh is no place to start, and nothing tells it.
-    *attempts, last = dict.fromkeys([*attempts, (first, False), (earlier, False), (0, False)])
-
-    def decode_from(first: int, skipping: bool) -> None:
-        convert(_decode_packets(read, index, packets[first : wanted[-1] + 1], numbers, skipping))
-
-    for attempt in attempts:
+    for key in filter(None, keys[:-3:-1].tolist()):
         with suppress(ValueError):
-            return decode_from(*attempt)
-    return decode_from(*last)
+            return decode_from(key)
+    return decode_from(0)
 
 
-def _decode_from_start(handle: BinaryIO, count: int) -> Iterator[tuple[int, Any]]:
+def _convert(frames: Frames, index: VideoIndex, chosen: list[int], put: Put) -> None:
+    if not (reformatter := getattr(_thread, "reformatter", None)):  # setting one up is slow
+        reformatter = import_extra("av", "video").video.reformatter.VideoReformatter()
+        _thread.reformatter = reformatter
+    left = set(chosen)
+    with naming_damage(), closing(frames):
+        for number, frame in frames:
+            if frame.is_corrupt or frame.decode_error_flags:  # later ones are made from it
+                break
+            if number in left:
+                left.remove(number)
+                rgb = reformatter.reformat(frame, index.width, index.height, "rgb24", threads=1)
+                places = slice(bisect_left(chosen, number), bisect_right(chosen, number))
+                put(places, _turn(rgb.to_ndarray(), index))
+    if left:
+        raise ValueError(f"the video is damaged: its frame {min(left)} does not decode")
+
+
+def _decode_from_start(handle: BinaryIO, count: int) -> Frames:
     with open_video(handle) as stream:
         yield from enumerate(islice(stream.container.decode(stream), count))
 
 
 def _decode_packets(
-    read: Callable[[int, int], bytes],
-    index: VideoIndex,
-    packets: Any,
-    numbers: Ints,
-    skipping: bool,
-) -> Iterator[tuple[int, Any]]:
-    """`skipping` passes over the unwanted frames that no other is made from.
-
-    Only H.264 tells which those are. A frame lost to damage then looks like a skipped one, so the
-    decoder must be strict, and that also refuses a start in an open group of pictures.
-    """
+    read: Callable[[int, int], bytes], index: VideoIndex, packets: Any, wanted: dict[int, int]
+) -> Frames:
+    """`wanted` has the numbers of frames, by their times. The others get -1."""
     assert index.codec
-    av, decoder = import_extra("av", "video"), index.codec.create_decoder(strict=skipping)
-    wanted = dict(zip(index.times[numbers].tolist(), numbers.tolist(), strict=True))
+    av, decoder = import_extra("av", "video"), index.codec.create_decoder()
     end, at, data = int((packets["start"] + packets["size"]).max()), 0, memoryview(b"")
     for time, start, size, _ in packets.tolist():
         if not at <= start <= at + len(data) - size:
             at, data = start, memoryview(read(start, min(start + max(size, _READ_BYTES), end)))
-        packet = av.Packet(size)
-        packet.update(data[start - at : start - at + size])
-        packet.pts = time
-        if skipping:
-            decoder.skip_frame = "DEFAULT" if time in wanted else "NONREF"
-        yield from ((wanted.get(frame.pts, -1), frame) for frame in decoder.decode(packet))
-    yield from ((wanted.get(frame.pts, -1), frame) for frame in decoder.decode(None))
+        content = data[start - at : start - at + size]
+        if time in wanted or not index.codec.is_disposable(content):
+            packet = av.Packet(size)
+            packet.update(content)
+            packet.pts = time
+            for frame in decoder.decode(packet):
+                yield wanted.get(frame.pts, -1), frame
+    for frame in decoder.decode(None):
+        yield wanted.get(frame.pts, -1), frame

@@ -81,12 +81,18 @@ class Results:
                 self._stack = buffers.empty((len(self._rows), *shape), dtype)
             stack = self._stack
             if stack is None or stack.shape[1:] != shape or stack.dtype != dtype:
-                self._alike, self._rows[row] = False, np.empty(shape, dtype)
+                self._alike, self._rows[row] = False, buffers.empty(shape, dtype)
             else:
                 self._rows[row] = stack[row]
         return self._rows[row]  # type: ignore[no-any-return]
 
     def finish(self) -> Tensor | list[Tensor]:
-        tensors = map(torch.from_numpy, [self._stack] if self._alike else self._rows)
-        typed = [tensor.view(self.dtype) if self.dtype else tensor for tensor in tensors]
-        return typed[0] if self._alike else typed
+        """A row that reserved nothing is None."""
+        return (
+            self._to_tensor(self._stack) if self._alike else list(map(self._to_tensor, self._rows))
+        )
+
+    def _to_tensor(self, array: NDArray[Any] | None) -> Any:
+        if array is None:
+            return None
+        return torch.from_numpy(array).view(self.dtype) if self.dtype else torch.from_numpy(array)

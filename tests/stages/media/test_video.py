@@ -24,6 +24,9 @@ KINDS = {
     "sound.mov": {"sound": True},
     "open.mp4": {"options": OPEN_GOP},
     "open.mkv": {"options": OPEN_GOP},
+    "refresh.mkv": {"options": {"x264-params": "keyint=10:intra-refresh=1"}},
+    "late.mkv": {"first": 90},
+    "hevc.mkv": {"codec": "libx265", "options": {"x265-params": "keyint=10:log-level=none"}},
     "refresh.mp4": {"options": {"x264-params": "keyint=10:intra-refresh=1"}},
     "uneven.mp4": {"uneven": True},
     "uneven.mkv": {"uneven": True},
@@ -105,6 +108,29 @@ def test_every_clip_equals_a_decode_from_the_beginning(tmp_path, kind):
         load(path, frames=2, start=len(whole) - 1)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.endswith(("mkv", "webm"))])
+def test_a_part_of_a_large_matroska_file_gives_frames_of_the_whole(tmp_path, monkeypatch, kind):
+    whole, times = decode(path := film(tmp_path / kind, 70, **KINDS[kind]))
+    rows = sp.from_sequence([path] * 24)
+    indexed = list(rows.load_video(None, frames=3, stride=2, start="random"))
+    monkeypatch.setattr("shardpipe.stages.media.video._PARTS_FROM", 0)
+    assert torch.equal(load(path, frames=9), whole[:9])
+    starts = set()
+    for clip, other in zip(
+        rows.load_video(None, frames=3, stride=2, start="random"), indexed, strict=True
+    ):
+        starts.add(start := next(i for i, frame in enumerate(whole) if frame.equal(clip[0])))
+        assert torch.equal(clip, whole[start : start + 5 : 2])
+        assert torch.equal(clip, other) or {"uneven", "sound"} & KINDS[kind].keys()
+    assert len(starts) > 12 and min(starts) < 12 and max(starts) > 52
+    clip = load(path, frames=4, fps=7.5, start="center")
+    start = next(i for i, frame in enumerate(whole) if frame.equal(clip[0]))
+    shown = np.searchsorted(times, times[start] + 4 * np.arange(4), "right") - 1
+    assert 20 < start < 40 and torch.equal(clip, whole[shown])
+    with pytest.raises(ValueError, match="too short: it has 70 frames"):
+        load(path, frames=71, start="random")
+
+
 @pytest.mark.parametrize("kind", ["h264.mkv", "uneven.mp4", "vp9.webm"])
 @pytest.mark.parametrize("fps", [7.5, 30, 60])
 def test_fps_takes_the_frame_that_is_on_show(tmp_path, kind, fps):
@@ -119,10 +145,13 @@ def test_fps_takes_the_frame_that_is_on_show(tmp_path, kind, fps):
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, 0), (180, 0), (-90, 0), (0, 1), (90, 1)])
-def test_frames_are_turned_upright(tmp_path, suffix, degrees, mirrored):
-    whole, _ = decode(path := film(tmp_path / f"a.{suffix}", 16, turn=(degrees, bool(mirrored))))
+def test_frames_are_turned_upright(tmp_path, monkeypatch, suffix, degrees, mirrored):
+    monkeypatch.setattr("shardpipe.stages.media.video._PARTS_FROM", 0)
+    whole, _ = decode(path := film(tmp_path / f"a.{suffix}", 28, turn=(degrees, bool(mirrored))))
     upright = whole[13:15].rot90(degrees // 90, (1, 2))
-    assert torch.equal(load(path, frames=2, start=13), upright.flip(2) if mirrored else upright)
+    for start in 13, "center":
+        clip = load(path, frames=2, start=start)
+        assert torch.equal(clip, upright.flip(2) if mirrored else upright)
 
 
 @pytest.mark.parametrize(("size", "shape"), [(30, (40, 30)), ((20, 70), (20, 70))])
@@ -184,11 +213,15 @@ def test_an_open_group_of_pictures_is_a_place_to_start(tmp_path, kind):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_a_store_sends_only_what_the_clip_needs(tmp_path, suffix):
     lossless = {"qp": "0", "preset": "ultrafast", "g": "12"}
-    path = film(tmp_path / f"a.{suffix}", 600, options=lossless, grain=255)
+    path = film(tmp_path / f"a.{suffix}", 1200, options=lossless, grain=255)
     (whole, _), size = decode(path), path.stat().st_size
     with serving(tmp_path) as server:
+        for start, first in (0, 0), ("center", 598):
+            clip = load(path.name, root=server.url, frames=4, start=start)
+            assert torch.equal(clip, whole[first : first + 4])
+            assert server.take_counts()[1] < size / 8
         assert torch.equal(load(path.name, root=server.url, frames=4, start=400), whole[400:404])
-        assert server.take_counts()[1] < (size / 8 if suffix == "mp4" else 1.2 * size)
+        assert server.take_counts()[1] < (size / 40 if suffix == "mp4" else 1.2 * size)
         assert torch.equal(load(path.name, root=server.url, frames=4, start=90), whole[90:94])
         requests, sent = server.take_counts()
         assert requests <= 2 and sent < size / 40

@@ -12,28 +12,20 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.errors import import_extra, integer
-from shardpipe.core.node import Node, format_call
-from shardpipe.core.transform import Transform
+from shardpipe.core.node import Node
 from shardpipe.media.audio import as_file, decode_audio
-from shardpipe.stages.media.handles import Handle, build_loader, bytes_or_path, for_each_file
+from shardpipe.stages.media.handles import Handle, Loader, build_loader, bytes_or_path
 from shardpipe.storage.fetch import Fetcher
 
 
 @dataclass(frozen=True, repr=False)
-class LoadAudio(Transform):
+class LoadAudio(Loader):
     """Where `offset` or `duration` is a name, that column follows the files."""
 
-    fetcher: Fetcher
     sample_rate: int | None
     mono: bool
     offset: float | str | None
     duration: float | str | None
-
-    cost, random = "nogil", False
-
-    def __repr__(self) -> str:
-        options = {name: value for name, value in vars(self).items() if name != "fetcher"}
-        return format_call("", f"root={self.fetcher!r}", **options)[1:-1]
 
     def __call__(self, files: Any, *columns: Any, seeds: Any) -> list[Tensor | None]:
         files, given = list(map(bytes_or_path, files)), list(columns)
@@ -44,7 +36,7 @@ class LoadAudio(Transform):
             offset = _seconds(offsets[row], "offset") or 0.0
             return self._load(files[row], offset, _seconds(durations[row], "duration"))
 
-        return for_each_file(load, files, self.fetcher)
+        return self.for_each_file(load, files)
 
     def _load(self, file: Any, offset: float, duration: float | None) -> Tensor:
         with self._open(file, whole=not offset and duration is None) as handle:

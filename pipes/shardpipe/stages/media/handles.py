@@ -5,24 +5,73 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from shardpipe.core.errors import add_context
-from shardpipe.core.node import Node
+from shardpipe.core.node import Node, format_call, stage
 from shardpipe.core.transform import Transform
 from shardpipe.execution.cores import ThreadPool, for_each
-from shardpipe.stages.apply import build_apply
+from shardpipe.stages.apply import Apply, build_apply
 from shardpipe.storage.fetch import Fetcher
 from shardpipe.storage.remote import redacted
 
 T = TypeVar("T")
 _FIRST_READ, _LARGEST_READ = 2**16, 2**23  # bytes
+_SLICE, _REMOTE_SLICE = 2**25, 2**27
+
+
+@dataclass(frozen=True, repr=False)
+class Loader(Transform):
+    """A transform of files. A subclass's fields are its options."""
+
+    fetcher: Fetcher
+    pool: ThreadPool = field(default_factory=partial(ThreadPool, None), init=False, compare=False)
+
+    cost, random = "nogil", False
+
+    def __repr__(self) -> str:
+        options = {own.name: getattr(self, own.name) for own in fields(self)[2:]}
+        return format_call("", root=self.fetcher, **options)[1:-1]
+
+    def for_each_file(self, fn: Callable[[int], T], files: Sequence[Any]) -> list[T | None]:
+        """`fn(row)` for the rows that are not None, side by side. An error names its file."""
+        paths = {
+            row: self.fetcher.resolve(file)
+            for row, file in enumerate(files)
+            if not isinstance(file, bytes | None)
+        }
+
+        def call(row: int) -> T | None:
+            try:
+                return None if files[row] is None else fn(row)
+            except ValueError as error:
+                if row in paths:
+                    add_context(error, f"in {redacted(paths[row])}")
+                raise
+
+        remote = any("://" in path for path in paths.values())
+        return (for_each if remote else self.pool.map)(call, range(len(files)))
+
+
+@stage
+class Loading(Apply):
+    fn: Loader
+
+    @property
+    def slice_bytes(self) -> int:
+        # A store gets requests for one slice's files at a time.
+        return _REMOTE_SLICE if "://" in self.fn.fetcher.root else _SLICE
+
+    def finish(self) -> None:
+        self.fn.pool.close()
 
 
 def build_loader(
     node: Node,
     name: str,
-    load: Transform,
+    load: Loader,
     files: Any,
     others: Sequence[str],
     output_col: Any,
@@ -33,10 +82,11 @@ def build_loader(
         raise TypeError(f"{name}(input_col) must be one column, got {files!r}")
     if node.traits.kind == "batch" or node.info.batch_axes:
         raise TypeError(f"{name} takes single rows; put it before the batches are made")
-    inputs = [files, *others] if others else files
-    return build_apply(
-        node, [load], inputs, files if output_col is None else output_col, seed, name
+    inputs, output = (
+        [files, *others] if others else files,
+        files if output_col is None else output_col,
     )
+    return build_apply(node, [load], inputs, output, seed, name, lambda _: Loading)
 
 
 def bytes_or_path(value: Any) -> Any:
@@ -44,33 +94,6 @@ def bytes_or_path(value: Any) -> Any:
     if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():
         value = value.get("path") if value.get("bytes") is None else value["bytes"]
     return bytes(value) if isinstance(value, bytearray | memoryview) else value
-
-
-def for_each_file(
-    fn: Callable[[int], T], values: Sequence[Any], fetcher: Fetcher
-) -> list[T | None]:
-    """`fn(row)` for the rows that are not None, side by side. An error names its row's file."""
-    paths = {
-        row: fetcher.resolve(value)
-        for row, value in enumerate(values)
-        if not isinstance(value, bytes | None)
-    }
-
-    def call(row: int) -> T | None:
-        try:
-            return None if values[row] is None else fn(row)
-        except ValueError as error:
-            if row in paths:
-                add_context(error, f"in {redacted(paths[row])}")
-            raise
-
-    if any("://" in path for path in paths.values()):
-        return for_each(call, range(len(values)))
-    pool = ThreadPool(None)
-    try:
-        return pool.map(call, range(len(values)))
-    finally:
-        pool.close()
 
 
 class Handle(io.RawIOBase):

@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from shardpipe.core.transform import Transform
 from shardpipe.media.decoders import IMAGE_EXTENSIONS, ImageFile, split_extension
-from shardpipe.storage.fetch import Fetcher
+from shardpipe.stages.media.handles import Loader
 
 
-@dataclass(frozen=True, repr=False)
-class Load(Transform):
+class Load(Loader):
     """A value is a path, a URL, a Hugging Face struct, a list of those, or None."""
-
-    fetcher: Fetcher
-
-    cost, random = "nogil", False
-
-    def __repr__(self) -> str:
-        return f"root={self.fetcher!r}"
 
     def __call__(self, values: Any, seeds: Any) -> list[Any]:
         paths: list[Any] = []

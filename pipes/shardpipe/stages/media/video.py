@@ -5,32 +5,34 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import cachetools
 import msgspec
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardpipe.core import buffers
-from shardpipe.core.block import Ints
 from shardpipe.core.errors import import_extra, integer
-from shardpipe.core.node import Node, format_call
-from shardpipe.core.transform import Transform
+from shardpipe.core.node import Node
+from shardpipe.media.decoders import split_extension
 from shardpipe.media.video import Sampling, decode_frames, upright_size
-from shardpipe.media.video_index import INDEX_FORMAT, VideoIndex, scan_video
-from shardpipe.stages.media.handles import Handle, build_loader, bytes_or_path, for_each_file
+from shardpipe.media.video_index import INDEX_FORMAT, VideoIndex, scan_part, scan_video
+from shardpipe.stages.media.handles import Handle, Loader, build_loader, bytes_or_path
 from shardpipe.storage.cache import shared
 from shardpipe.storage.fetch import Fetcher
 from shardpipe.storage.files import File, version_of
+from shardpipe.vision.arrays import Results
 from shardpipe.vision.geometry import Resize
 
 _MOST_BYTES = 2**31  # in a clip
 _STORED_FROM = 2**25  # bytes in a local file whose index is worth a file in the cache folder
+_PARTS_FROM = 2**22  # bytes in a Matroska file that is worth seeking in
+_HEAD_BYTES = 2**18  # they spare an index some requests, and are all of a short video
 _PLACES = "center", "random"
 _indexes = cachetools.LRUCache[File, VideoIndex](
     2**26, lambda index: 1024 + len(index.time_bytes) + len(index.packet_bytes)
@@ -41,96 +43,109 @@ os.register_at_fork(
 )
 
 
-class _Bytes(NamedTuple):
-    """Read as a `File` is."""
+class _Held(NamedTuple):
+    """A file whose first bytes, or all, are in memory. It is read as a `File` is."""
 
     data: bytes
+    file: File | None = None
 
     @property
     def size(self) -> int:
-        return len(self.data)
+        return self.file.size if self.file else len(self.data)
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.data[start:stop]
+        rest = self.file.read(max(start, len(self.data)), stop) if self.file else b""
+        return self.data[start:stop] + rest
 
 
-class _Clip(NamedTuple):
-    file: File | _Bytes
-    video: VideoIndex
-    numbers: Ints
-    shape: tuple[int, ...]
-
-
-def _scan(file: File | _Bytes) -> VideoIndex:
+def _scan(file: _Held) -> VideoIndex:
     with (handle := Handle(file.read, file.size)).lend() as lent:
         return scan_video(lent, file.size, handle.blank)
 
 
-def _find_index(file: File) -> VideoIndex:
+def _find_index(file: File) -> tuple[VideoIndex, _Held]:
+    held = _Held(b"", file)
+
+    def scan() -> VideoIndex:
+        nonlocal held
+        return _scan(held := _Held(file.read(0, _HEAD_BYTES), file))
+
     with _lock:
         if index := _indexes.get(file):
-            return index
+            return index, held
     if file.remote or file.size >= _STORED_FROM:
         key = f"video {INDEX_FORMAT} {version_of([file])}"
-        stored = shared(key, lambda out: out.write(msgspec.msgpack.encode(_scan(file))))
+        stored = shared(key, lambda out: out.write(msgspec.msgpack.encode(scan())))
         index = msgspec.msgpack.decode(stored, type=VideoIndex)
     else:
-        index = _scan(file)
+        index = scan()
     if _indexes.getsizeof(index) <= _indexes.maxsize:
         with _lock:
             _indexes[file] = index
-    return index
+    return index, held
 
 
 @dataclass(frozen=True, repr=False)
-class LoadVideo(Transform):
+class LoadVideo(Loader):
     """Where `start` is a column's name, that column follows the files."""
 
-    fetcher: Fetcher
     sampling: Sampling
     start: int | str
     resize: Resize | None
-
-    cost = "nogil"
 
     @property
     def random(self) -> bool:  # type: ignore[override]
         return self.start == "random"
 
-    def __repr__(self) -> str:
-        size = self.resize and self.resize.size
-        options = {**self.sampling._asdict(), "start": self.start, "size": size}
-        return format_call("", f"root={self.fetcher!r}", **options)[1:-1]
-
-    def __call__(self, files: Any, *columns: Any, seeds: Any) -> Tensor | list[Tensor | None]:
+    def __call__(self, files: Any, *columns: Any, seeds: Any) -> Any:
         files, draws = list(map(bytes_or_path, files)), self.uniform(seeds, 1)[:, 0].tolist()
-        starts = columns[0] if columns else None
+        starts = columns[0] if columns else [self.start] * len(files)
         starts = starts.tolist() if isinstance(starts, Tensor) else starts
-
-        def choose(row: int) -> _Clip:
-            file = files[row]
-            file = _Bytes(file) if isinstance(file, bytes) else self.fetcher.find(file)
-            index = _scan(file) if isinstance(file, _Bytes) else _find_index(file)
-            if starts is not None:
-                start = integer(starts[row], f"a start in column {self.start!r}", 0)
-            elif isinstance(start := self.start, str):  # type: ignore[assignment]
-                count = max(self.sampling.count_starts(index), 1)
-                start = int(draws[row] * count) if self.random else (count - 1) // 2
-            return _Clip(file, index, self.sampling.choose(index, start), self._shape(index))
-
-        clips = for_each_file(choose, files, self.fetcher)
         # Clips of one shape go straight into one tensor, which `collate` then need not copy.
-        shape, *others = {clip and clip.shape for clip in clips}
-        whole = buffers.empty((len(clips), *shape), np.uint8) if shape and not others else None
+        clips = Results(len(files), alike=all(file is not None for file in files))
 
-        def decode(row: int) -> Tensor:
-            clip = cast(_Clip, clips[row])
-            out = buffers.empty(clip.shape, np.uint8) if whole is None else whole[row]
-            self._decode_into(out, clip)
-            return torch.from_numpy(out)
+        def load(row: int) -> None:
+            def pick(count: int) -> int:
+                if self.start in _PLACES:
+                    return int(draws[row] * count) if self.random else (count - 1) // 2
+                return integer(starts[row], f"a start in column {self.start!r}", 0)
 
-        decoded = for_each_file(decode, files, self.fetcher)
-        return decoded if whole is None else torch.from_numpy(whole)
+            index, file, start = self._find_clip(files[row], pick)
+            numbers = self.sampling.choose(index, start)
+            out = clips.reserve(row, self._shape(index), np.uint8)
+
+            def put(places: slice, pixels: NDArray[np.uint8]) -> None:
+                out[places] = self.resize.edit(pixels, [], False) if self.resize else pixels
+
+            with Handle(file.read, file.size).lend() as handle:
+                decode_frames(handle, file.read, index, numbers, put)
+
+        self.for_each_file(load, files)
+        return clips.finish()
+
+    def _find_clip(self, value: Any, pick: Callable[[int], int]) -> tuple[VideoIndex, _Held, int]:
+        """`pick` chooses one of so many starts."""
+        if isinstance(value, bytes):
+            index = _scan(held := _Held(value))
+        elif part := self._find_part(file := self.fetcher.find(value), pick):
+            return part
+        else:
+            index, held = _find_index(file)
+        return index, held, pick(max(self.sampling.count_starts(index), 1))
+
+    def _find_part(
+        self, file: File, pick: Callable[[int], int]
+    ) -> tuple[VideoIndex, _Held, int] | None:
+        """A clip that needs no frame's number spares a large Matroska file its index."""
+        large = file.size >= _PARTS_FROM and split_extension(file.path)[0] in ("mkv", "webm")
+        if not large or self.start not in (0, *_PLACES):
+            return None
+        # What is amiss will show again in the whole file, if it matters.
+        with Handle(file.read, file.size).lend() as handle, suppress(ValueError):
+            part = scan_part(handle, file.size, self.sampling.steps, self.sampling.fps, pick)
+            if part and (count := self.sampling.count_starts(part[0])):
+                return part[0], _Held(part[1]), min(part[2], count - 1)
+        return None
 
     def _shape(self, index: VideoIndex) -> tuple[int, ...]:
         size: tuple[int, ...] = upright_size(index)
@@ -140,13 +155,6 @@ class LoadVideo(Transform):
                 f"a clip of shape {shape} is over the limit of 2 GiB; lower frames= or size="
             )
         return shape
-
-    def _decode_into(self, out: NDArray[np.uint8], clip: _Clip) -> None:
-        def put(places: slice, pixels: NDArray[np.uint8]) -> None:
-            out[places] = self.resize.edit(pixels, [], False) if self.resize else pixels
-
-        with Handle(clip.file.read, clip.file.size).lend() as handle:
-            decode_frames(handle, clip.file.read, clip.video, clip.numbers, put)
 
 
 def build_load_video(
