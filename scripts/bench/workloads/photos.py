@@ -4,24 +4,28 @@ import io
 import itertools
 import math
 import random
+import struct
 import tarfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 import turboloader
 from nvidia import dali
 from PIL import Image
 from skimage import data
+from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require
+from bench.harness import Batches, Contender, epochs, on_two_threads, our_ways, race, require
 from bench.report import Result
-from shardpipe import vision
+from shardpipe import kernels, vision
 
 SIDE, BATCH, ROWS, PICTURES, CLASSES = 224, 64, 4096, 320, 16
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -143,12 +147,43 @@ def with_data_loader(rows: Any, open_image: Callable[[Any], Image.Image]) -> Con
     return Contender("DataLoader with Pillow", start, "2 workers")
 
 
+def bare(paths: list[Path]) -> Batches:
+    """It reads, decodes down to the crop's last row, resizes and normalises, with no checks."""
+    rng, crop = np.random.default_rng(0), vision.RandomResizedCrop(SIDE)
+    names, line = list(map(str, paths)), np.float32([1 / (255 * STD), -MEAN / STD])
+    batches = np.empty((5, BATCH, 1, 3, SIDE, SIDE), np.float32)
+    scratch = np.empty((5, 3 * max(map(math.prod, SIZES))), np.uint8)
+
+    def make(number: int) -> np.ndarray:
+        batch, memory = batches[number % 5], scratch[number % 5]
+        for planes, draws in zip(batch, rng.random((BATCH, crop.draws)).tolist(), strict=True):
+            with open(random.choice(names), "rb", buffering=0) as file:
+                jpeg = bytearray(file.readall())
+            at = jpeg.index(b"\xff\xc0") + 5
+            height, width = struct.unpack_from(">2H", jpeg, at)
+            top, left, rows, columns = crop.place(height, width, draws)
+            struct.pack_into(">H", jpeg, at, height := min(top + rows + 4, height))
+            with suppress(ValueError):  # it complains of the bytes that are left
+                simplejpeg.decode_jpeg(jpeg, buffer=memory)
+            pixels = memory[: height * width * 3].reshape(1, height, width, 3)
+            box = torch.from_numpy(pixels[:, top : top + rows, left : left + columns].copy())
+            small = interpolate(box.permute(0, 3, 1, 2), SIDE, mode="bilinear", antialias=True)
+            small = small.numpy().transpose(0, 2, 3, 1)
+            kernels.pixels.normalise(small, random.random() < 0.5, line, planes)
+        return batch[:, 0]
+
+    return on_two_threads(make)
+
+
 def run(folder: Path) -> list[Result]:
     classes, tar = write(folder, ROWS)
+    paths = sorted(Path(classes).glob("*/*"))
     peers = [
         Contender("TurboLoader", partial(turbo, tar), "2 workers"),
         Contender("DALI", partial(with_dali, partial(dali_crops, classes)), "2 threads"),
-        with_data_loader(sorted(Path(classes).glob("*/*")), Image.open),
+        with_data_loader(paths, Image.open),
     ]
     ways = all_our_ways(partial(plan, classes), 1.5)
-    return race(ways, peers, check=check, target=1.5, unit="images", rounds=3, stretch=2)
+    ceiling = Contender("a bare sketch", partial(bare, paths))
+    options = {"rounds": 3, "stretch": 2, "ceiling": ceiling}
+    return race(ways, peers, check=check, target=1.5, unit="images", **options)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,16 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import (
+    Batches,
+    Contender,
+    epochs,
+    on_two_threads,
+    our_ways,
+    race,
+    require,
+    with_workers,
+)
 from bench.report import Result
 
 RATE, BATCH, VOICES, ROWS = 16_000, 16, 96, 1536
@@ -94,6 +104,25 @@ def dali(rows: list[dict[str, Any]]) -> Batches:
         yield pipeline.run()[0].as_array()
 
 
+def bare(rows: list[dict[str, Any]]) -> Batches:
+    """It decodes and resamples into batches that are used again, with no checks."""
+    batches = np.empty((5, BATCH, 16 * RATE + 1), np.float32)
+    scratch = np.empty((5, 16 * 44_100), np.float32)
+
+    def make(number: int) -> np.ndarray:
+        for out, row in zip(batches[number % 5], random.sample(rows, BATCH), strict=True):
+            with soundfile.SoundFile(row["audio_filepath"]) as sound:
+                if (rate := sound.samplerate) == RATE:
+                    samples = sound.read(out=out)
+                else:
+                    samples = soxr.resample(sound.read(out=scratch[number % 5]), rate, RATE)
+                    out[: len(samples)] = samples
+            out[len(samples) :] = 0
+        return batches[number % 5]
+
+    return on_two_threads(make)
+
+
 def run(folder: Path) -> list[Result]:
     rows = write(folder)
     build = partial(plan, folder / "manifest.jsonl")
@@ -104,4 +133,5 @@ def run(folder: Path) -> list[Result]:
         *with_workers("DataLoader, soundfile and soxr", partial(data_loader, rows)),
     ]
     ways, checked = [direct, loader, *others], partial(check, rows)
-    return race(ways, peers, check=checked, target=1.2, unit="files", rounds=5)
+    ceiling = Contender("a bare sketch", partial(bare, rows))
+    return race(ways, peers, check=checked, target=1.2, unit="files", rounds=5, ceiling=ceiling)
