@@ -12,6 +12,7 @@ import re
 import time
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
@@ -21,13 +22,14 @@ import msgspec
 import numpy as np
 import torch
 
-from shardpipe.core.block import Ints
+from shardpipe.core.block import Block, Ints
+from shardpipe.core.blocks.typed import compact_tokens
 from shardpipe.core.chunk import Chunk
 from shardpipe.core.fingerprint import content_of, digest, order_of
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node
-from shardpipe.core.protocols import Applying, Positions, Reading, readers_of
+from shardpipe.core.node import Node, stage
+from shardpipe.core.protocols import Applying, Context, Positions, Reading, RowStage, readers_of
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.locate import locate
 from shardpipe.execution.ranks.simulate import simulate_rank
@@ -136,7 +138,7 @@ class _Builder:
             turns = Turns(folder, own if share.id else {*own, name}, parts.PATIENCE_SECONDS)
             store = CacheParts(folder, names.__getitem__, turns, self._trace, streamed=False)
             order = *range(first, len(names)), *range(first)  # so that each rank reads a run
-            plan = _add_section(self.plan, indexed)
+            plan = _add_compact(_add_section(self.plan, indexed))
             rows = {number: sections[number][1] for number in order}
             # Other ranks fill a rank's pauses, and should be free to take its parts.
             write_sections(store, plan, 0, rows, _CLAIMED_PARTS if share.total == 1 else 1)
@@ -149,7 +151,8 @@ class _Builder:
             if not turns.is_written(name):
                 while not (indexed or total):
                     with suppress(Overtaken):
-                        total = write_stream(store, self.plan, 0, count(), nbytes=_PART_BYTES)
+                        plan = _add_compact(self.plan)
+                        total = write_stream(store, plan, 0, count(), nbytes=_PART_BYTES)
                 manifest.parts, manifest.finished = store.describe(total), time.time()
                 folder.save(name, msgspec.json.encode(manifest), keep=True)
         return read_manifest(folder, name) or manifest
@@ -227,3 +230,17 @@ def _tabulate(origins: list[dict[str, Any]]) -> Origins:
 
 def _add_section(node: Node, indexed: Node) -> Node:
     return Section((node,)) if node is indexed else node.on(_add_section(node.input, indexed))
+
+
+@stage
+class _Compact(RowStage):
+    """Lists of Python's ints become arrays at once, before the collector has to look at them."""
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return compact_tokens(blocks[0])
+
+
+def _add_compact(node: Node) -> Node:
+    """Before a last `prefetch`, whose threads or processes then do that too."""
+    passes = node.traits.transparent or isinstance(node, Section)
+    return node.on(_add_compact(node.input)) if passes else _Compact((node,), site=node.site)

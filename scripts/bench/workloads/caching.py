@@ -4,10 +4,15 @@ Then packs from that cache, beside packs from the same tokens in Parquet.
 """
 
 import json
+import os
 import shutil
+import statistics
+import struct
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +25,7 @@ from bench.harness import Batches, Contender, epochs, judge, race, require
 from bench.report import Result
 from bench.workloads.jsonl import documents
 
-FILES, BATCH, SHORTEST, LENGTH, COPIES, ROUNDS = 2, 256, 200, 2048, 4, 3
+FILES, BATCH, SHORTEST, LENGTH, COPIES, ROUNDS, THREADS = 2, 256, 200, 2048, 4, 3, 4
 
 
 def write(folder: Path, texts: list[str]) -> None:
@@ -40,7 +45,7 @@ def build(tokenizer: Tokenizer, pattern: Path, out: Path) -> sp.Pipe:
     tokens = texts.map_columns(
         lambda rows: {"input_ids": tokenise(tokenizer, rows["text"])}, batch_size=BATCH
     )
-    return tokens.prefetch(threads=2).cache(out, "gpt2")
+    return tokens.prefetch(threads=THREADS).cache(out, "gpt2")
 
 
 def ours(tokenizer: Tokenizer, pattern: Path, total: int) -> float:
@@ -60,6 +65,22 @@ def alone(tokenizer: Tokenizer, texts: list[str]) -> tuple[int, float]:
     return total, total / (time.perf_counter() - start)
 
 
+def sketch(tokenizer: Tokenizer, folder: Path, total: int) -> float:
+    """The ceiling: the texts of the Parquet files to bare tokens in a synced file."""
+
+    def encode(batch: pa.RecordBatch) -> bytes:
+        texts = [text for text in batch["text"].to_pylist() if len(text) >= SHORTEST]
+        return b"".join(struct.pack(f"{len(ids)}H", *ids) for ids in tokenise(tokenizer, texts))
+
+    start, files = time.perf_counter(), map(pq.ParquetFile, folder.glob("*.parquet"))
+    batches = (batch for file in files for batch in file.iter_batches(BATCH))
+    with ThreadPoolExecutor(THREADS) as pool, open(folder / "tokens.bin", "wb", 0) as out:
+        written = sum(map(out.write, pool.map(encode, batches)))
+        os.fsync(out.fileno())
+    require(written == 2 * total, "every token once")
+    return total / (time.perf_counter() - start)
+
+
 def packs(read: Callable[[], sp.Pipe]) -> Batches:
     pipe: Any = read().shuffle().pack(LENGTH).batch(8).collate()
     yield from (batch["input_ids"] for batch in epochs(pipe))
@@ -72,9 +93,15 @@ def time_building(folder: Path, tokenizer: Tokenizer, kept: list[str]) -> list[R
         for name in ("*.jsonl.zst", "*.parquet")
     }
     sides[Contender("the gpt2 tokenizer alone", iter)] = lambda: alone(tokenizer, kept)[1]
+    sides[Contender("a bare sketch", iter)] = partial(sketch, tokenizer, folder, total)
     rounds = [[run() for run in sides.values()] for _ in range(ROUNDS)]  # each a whole job
-    *own, peer = samples = dict(zip(sides, map(list, zip(*rounds, strict=True)), strict=True))
-    return judge(own, [peer], samples, 0.95, "tokens")
+    samples = dict(zip(sides, map(list, zip(*rounds, strict=True)), strict=True))
+    *own, peer, ceiling = samples
+    results = judge([*own, ceiling], [peer], samples, 0.95, "tokens")
+    for each in own:
+        share = statistics.median(map(truediv, samples[each], samples[ceiling]))
+        results.append(Result(f"{each.label}, share of the ceiling", f"{share:.0%}"))
+    return results
 
 
 def time_packing(folder: Path) -> list[Result]:

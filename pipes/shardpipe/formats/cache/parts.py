@@ -5,12 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from shardpipe.core.blocks.typed import compact_tokens
 from shardpipe.core.chunk import Chunk, joined
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.faults import store_fault
@@ -98,9 +96,7 @@ class CacheParts:
     def write(self, number: int, chunks: Iterator[Chunk], stream: ChunkReader | None) -> None:
         pieces = []
         with self._folder.writing(self._name_of(number), keep=True) as handle:
-            # Python's ints go while they are in the processor's cache, and the pools are at work.
-            compact = (replace(chunk, block=compact_tokens(chunk.block)) for chunk in chunks)
-            for group in gather(compact, PIECE_BYTES):
+            for group in gather(chunks, PIECE_BYTES):
                 piece, start = convert_rows(joined(group), encoded, "cache()"), handle.tell()
                 write_piece(handle, piece._replace(origins=self._trace(group)))
                 lengths = {name: own for name, own in piece.lengths().items() if type(name) is str}
