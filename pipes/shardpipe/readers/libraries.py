@@ -12,7 +12,6 @@ from shardpipe.formats.custom.adapt import adapt
 from shardpipe.formats.records.spans import chosen
 from shardpipe.pipe import Pipe
 from shardpipe.storage.directories import find_directories
-from shardpipe.storage.files import File
 from shardpipe.storage.names import suffixes
 from shardpipe.storage.paths import Options, Paths, find_files
 
@@ -25,11 +24,18 @@ def _read(reader: str, *sources: Source) -> Rows:
     return first.concat(*others) if others else first
 
 
-def _find_files(reader: str, path: Paths, options: Options) -> Sequence[File]:
+def _read_files(reader: str, kind: Any, path: Paths, columns: Names, options: Options) -> Rows:
     files = find_files(path, suffixes(reader), options)
     if packed := [file.path for file in files if file.compression]:
         raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
-    return files
+    return _read(reader, kind(files, chosen(reader, columns)))
+
+
+def _read_tables(
+    reader: str, kind: Any, path: Paths, columns: Names, version: Any, options: Options
+) -> Rows:
+    names, places = chosen(reader, columns), find_directories(reader, path, options)
+    return _read(reader, *(kind(place, names, version) for place in places))
 
 
 def from_table(table: Any, *, columns: Names = None) -> Rows:
@@ -49,8 +55,7 @@ def read_hdf5(path: Paths, *, columns: Names = None, storage_options: Options = 
     import_extra("h5py", "hdf5")
     from shardpipe.formats.arrays.hdf5 import Hdf5
 
-    files = _find_files("read_hdf5", path, storage_options)
-    return _read("read_hdf5", Hdf5(files, chosen("read_hdf5", columns)))
+    return _read_files("read_hdf5", Hdf5, path, columns, storage_options)
 
 
 def read_zarr(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
@@ -66,8 +71,7 @@ def read_npz(path: Paths, *, columns: Names = None, storage_options: Options = N
     """Slices of the first axis of the arrays in .npz files, by name. Nothing is unpickled."""
     from shardpipe.formats.arrays.npz import Npz
 
-    files = _find_files("read_npz", path, storage_options)
-    return _read("read_npz", Npz(files, chosen("read_npz", columns)))
+    return _read_files("read_npz", Npz, path, columns, storage_options)
 
 
 def read_safetensors(
@@ -77,8 +81,7 @@ def read_safetensors(
     import_extra("safetensors", "safetensors")
     from shardpipe.formats.arrays.safetensors import Safetensors
 
-    files = _find_files("read_safetensors", path, storage_options)
-    return _read("read_safetensors", Safetensors(files, chosen("read_safetensors", columns)))
+    return _read_files("read_safetensors", Safetensors, path, columns, storage_options)
 
 
 def read_lance(
@@ -92,9 +95,7 @@ def read_lance(
     import_extra("lance", "lance")
     from shardpipe.formats.frames.lance import Lance
 
-    names = chosen("read_lance", columns)
-    places = find_directories("read_lance", path, storage_options)
-    return _read("read_lance", *(Lance(place, names, version) for place in places))
+    return _read_tables("read_lance", Lance, path, columns, version, storage_options)
 
 
 def read_delta(
@@ -108,6 +109,4 @@ def read_delta(
     import_extra("deltalake", "delta")
     from shardpipe.formats.frames.delta import Delta
 
-    names = chosen("read_delta", columns)
-    places = find_directories("read_delta", path, storage_options)
-    return _read("read_delta", *(Delta(place, names, version) for place in places))
+    return _read_tables("read_delta", Delta, path, columns, version, storage_options)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from itertools import islice
 
 import h5py
@@ -14,11 +15,13 @@ import safetensors.torch
 import torch
 import xarray as xr
 import zarr
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from jobs.parts import drain, loader
 from reference import saved
 from shardpipe.formats.arrays.hdf5 import Hdf5
+from shardpipe.formats.arrays.named import NamedArrays
 from shardpipe.storage.paths import find_files
 from shardpipe.testing import check_source
 from shell import run
@@ -275,6 +278,38 @@ def test_a_shuffle_decodes_each_chunk_once_over_all_ranks(tmp_path, chunks_read)
     firsts = [r["x"][0] for n in range(4) for r in rows.sharding_filter(rank=n, world_size=4)]
     assert sorted(map(int, firsts)) == list(range(1, 2**20, 2**10))
     assert chunks_read == {f"x/c/{n}/0": 1 for n in range(32)}
+
+
+@pytest.mark.parametrize("kind", ["gzip.hdf5", "v2.zarr", "v3.zarr"])
+def test_workers_decode_each_group_once_and_see_a_new_chunk(tmp_path, monkeypatch, kind):
+    values = np.arange(2**18, dtype="i4").reshape(-1, 2**10) + 1
+    FORMATS[kind](path := tmp_path / kind, {"x": values})
+    read, log = NamedArrays.read, tmp_path / "log"
+
+    def logged(self, rows):
+        with log.open("a") as file:
+            file.writelines(f"{row}\n" for row in rows)
+        return read(self, rows)
+
+    def firsts():
+        batches = sp.read(path).shuffle().batch(16).collate()
+        return sorted(int(x[0]) for b in DataLoader(batches, None, num_workers=2) for x in b["x"])
+
+    monkeypatch.setattr(NamedArrays, "read", logged)
+    assert firsts() == values[:, 0].tolist()
+    assert sorted(map(int, log.read_text().split())) == list(range(len(values)))
+    with h5py.File(path, "r+") if "hdf5" in kind else nullcontext(zarr.open(path)) as root:
+        root["x"][70] = values[70] = -1
+    assert firsts() == sorted(values[:, 0].tolist())
+
+
+def test_workers_see_new_values_behind_a_link(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["id"] = h5py.ExternalLink("b.h5", "id")
+    for start in 0, 20:
+        save_hdf5(tmp_path / "b.h5", arrays(start, start + 20), 8)
+        rows = DataLoader(sp.read(tmp_path / "a.h5"), None, num_workers=2)
+        assert [row["id"] for row in rows] == list(range(start, start + 20))
 
 
 CUTS = {

@@ -19,13 +19,20 @@ _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 
 class Hdf5(NamedArrays):
     kind = "HDF5 file"
+    _linked = False  # some values lie in other files, which may change while these do not
 
     def scan(self, place: File) -> dict[str, Layout]:
         names: list[str] = []
         with _open(place) as root:
             root.visit_links(names.append)
             found = {name: root[name] for name in names}
-            return {name: _layout(own) for name, own in found.items() if _has_rows(own)}
+            found = {name: own for name, own in found.items() if _has_rows(own)}
+            if any(own.file != root or own.is_virtual or own.external for own in found.values()):
+                self._linked = True
+            return {name: _layout(own) for name, own in found.items()}
+
+    def stamp(self, start: int, stop: int) -> str | None:
+        return None if self._linked else super().stamp(start, stop)
 
     def open_file(self, place: File) -> dict[str, Any]:
         root, memory = _open(place), None if place.remote else map_file(place.path)

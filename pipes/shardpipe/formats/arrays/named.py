@@ -15,11 +15,13 @@ from torch import Tensor
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.errors import add_context
 from shardpipe.core.faults import blaming_the_store
+from shardpipe.core.fingerprint import digest
 from shardpipe.execution.cores import for_each
 from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.memory import read_rows
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.gathering import Groups
+from shardpipe.storage.files import version_of
 
 # These decide the row groups, and so the order of a shuffle.
 MOST_OPEN = 128  # files
@@ -150,6 +152,11 @@ class NamedArrays(BuiltIn):
 
     def chunk_shape(self, column: str) -> tuple[int, ...] | None:
         return self.layouts[column].chunk
+
+    def stamp(self, start: int, stop: int) -> str | None:
+        place = self.places[int(self.offsets.searchsorted(start, "right")) - 1]
+        dear = place.remote or any(map(self.chunk_shape, self.names))
+        return digest(self.names, version_of([place.pinned()])) if dear else None
 
     def open(self) -> None:
         self._opened: LRUCache[int, _Opened] = LRUCache(_HELD_BYTES, lambda each: each.weight)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from shardpipe.core.block import Ints
 from shardpipe.core.fingerprint import digest
 from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.storage.directories import Directory
-from shardpipe.storage.files import File, check_local, local_file
+from shardpipe.storage.files import File, check_local, local_file, remote_file, version_of
 
 _BARE = "value"  # the column of a store that is one array
 
@@ -48,6 +50,26 @@ class Zarr(NamedArrays):
     def version(self) -> str:
         """A chunk can change while the store's metadata stays, so this lists them all."""
         return digest(self.names, [place.list_versions() for place in self.places])
+
+    def stamp(self, start: int, stop: int) -> str:
+        """From the objects that hold these rows alone, since a store may have millions."""
+        number = int(self.offsets.searchsorted(start, "right")) - 1
+        place, first, facts = self.places[number], int(self.offsets[number]), []
+        for name, array in self._arrays(number).items():
+            step, *sizes = array.shards or array.chunks
+            own = range((start - first) // step, -((first - stop) // step))
+            others = (range(-(-n // size)) for n, size in zip(array.shape[1:], sizes, strict=True))
+            keys = map(array.metadata.encode_chunk_key, product(own, *others))
+            paths = (os.path.join(place.url, array.path, key) for key in keys)
+            facts.append([name, repr(array.metadata), [_find_version(place, p) for p in paths]])
+        return digest(facts)
+
+
+def _find_version(place: Directory, path: str) -> str | None:
+    with suppress(FileNotFoundError):  # it holds only the fill value
+        own = remote_file(place.store, path, place.store.info(path)) if place.remote else None
+        return version_of([own or local_file(path)])
+    return None
 
 
 def _open(place: Directory) -> Any:

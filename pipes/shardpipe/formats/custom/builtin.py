@@ -19,3 +19,7 @@ class BuiltIn:
 
     def version(self) -> str:
         return repr(self.names)
+
+    def stamp(self, start: int, stop: int) -> str | None:
+        """It changes whenever these rows may have. With none, workers do not share them."""
+        return self.version()

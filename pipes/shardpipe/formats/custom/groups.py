@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import threading
+from base64 import b64decode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,12 +24,16 @@ from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
 from shardpipe.execution.read_ahead import ReadAhead, count_rows
 from shardpipe.execution.threads import Pool
+from shardpipe.formats.cache.pieces import Piece, decoded, encoded, read_pieces, write_piece
 from shardpipe.formats.custom.calls import as_block
+from shardpipe.formats.tables.base import schema_text
 from shardpipe.formats.tables.gathering import Groups, pick
 from shardpipe.formats.tables.packed import Packing
+from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.storage import cache
 
 Read = Callable[[Ints], Any]  # gives a block, or one of Arrow's record batches
+Key = Callable[[int, int], str | None]  # names the rows from a start to a stop
 _LONG_ROW_BYTES = 2**9
 
 
@@ -84,42 +90,48 @@ def _scatter(tensors: Sequence[Tensor], rows: Sequence[Ints], places: Ints) -> T
 class Group:
     def __init__(self, read: Read, offsets: Ints, number: int) -> None:
         self._read, self._offsets = read, offsets
-        self.start, self._stop = offsets[number : number + 2].tolist()
+        self.start, self.stop = offsets[number : number + 2].tolist()
 
     @cached_property
     def rows(self) -> Any:
         """None if it cannot be read whole, though some of its rows may be good."""
         try:
-            return _hold(self._read(np.arange(self.start, self._stop)), self._offsets)
+            return _hold(self._read(np.arange(self.start, self.stop)), self._offsets)
         except Exception as error:
             if is_store_fault(error):
                 raise
             return None
 
 
-def _load(read: Read, offsets: Ints, key: str | None, number: int) -> Group:
+def _load(read: Read, offsets: Ints, key: Key | None, number: int) -> Group:
+    """With a name from `key`, through the cache folder, where Arrow's rows then stay."""
     group = Group(read, offsets, number)
-    if not key:
-        _ = group.rows
-        return group
 
     def write(target: BinaryIO) -> None:
-        if group.rows is None:
-            raise _Unreadable
-        notes = {"schema": group.rows.schema.serialize().to_pybytes()}
-        with pa.ipc.new_stream(target, group.rows.batch.schema.with_metadata(notes)) as writer:
-            writer.write_batch(group.rows.batch)
+        if isinstance(rows := group.rows, _Packed):
+            form = json.dumps(["packed", schema_text(rows.schema)])
+            return write_piece(target, Piece(rows.batch.to_struct_array(), form))
+        with suppress(TypeError):
+            if rows is not None:
+                return write_piece(target, encoded(rows))
+        raise _Unshared
 
-    with suppress(_Unreadable), blaming_the_store():
-        reader = pa.ipc.open_stream(pa.py_buffer(cache.shared(f"group 1 {key} {number}", write)))
-        schema = pa.ipc.read_schema(pa.py_buffer(reader.schema.metadata[b"schema"]))
-        packing = Packing(schema, rows=int(offsets[-1]))
-        group.rows = _Packed(schema, packing, reader.read_next_batch())
+    with suppress(_Unshared), blaming_the_store():
+        if name := key and key(group.start, group.stop):
+            array, form, _ = next(read_pieces(pa.py_buffer(cache.shared(f"group 2 {name}", write))))
+            match json.loads(form):
+                case ["packed", text]:
+                    schema = pa.ipc.read_schema(pa.py_buffer(b64decode(text)))
+                    packing = Packing(schema, rows=int(offsets[-1]))
+                    group.rows = _Packed(schema, packing, pa.RecordBatch.from_struct_array(array))
+                case parsed:
+                    group.rows = decoded(array, parsed)
+    _ = group.rows
     return group
 
 
-class _Unreadable(Exception):
-    pass
+class _Unshared(Exception):
+    """The group cannot be read whole, or has values that no piece holds."""
 
 
 class HeldGroups:
@@ -170,18 +182,31 @@ class ScheduledGroups(HeldGroups):
     """One pass, in which a group is read ahead on a thread, and held while rows of it are due."""
 
     def __init__(
-        self, read: Read, stored: RowGroups, pool: Pool, most: int, key: str | None
+        self,
+        read: Read,
+        stored: RowGroups,
+        pool: Pool,
+        most: int,
+        key: Key | None,
+        worker: ShardSpec,
     ) -> None:
-        """With a `key`, groups of Arrow's rows are mapped from the cache folder."""
         super().__init__(read, stored)
         load = partial(_load, read, stored.offsets, key)
         self._ahead = ReadAhead(load, lambda number: stored.nbytes, pool, most)
+        self._worker = worker if key else WHOLE
 
     def expect(self, rows: Ints) -> None:
-        self._ahead.expect(count_rows(self.offsets.searchsorted(rows, "right") - 1))
+        counts = count_rows(self.offsets.searchsorted(rows, "right") - 1)
+        self._ahead.expect({number: counts[number] for number in self._staggered(list(counts))})
+
+    def _staggered(self, numbers: list[int]) -> list[int]:
+        """Each worker begins with other groups, or all would wait for the same one."""
+        total, id = self._worker
+        return sorted(numbers, key=lambda number: (number - id) % total)
 
     def get(self, numbers: list[int]) -> Iterator[Group]:
-        return self._ahead.get(numbers)
+        order = self._staggered(numbers)
+        return map(dict(zip(order, self._ahead.get(order), strict=True)).__getitem__, numbers)
 
     def used(self, counts: dict[int, int]) -> None:
         self._ahead.used(counts)

@@ -25,6 +25,7 @@ from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.custom.calls import Caller, as_block
 from shardpipe.formats.memory import mapped_paths
 from shardpipe.plan.row_groups import BUDGET, FEWEST_LANES, MOST_LANES, lanes_for
+from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.storage.files import File, Patrol, check_local, fingerprint, local_file, version_of
 
 if TYPE_CHECKING:
@@ -164,21 +165,22 @@ class CustomSource(BlockSource):
         if (pid := os.getpid()) not in self._passes:
             waits = self.calls_user or any("://" in name for name in self.about.names)
             most = MOST_LANES if self.caller.thread_safe else 2  # more would only hold threads
-            pool, key = IO if waits else COMPUTE, self._shared_key(stored)
-            self._passes[pid] = ScheduledGroups(self.fetch, stored, pool, most, key)
+            # Workers take batches in turn, so each would decode all the rank's groups.
+            worker = ShardSpec(info.num_workers, info.id) if (info := get_worker_info()) else WHOLE
+            shared = worker.total > 1 or (self.spills and lanes_for(stored) < FEWEST_LANES)
+            key = self._name_group if shared and self.about.reader else None
+            pool = IO if waits else COMPUTE
+            self._passes[pid] = ScheduledGroups(self.fetch, stored, pool, most, key, worker)
         self._passes[pid].expect(at.positions.numpy())
 
     @property
     def spills(self) -> bool:
-        """Only the built-in tables, whose versions never change, can use the cache folder."""
+        """Only the built-in tables are read in place from the cache folder."""
         return bool(self.about.reader and self.about.key)
 
-    def _shared_key(self, stored: RowGroups) -> str | None:
-        # Workers take batches in turn, so each would decode and hold all the rank's groups.
-        shared = (worker := get_worker_info()) is not None and worker.num_workers > 1
-        if self.spills and (shared or lanes_for(stored) < FEWEST_LANES):
-            return digest(self.fingerprint(), self.caller.text("version"), self.about.names)
-        return None
+    def _name_group(self, start: int, stop: int) -> str | None:
+        stamp = self.caller.call("stamp", start, stop)
+        return stamp and digest(self.fingerprint(), self.about.names, stamp, start)
 
     def finish(self) -> None:
         self._recents.pop(os.getpid(), None)
