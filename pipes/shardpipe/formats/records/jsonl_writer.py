@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import datetime
 import json
 import math
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,7 +22,7 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Dense, Objects, Ragged
 from shardpipe.core.blocks.nullable import Nullable
 from shardpipe.core.blocks.typed import numbers
-from shardpipe.formats.writing.sink import Sink
+from shardpipe.formats.writing.sink import Sink, simplify
 
 _AS_THEY_ARE: frozenset[type] = frozenset({str, int, bool, NoneType})
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -45,27 +43,17 @@ def plain(value: Any, ready: frozenset[type] = _AS_THEY_ARE) -> Any:
         return float(value) if math.isfinite(value) else _raw(value)
     if isinstance(value, str):
         return _raw(value) if _SURROGATE.search(value) else str.__str__(value)
-    if isinstance(value, int | Decimal):
-        return int(value) if isinstance(value, int) else value
-    if isinstance(value, Tensor) and value.is_nested:
-        return plain(value.unbind(), ready)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "mMg":
-        return value.astype(str).tolist()
-    if isinstance(value, Tensor) and _is_finite(value):
-        return value.tolist()
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return plain(value.tolist(), ready)
+    if isinstance(value, np.ndarray | np.generic):
+        return plain((value.astype(str) if value.dtype.char in "mMg" else value).tolist(), ready)
+    if isinstance(value, Tensor) and not value.is_nested:
+        return value.tolist() if _is_finite(value) else plain(value.tolist(), ready)
     if isinstance(value, bytes | bytearray | memoryview):
         return {"base64": base64.b64encode(value).decode()}
-    if dataclasses.is_dataclass(value):
-        return _object({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, ready)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, datetime.timedelta):
+    if isinstance(value, Decimal | datetime.timedelta):
         return value
-    if isinstance(value, os.PathLike):
-        return plain(os.fspath(value), ready)
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}; convert it with map()")
+    return plain(simplify(value, "JSON"), ready)
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -6,13 +6,13 @@ import hashlib
 import json
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from shardpipe.core.errors import add_context
 from shardpipe.core.faults import is_store_fault
 from shardpipe.core.node import stage
 from shardpipe.formats.memory import block_of
-from shardpipe.formats.records.fields import fields
 from shardpipe.formats.records.spans import Records, Spans, SpanSource, chosen, require_columns
 from shardpipe.media.decoders import ImageFile, RawPixels
 from shardpipe.storage.files import File
@@ -43,22 +42,7 @@ class Shard:
     size: int  # once decompressed
     hashes: Mapping[str, str]  # of those bytes
     encodings: Mapping[str, str]  # by column, in the order stored
-    sizes: tuple[int | None, ...]  # None where each sample states it
-
-
-class _Tables(NamedTuple):
-    """The same for all shards at once. They may order their columns differently."""
-
-    sizes: Ints  # (shards, columns): -1 where stated, and 0 past a shard's last column
-    places: dict[str, Ints]  # (shards,)
-
-    @staticmethod
-    def of(shards: Sequence[Shard], names: Iterable[str]) -> _Tables:
-        sizes = np.zeros((len(shards), max(len(shard.sizes) for shard in shards)), np.int64)
-        for row, shard in zip(sizes, shards, strict=True):
-            row[: len(shard.sizes)] = [-1 if size is None else size for size in shard.sizes]
-        orders = [list(shard.encodings) for shard in shards]
-        return _Tables(sizes, {n: np.array([order.index(n) for order in orders]) for n in names})
+    sizes: list[int]  # -1 where each sample states it
 
 
 def _damaged(size: int, claim: int) -> ValueError:
@@ -82,7 +66,7 @@ def _column(encoding: _Encoding, records: Records, starts: Ints, stops: Ints) ->
         return Objects(list(map(encoding, records.parts(slice(None), starts, stops))))
     if (unfit := stops - starts != encoding.itemsize).any():
         raise _damaged((stops - starts)[unfit][0], encoding.itemsize)
-    return block_of(fields(records, slice(None), starts, encoding))
+    return block_of(records.values(slice(None), starts, encoding))
 
 
 def _fixed(dtype: str, shape: tuple[int, ...] = ()) -> _Encoding:
@@ -132,8 +116,11 @@ def _encoding(name: str) -> _Encoding | None:
 
 @stage
 class MdsSource(SpanSource):
-    shards: tuple[Shard, ...] = ()
-    tables: _Tables = field(kw_only=True)
+    """Its shards may differ in the columns that are not read, and in their order."""
+
+    encodings: Mapping[str, str]  # by column
+    places: Mapping[str, Ints]  # by column, (shards,): its number there
+    sizes: Ints  # (columns, shards): -1 where each sample states it, and 0 past the last column
 
     reader, kind = "read_mds", "mds 1"
 
@@ -143,8 +130,8 @@ class MdsSource(SpanSource):
             start = records.starts[row := unfit.argmax()]
             raise _damaged(records.stops[row] - start, bounds[row, -1] - start)
         for name in self.columns or ():
-            own = self.tables.places[name][records.numbers]
-            encoding = _encoding(self.shards[0].encodings[name])
+            own = self.places[name][records.numbers]
+            encoding = _encoding(self.encodings[name])
             assert encoding is not None
             try:
                 columns[name] = _column(encoding, records, bounds[rows, own], bounds[rows, own + 1])
@@ -156,13 +143,13 @@ class MdsSource(SpanSource):
 
     def _bounds(self, records: Records) -> Ints:
         """(samples, columns + 1): where each field starts, and where the last claims to end."""
-        sizes = self.tables.sizes.take(records.numbers, 0).T.copy()  # (columns, samples)
+        sizes = self.sizes.take(records.numbers, 1)  # (columns, samples)
         at = records.starts.copy()
         for own in sizes:  # those that vary are stated at the sample's start
             stated = own < 0
             whole = np.flatnonzero(stated & (at + 4 <= records.stops))
             own[stated] = 0
-            own[whole] = fields(records, whole, at[whole], "<u4")
+            own[whole] = records.values(whole, at[whole], "<u4")
             at += 4 * stated
         return np.vstack([at, sizes]).cumsum(0).T
 
@@ -204,9 +191,10 @@ def _shard(index: File, facts: Mapping[str, Any]) -> Shard:
     if packed and not file.compression:
         raise ValueError(f"{file.path} has {facts['compression']} compression; decompress it")
     encodings = dict(zip(facts["column_names"], facts["column_encodings"], strict=True))
-    hashes, sizes = raw.get("hashes") or {}, tuple(facts["column_sizes"])
+    hashes, sizes = raw.get("hashes") or {}, facts["column_sizes"]
     if len(sizes) != len(encodings) or not all(n is None or 0 <= n < 2**32 for n in sizes):
-        raise ValueError(f"the column sizes {list(sizes)} do not fit {list(encodings)}")
+        raise ValueError(f"the column sizes {sizes} do not fit {list(encodings)}")
+    sizes = [-1 if size is None else size for size in sizes]
     return Shard(file, facts["samples"], raw["bytes"], hashes, encodings, sizes)
 
 
@@ -270,4 +258,6 @@ def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) ->
             )
     scan = partial(_scan, {shard.file.path: shard for shard in shards})
     spans = Spans([shard.file for shard in shards], MdsSource.kind, scan)
-    return MdsSource(spans, names, tuple(shards), tables=_Tables.of(shards, names))
+    places = {n: np.array([list(shard.encodings).index(n) for shard in shards]) for n in names}
+    sizes = np.array([*zip_longest(*(shard.sizes for shard in shards), fillvalue=0)], np.int64)
+    return MdsSource(spans, names, shards[0].encodings, places, sizes)

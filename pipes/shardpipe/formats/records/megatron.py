@@ -78,10 +78,6 @@ class MegatronSource(SpanSource):
         return Scanned({"starts": borders[:-1], "stops": borders[1:]}, [dtype, empty])
 
     @cached_property
-    def _dtypes(self) -> list[np.dtype[Any]]:
-        return [np.dtype(dtype) for dtype, _ in self.spans.index.info]
-
-    @cached_property
     def _widths(self) -> Ints:
         summary = self.spans.index.summary
         return np.array([np.dtype(dtype).itemsize for dtype, _ in summary.infos])[summary.which]
@@ -121,7 +117,7 @@ class MegatronSource(SpanSource):
         if len(self._kinds) == 1:
             tokens = np.frombuffer(bytearray().join(records.data()), dtype)
         else:
-            own = (self._dtypes[number] for number in records.numbers)
+            own = (self.spans.index.info[number][0] for number in records.numbers.tolist())
             tokens = np.concatenate(list(map(np.frombuffer, records.data(), own)), dtype=dtype)
         offsets = offsets_of((records.stops - records.starts) // self._widths[records.numbers])
         return Columns({"input_ids": Ragged(block_of(tokens), offsets, stacked=True)})

@@ -9,6 +9,7 @@ from itertools import pairwise, repeat
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from shardpipe.core.block import Block, Ints, join, offsets_of
 from shardpipe.core.lazy import cached_property
@@ -71,6 +72,16 @@ class Records:
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
         """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
         return [buffer[low:high] for buffer, low, high in self._located(owners, starts, stops)]
+
+    def values(self, owners: Ints | slice, starts: Ints, dtype: DTypeLike) -> NDArray[Any]:
+        """The same for spans that each hold one value of this type, with no Python for each."""
+        item = np.dtype(dtype)
+        data: Any
+        if self.mapped and len(starts):
+            data = self.mapped.gather(starts + self.shifts[owners], item.itemsize)
+        else:
+            data = bytearray().join(self.parts(owners, starts, starts + item.itemsize))
+        return np.ndarray((len(starts), *item.shape), item.base, data)
 
     def _located(
         self, owners: Ints | slice, starts: Ints, stops: Ints
@@ -162,7 +173,7 @@ class SpanSource(BlockSource):
     """
 
     spans: Spans
-    columns: tuple[str, ...] | None = None  # for `parse` to keep; see `chosen`
+    columns: tuple[str, ...] | None  # for `parse` to keep; see `chosen`
 
     reader: ClassVar[str]  # "read_tar"
     kind: ClassVar[str]  # names the scan and its version in the cache: "tar 1"

@@ -17,7 +17,6 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
-from shardpipe.formats.records.fields import fields
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
@@ -112,7 +111,7 @@ class TfrecordSource(SpanSource):
         ends = records.stops - 4
         payloads = records.parts(slice(None), records.starts, ends)
         crcs = np.fromiter(map(google_crc32c.value, payloads), np.int64, len(payloads))
-        if (_masked(crcs) != fields(records, slice(None), ends, "<u4")).any():
+        if (_masked(crcs) != records.values(slice(None), ends, "<u4")).any():
             raise ValueError("the record fails its checksum; the file is damaged")
         if self.raw:
             return Columns({"data": Objects(payloads)})

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
@@ -24,7 +22,7 @@ from shardpipe.core.blocks.typed import numbers, split, typed
 from shardpipe.core.errors import add_context
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.tables.arrow_columns import Texts
-from shardpipe.formats.writing.sink import named
+from shardpipe.formats.writing.sink import simplify
 
 TEXTS: dict[type, pa.DataType] = {str: pa.large_string(), bytes: pa.large_binary()}
 _TIMES = datetime.date, datetime.time, datetime.timedelta
@@ -126,28 +124,14 @@ def _objects(values: list[Any]) -> pa.Array:
 
 
 def _simpler(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        if value.is_nested:
-            return list(value.unbind())
+    if isinstance(value, Tensor) and not value.is_nested:
         value = numbers(value.dequantize() if value.is_quantized else value.to_dense())
     if isinstance(value, np.ndarray) and value.ndim:
         block = block_of(np.array(value, subok=True))
         return block.tensor if isinstance(block, Dense) else block.rows()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char not in "gG":
         return np.asarray(value)[()] if value.dtype.kind in "mM" else value.item()
-    if isinstance(value, Mapping) or hasattr(value, "_fields"):
-        return dict(named(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, str | os.PathLike):
-        return str.__str__(os.fsdecode(value))
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(memoryview(value))
-    kind: Any
-    for kind in int, float, list, tuple:
-        if isinstance(value, kind):
-            return kind(value)
-    raise TypeError(f"Arrow cannot hold a {type(value).__name__}; convert it with map()")
+    return simplify(value, "Arrow")
 
 
 def _decimal(digits: int, scale: int) -> pa.DataType:

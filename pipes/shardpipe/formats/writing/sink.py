@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, BinaryIO, ClassVar
+
+from torch import Tensor
 
 from shardpipe.core import columns
 from shardpipe.core.block import Block, Columns, Objects
@@ -47,6 +51,25 @@ def named(row: Any) -> Mapping[Any, Any]:
     if isinstance(row, tuple):
         return dict(zip(getattr(row, "_fields", map(str, range(len(row)))), row, strict=True))
     return row if isinstance(row, Mapping) else {VALUE: row}
+
+
+def simplify(value: Any, format: str) -> Any:
+    """The built-in object that a value of another class stands for."""
+    if isinstance(value, Tensor) and value.is_nested:
+        return list(value.unbind())
+    if isinstance(value, Mapping) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return dict(named(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, str | os.PathLike):
+        return str.__str__(os.fsdecode(value))
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(memoryview(value))
+    kind: Any
+    for kind in int, float, list, tuple:
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"{format} cannot hold a {type(value).__name__}; convert it with map()")
 
 
 def chosen(block: Block, column: Hashable) -> Block:

@@ -101,9 +101,6 @@ class Dialect:
                     "delimiter=','"
                 )
 
-    def seekable(self, file: File) -> bool:
-        return not file.compression and self.encoding == "utf-8"
-
     @property
     def _quoted(self) -> str:
         """A pattern for a field in quotes."""

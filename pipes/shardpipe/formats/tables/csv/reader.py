@@ -18,14 +18,15 @@ from shardpipe.formats.tables.csv.column_types import Seen, infer_type, observe,
 from shardpipe.formats.tables.csv.dialect import Dialect
 from shardpipe.formats.tables.csv.escapes import escapes
 from shardpipe.formats.tables.csv.header import Header, read_header
-from shardpipe.formats.tables.csv.records import Text, as_utf8, texts
-from shardpipe.storage.files import File
+from shardpipe.formats.tables.csv.records import Text, texts
+from shardpipe.storage.files import File, in_encoding
 from shardpipe.storage.indexes import Scanned, indexed
 
 _log = logging.getLogger("shardpipe")
 
 
 def _scan(dialect: Dialect, file: File) -> Scanned:
+    (file,) = in_encoding([file], dialect.encoding)
     header = Header(list(dialect.names), f"{file.path}, names=") if dialect.names else None
     seen: dict[str, Seen] = dict.fromkeys(dialect.names or (), (0, None))
     starts, stops, lines, rows = [], [], [], list[int]()
@@ -51,16 +52,14 @@ def _scan(dialect: Dialect, file: File) -> Scanned:
         lines.append(text.line)
         rows.append(len(table))
     sizes = [b - a + 8 * len(seen) * count for a, b, count in zip(starts, stops, rows, strict=True)]
-    if rows and not dialect.seekable(file):
+    if rows and file.sequential:
         rows, sizes = [sum(rows)], [sum(sizes)]
-    arrays = {"rows": rows, "bytes": sizes, "starts": starts, "stops": stops, "lines": lines}
-    marks: dict[str, Any] = {
-        "blanks": list(filter(None, blanks)),
-        "escapes": np.concatenate(apostrophes),
-    }
+    arrays: dict[str, Any] = {"rows": rows, "bytes": sizes, "starts": starts, "stops": stops}
+    arrays |= {"lines": lines, "blanks": list(filter(None, blanks))}
+    arrays["escapes"] = np.concatenate(apostrophes)
     sniffed = {"delimiter": dialect.delimiter, "skip_spaces": dialect.skip_spaces}
     info = {"seen": seen, "fields": header and header.fields, "sniffed": sniffed}
-    return Scanned({**arrays, **marks}, info)
+    return Scanned(arrays, info)
 
 
 def _check_text(text: Text) -> None:
@@ -122,20 +121,18 @@ class Csv(Tables):
         self.selection = f"; {self.file_offsets[-1]} rows"
 
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
-        file, info = self.files[number], self.index.info[number]
+        info = self.index.info[number]
         dialect = replace(self._dialect, **info["sniffed"])
+        (file,) = in_encoding([self.files[number]], dialect.encoding)
         names, marks = list(info["seen"]), self.index.array(number, "escapes")
         # Arrow takes no columns to mean all, and one is enough to count the rows.
         types = {f.name: f.type for f in self.schema if f.name in names} or {names[0]: pa.string()}
         arrays = (self.index.array(number, name).tolist() for name in ("starts", "stops", "lines"))
         spans = list(zip(*arrays, strict=True))
-        with file.stream() if not dialect.seekable(file) else file.open() as raw:
-            source, at = as_utf8(raw, dialect), 0
-            if dialect.seekable(file):
-                spans, at = [spans[block]], raw.seek(spans[block][0])
-            for start, stop, line in spans:
-                data, at = source.read(stop - at)[start - at :], stop
-                low, high = marks.searchsorted([start, stop])
-                text = Text(file, dialect, data, start, line).without(marks[low:high])
+        with file.stream() if file.sequential else file.open() as source:
+            for start, stop, line in spans if file.sequential else [spans[block]]:
+                source.seek(start)
+                text = Text(file, dialect, source.read(stop - start), start, line)
+                text = text.without(marks[slice(*marks.searchsorted([start, stop]))])
                 for batch in text.parsed(info["fields"], types).to_batches():
                     yield with_partition(batch, self.partitions[number], self.schema)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -140,8 +139,8 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
 
     `blanks` gains the number of lines of delimiters alone after that.
     """
-    with open_lines(file) as raw:
-        reads = iter(partial(_read, as_utf8(raw, dialect), file), b"")
+    with open_lines(file) as stream:
+        reads = iter(partial(stream.read, _BLOCK_BYTES), b"")
         first = list(islice(reads, -(-_SNIFFED_BYTES // _BLOCK_BYTES)))
         check_unpacked(file.path, head := b"".join(first))
         start, line = _matched(re.compile(_SKIPPED % dialect.skip), head), 1 + dialect.skip
@@ -182,17 +181,6 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
             data, over = data + more, not more
 
 
-def as_utf8(raw: BinaryIO, dialect: Dialect) -> Any:
-    return pa.transcoding_input_stream(pa.PythonFile(raw, "r"), dialect.encoding, "utf-8")
-
-
 def _matched(pattern: re.Pattern[bytes], data: bytes, start: int = 0) -> int:
     match = pattern.match(data, start)
     return match.end() if match else start
-
-
-def _read(source: Any, file: File) -> bytes:
-    try:
-        return bytes(source.read(_BLOCK_BYTES))
-    except UnicodeError as error:
-        raise ValueError(f"{file.path}: {error}; check encoding=") from None
