@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipe.core import buffers
 from shardpipe.core.errors import import_extra
+from shardpipe.core.memory_file import open_memory
 
 MOST_SAMPLES = 2**28  # in all channels: 1 GiB as float32
 _SLACK = 0.1  # seconds by which a file may end early, since manifests round their durations
@@ -49,10 +49,8 @@ def _no_length() -> ValueError:
 
 
 def as_file(data: bytes) -> BinaryIO:
-    """With a descriptor if possible. libsndfile takes the GIL for each small read of an object."""
-    if not hasattr(os, "memfd_create"):
-        return io.BytesIO(data)
-    file = open(os.memfd_create("shardpipe-sound"), "r+b")  # noqa: SIM115
+    """With a descriptor. libsndfile takes the GIL for each small read of an object."""
+    file = open(open_memory(), "r+b")  # noqa: SIM115
     file.write(data)
     file.seek(0)
     return file

@@ -1,5 +1,6 @@
 """What leaves a DataLoader's worker."""
 
+import multiprocessing
 import os
 import resource
 import sys
@@ -51,7 +52,7 @@ def test_a_worker_whose_files_cannot_grow_still_delivers():
 
 
 def depot_bytes(_):
-    return os.fstat(parcels._depot(os.getpid())._file).st_blocks * 512
+    return os.fstat(parcels._depot(os.getpid())._common).st_blocks * 512
 
 
 @linux
@@ -71,10 +72,38 @@ def test_a_parcel_that_is_never_taken_holds_up_no_other():
     lost = depot.put(b"a" * 100)
     for _ in range(9):
         assert (last := depot.put(b"b" * 100)).take().tobytes() == b"b" * 100
-    assert last.offset == 128
+    assert last.offset == 64 + 128
     assert ForkingPickler.loads(ForkingPickler.dumps(lost)).take().tobytes() == b"a" * 100
     with pytest.raises(OSError, match="no longer"):
         lost.take()
+    os.close(depot._common)
+
+
+def large(count):
+    return sp.arange(count).map(lambda n: torch.full((2**20,), n, dtype=torch.int32))
+
+
+def test_large_outputs_stay_as_they_came_however_many_are_kept():
+    before = len(os.listdir("/dev/fd"))
+    kept = [own[-9:] for own in DataLoader(large(40), None, num_workers=1)]
+    assert [own.unique().tolist() for own in kept] == [[n] for n in range(40)]
+    assert sys.platform != "linux" or len(os.listdir("/dev/fd")) < before + 30
+
+
+@linux
+def test_large_outputs_share_a_few_files_and_a_fork_keeps_its_own():
+    def watch(tensor, done):
+        sys.exit(not (done.wait(60) and not tensor.numpy().any()))
+
+    fork = multiprocessing.get_context("fork")
+    pipe = large(30).map(lambda own: (own, len(os.listdir("/proc/self/fd"))))
+    first, before = next(outputs := iter(DataLoader(pipe, None, num_workers=1)))
+    (child := fork.Process(target=watch, args=(first, done := fork.Event()))).start()
+    del first
+    assert max(opened for _, opened in outputs) < before + 14
+    done.set()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_collate_fn_sees_plain_lists():

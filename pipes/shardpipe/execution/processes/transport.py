@@ -6,10 +6,12 @@ millisecond and a page fault for every 4 kB. All else goes through a pipe, 64 kB
 
 from __future__ import annotations
 
-import ctypes
+import fcntl
+import mmap
 import os
 import pickle
 import threading
+import weakref
 from collections import defaultdict, deque
 from contextlib import suppress
 from functools import cache
@@ -24,13 +26,16 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from shardpipe.core import buffers
 from shardpipe.core.blocks.typed import bytes_of
+from shardpipe.core.memory_file import open_memory
 from shardpipe.core.transfer import is_plain
 from shardpipe.execution.processes.pickling import tensor_from
 
-_CLOSE_ON_EXEC = 1
-_LEAST, _MOST = 2**14, 2**25  # bytes in a parcel; copying more would hold up the receiver
+_LEAST, _MOST = 2**14, 2**30  # bytes in a parcel
+_LARGE = 2**22  # from here on it has a file of its own, which the receiver maps
 _PIPED = 2**18  # where there are no parcels, a tensor up to this size is quicker by value
-_FREE = bytes(16)
+_FREE = bytes(64)  # as long as a cache line, so that the data after it is aligned
+_MOST_MAPPED = 16  # each costs both sides a descriptor, so any more are copied
+_mapped = weakref.WeakSet[mmap.mmap]()
 
 
 class _Parcel(NamedTuple):
@@ -42,12 +47,18 @@ class _Parcel(NamedTuple):
     token: bytes
 
     def take(self) -> NDArray[np.uint8]:
-        token, data = bytearray(_FREE), buffers.empty((self.size,), np.uint8)
         file = os.open(self.path, os.O_RDWR)
         try:
-            count = os.preadv(file, [token, data.data], self.offset)
-            if bytes(token) != self.token or count != len(token) + self.size:
+            if os.pread(file, len(_FREE), self.offset) != self.token:
                 raise OSError(f"a worker's output is no longer in {self.path}")
+            if self.size >= _LARGE and len(_mapped) < _MOST_MAPPED:
+                # The lock lasts until nobody has the mapping, not even the child of a fork.
+                fcntl.flock(file, fcntl.LOCK_SH)
+                _mapped.add(memory := mmap.mmap(file, len(_FREE) + self.size))
+                data = np.frombuffer(memory, np.uint8, offset=len(_FREE))
+            else:
+                data = buffers.empty((self.size,), np.uint8)
+                os.preadv(file, [data.data], self.offset + len(_FREE))
             os.pwrite(file, _FREE, self.offset)
         finally:
             os.close(file)
@@ -55,35 +66,48 @@ class _Parcel(NamedTuple):
 
 
 class _Depot:
-    """One worker's file in memory. It has no name and nobody else keeps it open, so none leaks."""
+    """One worker's files in memory. They have no names, so none leaks."""
 
     def __init__(self) -> None:
-        # From libc, since conda's builds of Python leave it out of `os`.
-        self._file = ctypes.CDLL(None).memfd_create(b"shardpipe", _CLOSE_ON_EXEC)
-        self._end, self._lock = 0, threading.Lock()
-        self._path = f"/proc/{os.getpid()}/fd/{self._file}"
-        self._places = defaultdict[int, deque[int]](deque)  # by their size, the oldest first
         # The parent must be able to look into this process, as this one can into the parent.
         os.readlink(f"/proc/{os.getppid()}/exe")
-        if not os.path.samestat(os.stat(self._path), os.fstat(self._file)):
+        self._common, self._end, self._lock = open_memory(), 0, threading.Lock()
+        self._folder = f"/proc/{os.getpid()}/fd"
+        self._places = defaultdict[int, deque[tuple[int, int]]](deque)  # by their size
+        self._views: dict[int, NDArray[np.uint8]] = {}
+        if not os.path.samestat(os.stat(f"{self._folder}/{self._common}"), os.fstat(self._common)):
             raise OSError("/proc is another namespace's")
 
     def put(self, data: bytes | memoryview) -> _Parcel:
-        token, size = os.urandom(len(_FREE)), len(_FREE) + len(data)
+        token = os.urandom(len(_FREE))
         with self._lock:
-            offset = self._place(1 << size.bit_length())  # unwritten pages take no memory
-            if os.pwritev(self._file, [token, data], offset) < size:
+            file, offset = self._place(1 << len(data).bit_length())
+            if len(data) >= _LARGE and os.fstat(file).st_size >= (size := len(token) + len(data)):
+                # Through a mapping that stays, a copy takes a third of the time.
+                if len(self._views.get(file, b"")) < size:
+                    self._views[file] = np.frombuffer(mmap.mmap(file, size), np.uint8)
+                self._views[file][len(token) : size] = np.frombuffer(data, np.uint8)
+            elif os.pwrite(file, data, offset + len(token)) < len(data):
                 raise OSError("the file cannot grow")
-        return _Parcel(self._path, offset, len(data), token)
+            os.pwrite(file, token, offset)
+        return _Parcel(f"{self._folder}/{file}", offset, len(data), token)
 
-    def _place(self, room: int) -> int:
+    def _place(self, room: int) -> tuple[int, int]:
+        """A file and an offset. Room that is never written takes no memory."""
         places = self._places[room]
         for _ in range(len(places)):
-            places.rotate(-1)
-            if os.pread(self._file, len(_FREE), places[-1]) == _FREE:
-                return places[-1]
-        places.append(self._end)
-        self._end += room
+            places.rotate(-1)  # the oldest first
+            file, offset = places[-1]
+            if not any(os.pread(file, len(_FREE), offset)):
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(file, fcntl.LOCK_UN)
+                    return file, offset
+        if room > _LARGE:
+            places.append((open_memory(), 0))
+        else:
+            places.append((self._common, self._end))
+            self._end += len(_FREE) + room
         return places[-1]
 
 
@@ -91,7 +115,7 @@ class _Depot:
 def _depot(pid: int) -> _Depot | None:
     try:
         return _Depot()
-    except (AttributeError, OSError):  # it takes Linux
+    except OSError:  # it takes Linux
         return None
 
 
