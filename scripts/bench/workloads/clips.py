@@ -11,12 +11,23 @@ from typing import Any
 import av
 import numpy as np
 import torch
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 from skimage import data
 from torch.utils.data import DataLoader, Dataset
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, our_ways, race, require, with_workers
+from bench.harness import (
+    Batches,
+    Contender,
+    Job,
+    epochs,
+    on_two_threads,
+    our_ways,
+    race,
+    require,
+    with_workers,
+)
 from bench.report import Result
 
 HEIGHT, WIDTH, LENGTH, RATE = 256, 456, 300, 30
@@ -109,10 +120,52 @@ def data_loader(paths: list[str], workers: int) -> Batches:
     return epochs(DataLoader(Clips(paths), BATCH, True, **options))
 
 
+def bare(paths: list[str]) -> Batches:
+    """It decodes packets from memory, less the unwanted ones that no frame refers to."""
+    videos, batches = [], np.ones((5, BATCH, FRAMES, HEIGHT, WIDTH, 3), np.uint8)
+    for path in paths[: len(SCENES)]:
+        with av.open(path) as file:
+            packets = [packet for packet in file.demux() if packet.size]
+            for packet in packets:
+                packet.pts = round(packet.pts * packet.time_base * RATE)
+            videos.append((file.streams.video[0].codec_context.extradata, packets))
+    tools = [(av.CodecContext.create("h264", "r"), VideoReformatter()) for _ in batches]
+    for decoder, _ in tools:  # all files have the same settings
+        decoder.extradata, decoder.thread_count = videos[0][0], 1
+
+    def make(number: int) -> torch.Tensor:
+        decoder, reformatter = tools[number % 5]
+        for clip in batches[number % 5]:
+            packets, start = random.choice(videos)[1], random.randrange(LENGTH - SPAN + 1)
+            wanted = range(start, start + SPAN, STRIDE)
+            first = max(i for i, own in enumerate(packets) if own.is_keyframe and own.pts <= start)
+            last = max(i for i, own in enumerate(packets) if own.pts in wanted)
+            near = packets[first : last + 1]
+            for packet in [p for p in near if p.pts in wanted or memoryview(p)[4] != 1] + [None]:
+                for frame in decoder.decode(packet):
+                    if frame.pts in wanted:
+                        rgb = reformatter.reformat(frame, format="rgb24", threads=1)
+                        clip[wanted.index(frame.pts)] = rgb.to_ndarray()
+            decoder.flush_buffers()
+        return torch.from_numpy(batches[number % 5])
+
+    return on_two_threads(make)
+
+
+def prepare(folder: Path) -> Job:
+    paths = write(folder)
+    return Job(partial(plan, paths), ours, partial(check, number_frames(paths)), "clips")
+
+
 def run(folder: Path) -> list[Result]:
     paths = write(folder)
     direct, *others = our_ways(partial(plan, paths), ours)
     loader = Contender("shardpipe", lambda: ours(plan(paths).loader()), "loader()", 2)
     peers = with_workers("DataLoader and PyAV", partial(data_loader, paths))
     ways, checked = [direct, loader, *others], partial(check, number_frames(paths))
-    return race(ways, peers, check=checked, target=2, unit="clips", rounds=4, stretch=2)
+    options = {
+        "rounds": 4,
+        "stretch": 2,
+        "ceiling": Contender("a bare sketch", partial(bare, paths)),
+    }
+    return race(ways, peers, check=checked, target=2, unit="clips", **options)

@@ -21,6 +21,7 @@ from bench.harness import Job, epochs, time_job
 from bench.report import Result
 
 NAMES = "tokens", "images", "table", "jsonl", "jpeg", "packing"
+NAMES += "photos", "pixels", "speech", "clips"
 LEAST_STEP, SECONDS, WARM_SECONDS, OPERATIONS, ROUNDS = 0.005, 1.5, 0.7, 4000, 3
 
 
@@ -95,23 +96,15 @@ def measure_kept(job: Job, cache: Path) -> tuple[float, float]:
     return beside, single_share
 
 
-def judge_loop(name: str, pipe: Any, step: float | None = None) -> list[Result]:
-    step = step or max(LEAST_STEP, 2 * time_batch(pipe))
-    slower, worst = measure_slowdown(pipe, partial(time.sleep, step))
-    label, most = f"{name}, sleeping {step * 1e3:.0f} ms a step", f"{step * 1e3:.0f} ms"
-    return [
-        Result(label, f"{slower:.1%} slower", "", "3%", slower <= 0.03),
-        Result(f"{name}, its worst wait", f"{worst * 1e3:.1f} ms", "", most, worst <= step),
-    ]
-
-
 def judge(name: str, job: Job) -> list[Result]:
     step = max(LEAST_STEP, 2 * time_batch(pipe := job.plan()))
-    results = judge_loop(name, pipe, step)
+    sleeping, worst = measure_slowdown(pipe, partial(time.sleep, step))
+    label, most = f"{name}, sleeping {step * 1e3:.0f} ms a step", f"{step * 1e3:.0f} ms"
     slower, _ = measure_slowdown(pipe, partial(launch_operations, step))
     beside, single = measure_kept(job, Path(os.environ["SHARDPIPE_CACHE"]))
     return [
-        *results,
+        Result(label, f"{sleeping:.1%} slower", "", "3%", sleeping <= 0.03),
+        Result(f"{name}, its worst wait", f"{worst * 1e3:.1f} ms", "", most, worst <= step),
         Result(
             f"{name}, {OPERATIONS:,} operations", f"{slower:.1%} slower", "", "10%", slower <= 0.1
         ),
@@ -120,21 +113,8 @@ def judge(name: str, job: Job) -> list[Result]:
     ]
 
 
-def plan_media(folder: Path) -> Iterator[tuple[str, Any]]:
-    from bench.workloads import clips, photos, pixels, speech
-
-    for name in "photos", "speech", "clips":
-        (folder / name).mkdir()
-    classes, _ = photos.write(folder / "photos", pixels.ROWS)
-    yield "photos", photos.plan(classes)
-    yield "pixels", pixels.plan(classes, folder / "cache")
-    speech.write(folder / "speech")
-    yield "speech", speech.plan(folder / "speech" / "manifest.jsonl")
-    yield "clips", clips.plan(clips.write(folder / "clips"))
-
-
 def run(folder: Path) -> list[Result]:
-    results = [result for name, pipe in plan_media(folder) for result in judge_loop(name, pipe)]
+    results = []
     for name in NAMES:
         with tempfile.TemporaryDirectory(dir=folder) as own:
             job = importlib.import_module(f"bench.workloads.{name}").prepare(Path(own))

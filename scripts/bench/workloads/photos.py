@@ -23,7 +23,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, on_two_threads, our_ways, race, require
+from bench.harness import Batches, Contender, Job, epochs, on_two_threads, our_ways, race, require
 from bench.report import Result
 from shardpipe import kernels, vision
 
@@ -151,7 +151,7 @@ def bare(paths: list[Path]) -> Batches:
     """It reads, decodes down to the crop's last row, resizes and normalises, with no checks."""
     rng, crop = np.random.default_rng(0), vision.RandomResizedCrop(SIDE)
     names, line = list(map(str, paths)), np.float32([1 / (255 * STD), -MEAN / STD])
-    batches = np.empty((5, BATCH, 1, 3, SIDE, SIDE), np.float32)
+    batches = np.ones((5, BATCH, 1, 3, SIDE, SIDE), np.float32)
     scratch = np.empty((5, 3 * max(map(math.prod, SIZES))), np.uint8)
 
     def make(number: int) -> np.ndarray:
@@ -173,6 +173,10 @@ def bare(paths: list[Path]) -> Batches:
         return batch[:, 0]
 
     return on_two_threads(make)
+
+
+def prepare(folder: Path) -> Job:
+    return Job(partial(plan, write(folder, ROWS)[0]), ours, check, "images")
 
 
 def run(folder: Path) -> list[Result]:

@@ -10,7 +10,7 @@ from nvidia import dali
 from PIL import Image
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, epochs, race
+from bench.harness import Batches, Contender, Job, epochs, race
 from bench.report import Result
 from bench.workloads import photos
 from shardpipe.vision import Resize
@@ -43,6 +43,11 @@ def dali_crops(arrays: Path) -> Any:
 
 def open_array(path: Path) -> Image.Image:
     return Image.fromarray(np.load(path))
+
+
+def prepare(folder: Path) -> Job:
+    build = partial(plan, photos.write(folder, ROWS)[0], folder / "cache")
+    return Job(build, photos.ours, photos.check, "images")
 
 
 def run(folder: Path) -> list[Result]:

@@ -20,6 +20,7 @@ import shardpipe as sp
 from bench.harness import (
     Batches,
     Contender,
+    Job,
     epochs,
     on_two_threads,
     our_ways,
@@ -106,7 +107,7 @@ def dali(rows: list[dict[str, Any]]) -> Batches:
 
 def bare(rows: list[dict[str, Any]]) -> Batches:
     """It decodes and resamples into batches that are used again, with no checks."""
-    batches = np.empty((5, BATCH, 16 * RATE + 1), np.float32)
+    batches = np.ones((5, BATCH, 16 * RATE + 1), np.float32)
     scratch = np.empty((5, 16 * 44_100), np.float32)
 
     def make(number: int) -> np.ndarray:
@@ -121,6 +122,11 @@ def bare(rows: list[dict[str, Any]]) -> Batches:
         return batches[number % 5]
 
     return on_two_threads(make)
+
+
+def prepare(folder: Path) -> Job:
+    checked = partial(check, write(folder))
+    return Job(partial(plan, folder / "manifest.jsonl"), ours, checked, "files")
 
 
 def run(folder: Path) -> list[Result]:
