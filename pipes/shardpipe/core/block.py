@@ -35,9 +35,9 @@ class Block:  # no ABC, whose isinstance is several times slower
         """The same to loop over once. A row may be made only when it is due."""
         return self.rows()
 
-    @abstractmethod
     def cut(self, start: int, stop: int) -> Block:
         """The rows from `start` to `stop`, which are within bounds."""
+        return self.take(np.arange(start, stop))
 
     @abstractmethod
     def take(self, index: Ints) -> Block:
@@ -145,14 +145,14 @@ class Dense(Block):
 
     def lazily(self) -> Sequence[Any]:
         plain = self.tensor.ndim == 1 and self.tensor.dtype == torch.int64
-        array = _on_host(self.tensor) if plain else None
+        array = numpy_view(self.tensor) if plain else None
         return array.data if array is not None and array.flags.aligned else self.rows()
 
     def cut(self, start: int, stop: int) -> Block:
         return Dense(self.tensor[start:stop])
 
     def take(self, index: Ints) -> Block:
-        if (array := _on_host(self.tensor)) is None or not array.flags.c_contiguous:
+        if (array := numpy_view(self.tensor)) is None or not array.flags.c_contiguous:
             return Dense(self.tensor[beside(torch.from_numpy(index), self.tensor.device)])
         return Dense(torch.from_numpy(array.take(index, 0)))
 
@@ -167,7 +167,7 @@ class Dense(Block):
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Block:
-        arrays = [array for block in blocks if (array := _on_host(block.tensor)) is not None]
+        arrays = [array for block in blocks if (array := numpy_view(block.tensor)) is not None]
         if len(arrays) < len(blocks) or not all(array.flags.c_contiguous for array in arrays):
             return Dense(torch.cat([block.tensor for block in blocks]))
         return Dense(torch.from_numpy(np.concatenate(arrays)))
@@ -282,9 +282,6 @@ class Mixed(Block):
         parts = [iter(part.rows()) for part in self.parts]
         return [next(parts[i]) for i in self.which.tolist()]
 
-    def cut(self, start: int, stop: int) -> Block:
-        return self.take(np.arange(start, stop))
-
     def take(self, index: Ints) -> Block:
         which = self.which[index]
         used = np.unique(which)
@@ -328,7 +325,7 @@ def _join_unlike(blocks: Sequence[Block]) -> Block:
     return Mixed(parts, which) if len(parts) > 1 else parts[0]
 
 
-def _on_host(tensor: Tensor) -> NDArray[Any] | None:
+def numpy_view(tensor: Tensor) -> NDArray[Any] | None:
     """The same memory for NumPy, whose copies start no threads; torch's spin on busy cores."""
     try:
         return tensor.numpy() if type(tensor) is Tensor and tensor.is_cpu else None

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Ints, join
+from shardpipe.core.block import Block, Ints, Ragged, join
+from shardpipe.index.hashing import Key, extend
 
 # A JSON-safe place in a stream, which only the stage that made it can read. None is the start.
 Cursor: TypeAlias = Any
@@ -65,6 +66,15 @@ class Chunk:
         """Some of the rows, in their order; a resume goes on right after the last one used."""
         cursor = self.cursor
         return self.take(rows, lambda i: cursor(int(rows[i - 1]) + 1 if i else 0))
+
+    def listed(self, offsets: Ints, cursor: Callable[[int], Cursor]) -> Chunk:
+        """A list for each run of the rows, which has the place of its first."""
+        return self.derive(Ragged(self.block, offsets), offsets[:-1], cursor)
+
+    def salted(self, salt: Key) -> Chunk:
+        """The same rows, with keys that depend on `salt` too: one for all, or one each."""
+        keys = self.keys
+        return Chunk(self.block, self.cursor, self.where, lambda: extend(keys(), salt))
 
     def under(self, label: Any) -> Chunk:
         """The same rows, with cursors of the form `[label, cursor]`."""
@@ -128,3 +138,27 @@ def regroup(chunks: Iterable[Chunk], size: int, *, flush: bool = False) -> Itera
         raise
     if waiting:
         yield joined(waiting)
+
+
+def in_windows(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
+    """The same rows in chunks of `size`, but for the last."""
+    for chunk in regroup(chunks, size):
+        for start in range(0, len(chunk), size):
+            yield chunk.cut(start, min(start + size, len(chunk)))
+
+
+def window_cursors(
+    window: Chunk, label: int, next_label: int, used: int, outputs: int
+) -> Callable[[int], Cursor]:
+    """For a window that gives so many `outputs`, of which an earlier pass has `used` some.
+
+    A cursor is a window's label, the outputs used of it, and the input's cursor at its start.
+    """
+    cursor, rows = window.cursor, len(window)
+
+    def mark(count: int) -> Cursor:
+        if used + count == outputs:
+            return [next_label, 0, cursor(rows)]
+        return [label, used + count, cursor(0)]
+
+    return mark

@@ -2,7 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
@@ -74,6 +75,21 @@ def add_context(error: BaseException, context: str) -> None:
             return
         error.args = plain
     error.add_note(f"  {context}")
+
+
+@contextmanager
+def blaming(stage: str = "", where: Callable[[int], str] | None = None) -> Iterator[None]:
+    """Raise a failure as itself, without the rows before it. With `where`, say where it was."""
+    try:
+        yield
+    except Interrupted as stop:
+        if where:
+            add_context(stop.cause, f"in {stage}, on {where(len(stop.done))}")
+        raise stop.cause from None
+    except Exception as error:
+        if where:
+            add_context(error, f"in {stage}, on {where(0)}")
+        raise
 
 
 def call_site() -> str:

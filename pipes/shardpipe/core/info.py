@@ -35,6 +35,11 @@ class PlanInfo(NamedTuple):
     extent: int = 0  # the length of the global order
     behind: int = 0  # the outputs that the position which it resumed from stands for
 
+    @property
+    def finite(self) -> bool:
+        """Whether it is indexed and ends."""
+        return self.indexed and self.size not in (None, ENDLESS)
+
 
 _NO_INPUT = PlanInfo()
 

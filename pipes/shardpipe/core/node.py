@@ -131,6 +131,11 @@ def rewrite(node: Node, change: Callable[[Node], Node]) -> Node:
     return change(node.on(*(rewrite(source, change) for source in node.inputs)))
 
 
+def copy_plan(node: Node) -> Node:
+    """The plan for a pass of its own. A source keeps track of what one pass is about to read."""
+    return rewrite(node, lambda own: own)
+
+
 def skip_maps(node: Node) -> Node:
     """The nearest node, from this one up, that is not one-to-one."""
     while node.traits.one_to_one:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardpipe.core.block import Block, Ints, Ragged, offsets_of, spans
-from shardpipe.core.chunk import Chunk, Cursor, joined, regroup
+from shardpipe.core.chunk import Chunk, Cursor, joined
 from shardpipe.core.errors import integer
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
@@ -56,8 +55,13 @@ class Batch(Ramping, Indexed, Applying, Streaming, Resumable):
         """This rank's rows in so many full batches, for an int or an array."""
         return steps * self.rows
 
+    def _whole(self, size: int) -> tuple[int, int]:
+        """The full batches that so many rows give, and the rows left over."""
+        return divmod(size, self.rows)
+
     def _plain(self, size: int) -> int:
-        return size // self.rows if self.drop_last else -(-size // self.rows)
+        steps, left = self._whole(size)
+        return steps + (left > 0 and not self.drop_last)
 
     @cached_property
     def _steps(self) -> int | None:
@@ -107,13 +111,18 @@ class Batch(Ramping, Indexed, Applying, Streaming, Resumable):
         return Ragged(blocks[0], context.offsets[0])
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        for chunk in regroup(context.open(self.input, cursor), self.rows):
-            count = len(chunk)
-            if self.drop_last and count < self.rows:
-                return
-            offsets = np.arange(0, count + self.rows, self.rows)
-            offsets[-1] = count
-            yield _listed(chunk, offsets)
+        waiting: list[Chunk] = []
+        step = seen = 0
+        for chunk in context.open(self.input, cursor):
+            steps, left = self._whole(seen := seen + len(chunk))
+            if steps > step:
+                offsets = self.rows_before(np.arange(step, steps + 1))
+                ready = joined([*waiting, chunk.cut(0, len(chunk) - left)])
+                yield _listed(ready, offsets - offsets[0])
+                step, waiting, chunk = steps, [], chunk.cut(len(chunk) - left, len(chunk))
+            waiting += [chunk] if left else []
+        if waiting and not self.drop_last:
+            yield _listed(last := joined(waiting), np.array([0, len(last)]))
 
     def save(self, count: int) -> int | None:
         if count < 0:
@@ -174,14 +183,9 @@ class RampedBatch(Batch):
         return row + (steps - step) * size
 
     def _whole(self, size: int) -> tuple[int, int]:
-        """The full batches that so many rows give, and the rows left over."""
         phase = self._table[1].searchsorted(min(size, 2**62), "right") - 1
         step, row, rows = self._table[:, phase].tolist()
         return step + (size - row) // rows, (size - row) % rows
-
-    def _plain(self, size: int) -> int:
-        steps, left = self._whole(size)
-        return steps + (left > 0 and not self.drop_last)
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         return super().derive(info)._replace(behind=self._phases[0].step)
@@ -194,27 +198,12 @@ class RampedBatch(Batch):
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         rest = replace(self, start=cursor[0] if cursor else 0)  # its input counts the rows
         rest.prepare()
-        waiting: list[Chunk] = []
-        step = seen = 0
-        for chunk in context.open(self.input, cursor):
-            steps, left = rest._whole(seen := seen + len(chunk))
-            if steps > step:
-                offsets = rest.rows_before(np.arange(step, steps + 1))
-                ready = joined([*waiting, chunk.cut(0, len(chunk) - left)])
-                yield _listed(ready, offsets - offsets[0])
-                step, waiting, chunk = steps, [], chunk.cut(len(chunk) - left, len(chunk))
-            waiting += [chunk] if left else []
-        if waiting and not self.drop_last:
-            yield _listed(last := joined(waiting), np.array([0, len(last)]))
+        return Batch.stream(rest, context, cursor)
 
 
 def _listed(chunk: Chunk, offsets: Ints) -> Chunk:
-    cursors = partial(_mark, chunk.cursor, offsets)
-    return chunk.derive(Ragged(chunk.block, offsets), offsets[:-1], cursors)
-
-
-def _mark(cursor: Callable[[int], Cursor], offsets: Ints, count: int) -> Cursor:
-    return cursor(int(offsets[count]))
+    cursor = chunk.cursor
+    return chunk.listed(offsets, lambda count: cursor(int(offsets[count])))
 
 
 def _build_ramp(node: Node, sizes: Mapping[Any, int], drop_last: bool) -> Batch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import ClassVar
@@ -34,7 +33,7 @@ from shardpipe.core.protocols import (
     Streaming,
     file_offsets_of,
 )
-from shardpipe.index.hashing import Key, extend, wrap
+from shardpipe.index.hashing import Key, wrap
 from shardpipe.plan.resume import Resumable, restore_position, save_position
 from shardpipe.plan.row_groups import trace_row_groups
 from shardpipe.stages.lanes import Lanes
@@ -66,7 +65,7 @@ class Concat(Choice, Streaming, Stored):
     def row_groups(self) -> RowGroups | None:
         parts = [trace_row_groups(node) for node in self.inputs]
         stored = [part for part in parts if part]
-        if not stored or not self.info.indexed or self.info.size in (None, ENDLESS):
+        if not stored or not self.info.finite:
             return None
         # Rows that are cheap one by one are cut into blocks as long as the others.
         rows = max(int(np.diff(part.offsets).max(initial=1024)) for part in stored)
@@ -87,15 +86,11 @@ class Concat(Choice, Streaming, Stored):
         first, inner = cursor or (0, None)
         for number in range(first, len(self.inputs)):
             for chunk in context.open(self.inputs[number], inner if number == first else None):
-                yield replace(chunk.under(number), keys=partial(_keys_of_part, chunk, number))
+                yield chunk.under(number).salted(number)
 
 
 def _end_to_end(parts: Sequence[Ints]) -> Ints:
     return offsets_of(np.concatenate([np.diff(part) for part in parts]))
-
-
-def _keys_of_part(chunk: Chunk, number: int) -> Tensor:
-    return extend(chunk.keys(), number)
 
 
 def build_concat(nodes: Sequence[Node]) -> Concat:
@@ -156,7 +151,7 @@ class Zip(Applying, Streaming, Stored):
             block = Columns({number: part.block for number, part in enumerate(parts)}, tuple)
             # If only a later input is sharded, the first has the same keys on every rank.
             shard = 0 if self.input.info.shard_id else self.info.shard_id
-            keys = partial(_keys_of_part, parts[0], shard) if shard else parts[0].keys
+            keys = (parts[0].salted(shard) if shard else parts[0]).keys
             yield Chunk(block, partial(_marks, parts), parts[self.placed].where, keys)
 
 

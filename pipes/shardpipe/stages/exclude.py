@@ -11,7 +11,7 @@ import torch
 from shardpipe.core.block import Block, Dense, Objects, Ragged, offsets_of
 from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.columns import Selection
-from shardpipe.core.errors import Interrupted
+from shardpipe.core.errors import blaming
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import MAP, Node, Traits, stage
 from shardpipe.core.protocols import Context, RowStage
@@ -41,10 +41,8 @@ class Exclude(RowStage):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block = blocks[0]
-        try:
+        with blaming():
             cells = Selection((self.column,)).call(_key, block)
-        except Interrupted as stop:
-            raise stop.cause from None
         if self.values and cells[0] is not None and isinstance(cells[0], str) not in self._textual:
             raise TypeError(
                 f"exclude would match nothing: {self.column!r} has values like {cells[0]!r:.80}, "

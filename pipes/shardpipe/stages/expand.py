@@ -129,14 +129,14 @@ def _check_batch(row: Any) -> None:
         )
 
 
-def _leaves(row: Any) -> list[Any]:
-    return [leaf for item in row for leaf in _leaves(item)] if isinstance(row, list) else [row]
+def leaves_of(row: Any) -> list[Any]:
+    return [leaf for item in row for leaf in leaves_of(item)] if isinstance(row, list) else [row]
 
 
 def build_unbatch(node: Node, levels: int) -> Node:
     """Take `levels` of lists apart; -1 for all."""
     if levels == -1:
-        node, levels = Map((node,), "unbatch", _leaves), 1
+        node, levels = Map((node,), "unbatch", leaves_of), 1
     for _ in range(levels):
         node = Flatten((node,), "unbatch")
     return node

@@ -49,9 +49,6 @@ class Sifted(Block):
     def rows(self) -> list[Any]:
         return self.kept.rows()
 
-    def cut(self, start: int, stop: int) -> Block:
-        return self.take(np.arange(start, stop))
-
     def take(self, index: Ints) -> Block:
         own = (mask := self.mask)[index]
         return Sifted.of(self.kept.take(mask.cumsum()[index[own]] - 1), own)

@@ -33,10 +33,10 @@ from shardpipe.core.protocols import (
     StreamContext,
     Streaming,
     file_offsets_of,
+    positions,
     row_groups_of,
 )
 from shardpipe.execution.locate import locate
-from shardpipe.index.hashing import extend
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, NoneType})
 _MERGED_BYTES = 2**26
@@ -171,7 +171,7 @@ class MemoryCache(_MemoryCache, Indexed, Applying, Stored):
         return interleaved(parts, (~fresh).astype(np.int64))
 
     def where(self, position: int) -> str:
-        return locate(self.input, Positions(torch.tensor([position], device="cpu"), 0)).where(0)
+        return locate(self.input, positions(position, position + 1, 0)).where(0)
 
     def _again(self, positions: Ints) -> Block:
         block, _, failure, _ = locate(self.input, Positions(torch.from_numpy(positions), 0)).run()
@@ -189,6 +189,15 @@ class _Run(NamedTuple):
     keys: Tensor
     before: Cursor
     after: Cursor
+
+    def chunk(self) -> Chunk:
+        start, _, keys, before, _ = self
+
+        def where(row: int) -> str:
+            name = "in_memory_cache"
+            return Where.of(f"output {start + row} of {name}", name, None, start + row)
+
+        return Chunk(self.block, lambda count: [start + count, start, before], where, lambda: keys)
 
 
 class _Runs:
@@ -220,11 +229,8 @@ class StreamedMemoryCache(_MemoryCache, Streaming):
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         used, start, inner = cursor or (0, 0, None)
         for run in self._runs(context, start, inner):
-            cursors = partial(_mark, run.start, run.before)
-            keys = partial(_keys, run.keys, context.epoch)
-            chunk = Chunk(run.block, cursors, partial(_where, run.start), keys)
-            if (skip := max(used - run.start, 0)) < len(chunk):
-                yield chunk.cut(skip, len(chunk))
+            if (skip := max(used - run.start, 0)) < len(run.block):
+                yield run.chunk().salted(context.epoch).cut(skip, len(run.block))
 
     def _runs(self, context: StreamContext, start: int, cursor: Cursor) -> Iterator[_Run]:
         kept: _Runs = self._store(_Runs)
@@ -246,17 +252,3 @@ class StreamedMemoryCache(_MemoryCache, Streaming):
 def build_memory_cache(node: Node, size: int | None) -> Node:
     limit = ENDLESS if size is None else integer(size, "in_memory_cache(size)", 0) * 2**20
     return (MemoryCache if node.info.indexed else StreamedMemoryCache)((node,), limit)
-
-
-def _mark(start: int, before: Cursor, count: int) -> Cursor:
-    return [start + count, start, before]
-
-
-def _keys(keys: Tensor, epoch: int) -> Tensor:
-    return extend(keys, epoch)
-
-
-def _where(start: int, row: int) -> str:
-    return Where.of(
-        f"output {start + row} of in_memory_cache", "in_memory_cache", None, start + row
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.columns import Selection
@@ -15,22 +16,17 @@ ORIGIN = "__origin__"
 @stage
 class WithOrigin(RowStage):
     reads_origins = True
+    slice_bytes = 2**18  # it makes two dicts for each row
 
     def describe(self) -> str:
         return "with_origin()"
 
-    @property
-    def slice_bytes(self) -> int:
-        return 2**18  # it makes two dicts for each row
-
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        block = blocks[0]
-        origins = context.origins()
-        if isinstance(block, Columns) and block.kind is dict:
-            return Selection((ORIGIN,)).write(block, Objects(origins))
-        return Objects(
-            [
-                {**row, ORIGIN: origin} if isinstance(row, dict) else {"value": row, ORIGIN: origin}
-                for row, origin in zip(block.rows(), origins, strict=True)
-            ]
-        )
+        return attach_origins(blocks[0], context.origins())
+
+
+def attach_origins(block: Block, origins: list[Any]) -> Block:
+    if isinstance(block, Columns) and block.kind is dict:
+        return Selection((ORIGIN,)).write(block, Objects(origins))
+    rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())
+    return Objects([{**row, ORIGIN: origin} for row, origin in zip(rows, origins, strict=True)])

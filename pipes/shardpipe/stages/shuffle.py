@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Ints, Objects, offsets_of
-from shardpipe.core.chunk import Chunk, Cursor, joined, regroup
+from shardpipe.core.chunk import Chunk, Cursor, in_windows, joined, window_cursors
 from shardpipe.core.chunk_reader import ChunkReader
 from shardpipe.core.errors import integer
 from shardpipe.core.fingerprint import digest, order_of
@@ -102,16 +102,14 @@ class Shuffle(Indexed, Streaming, Holding):
 
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
-        for chunk in regroup(context.open(self.input, inner), self.buffer_size):
-            for start in range(0, len(chunk), self.buffer_size):
-                window = chunk.cut(start, min(start + self.buffer_size, len(chunk)))
-                yield self._mix(window, context.epoch, number, used)
-                number, used = number + 1, 0
+        for window in in_windows(context.open(self.input, inner), self.buffer_size):
+            yield self._mix(window, context.epoch, number, used)
+            number, used = number + 1, 0
 
     def _mix(self, window: Chunk, epoch: int, number: int, used: int) -> Chunk:
         key = extend(self._key(epoch), number)
         order = permute(torch.arange(used, len(window), device="cpu"), len(window), key)
-        cursors = partial(_window_mark, window.cursor, len(window), number, used)
+        cursors = window_cursors(window, number, number + 1, used, len(window))
         return window.take(order.numpy(), cursors)
 
     @cached_property
@@ -268,14 +266,6 @@ def in_storage_order(node: Node) -> Node:
     if node.traits.one_to_one and (plain := in_storage_order(node.input)) is not node.input:
         return node.on(plain)
     return node
-
-
-def _window_mark(
-    cursor: Callable[[int], Cursor], size: int, number: int, used: int, count: int
-) -> Cursor:
-    return (
-        [number + 1, 0, cursor(size)] if used + count == size else [number, used + count, cursor(0)]
-    )
 
 
 @stage

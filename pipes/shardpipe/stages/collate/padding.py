@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe.core import buffers
-from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.block import Ints, numpy_view, offsets_of
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -28,14 +28,12 @@ def holds(dtype: torch.dtype, value: float) -> bool:
 
 def _for_copying(tensors: Sequence[Tensor]) -> Sequence[Any]:
     """The same memory in NumPy, which copies whole runs, takes uint16, and starts no OpenMP."""
-    try:
-        return [tensor.numpy() for tensor in tensors]
-    except (TypeError, RuntimeError):  # bfloat16, another device, or a gradient
-        return tensors
+    arrays = list(map(numpy_view, tensors))
+    return tensors if any(array is None for array in arrays) else arrays
 
 
 def _allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if isinstance(own := _for_copying([like])[0], np.ndarray):
+    if (own := numpy_view(like)) is not None:
         return torch.from_numpy(buffers.empty(shape, own.dtype))
     return like.new_empty(shape)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, join
+from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged
 from shardpipe.core.blocks.typed import split
 from shardpipe.core.columns import Selection, column
-from shardpipe.core.errors import Interrupted
+from shardpipe.core.errors import blaming
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.transform import Transform
@@ -90,22 +90,6 @@ def map_stacks(
     return split(list(range(len(block))), form, call)
 
 
-def halving(make: Callable[[int, int], Block], stop: int, start: int = 0) -> Block:
-    """`make(start, stop)`. If that fails, halves of the range are tried to find the row."""
-    try:
-        return make(start, stop)
-    except Exception as error:
-        if stop - start < 2:
-            cause = error.cause if isinstance(error, Interrupted) else error
-            raise Interrupted(Objects([]), cause) from None
-    middle = (start + stop) // 2
-    first = halving(make, middle, start)
-    try:
-        return join([first, halving(make, stop, middle)])
-    except Interrupted as failed:
-        raise Interrupted(join([first, failed.done]), failed.cause) from None
-
-
 def regular(block: Block) -> Block:
     """The same rows, with each column of equally long tensors viewed as one tensor."""
     if isinstance(block, Columns):
@@ -135,10 +119,8 @@ def written(block: Block, name: Hashable, values: Block, append: bool = False) -
     """The rows with this column set. With `append`, the column -1 is a new last item."""
     if name is ROW:
         return values
-    try:
+    with blaming():  # the rows before a bad one may lack a later column
         return Selection((name,), name if append else None).write(block, values)
-    except Interrupted as stop:  # the rows that it holds may lack a later column
-        raise stop.cause from None
 
 
 def arrays_of(block: Block, batch_axes: int = 0) -> tuple[Hashable, ...]:

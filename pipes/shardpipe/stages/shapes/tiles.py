@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, join
-from shardpipe.core.chunk import Chunk, Cursor
+from shardpipe.core.chunk import Chunk, Cursor, in_windows
 from shardpipe.core.columns import Selection
-from shardpipe.core.errors import add_context, integer
+from shardpipe.core.errors import blaming, integer
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
@@ -38,7 +38,6 @@ from shardpipe.core.protocols import (
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.memory import FromSequence, crop, crop_rows
-from shardpipe.index.hashing import extend
 from shardpipe.index.int_tuple import idx2crd
 from shardpipe.plan.split import FlagPadding
 from shardpipe.stages.batch import Batch
@@ -134,7 +133,7 @@ class Tile(Indexed, Applying, Streaming, Stored):
     def row_groups(self) -> RowGroups | None:
         """If a tile costs the decoding of whole samples, a shuffle keeps their tiles together."""
         nbytes = 0 if self._deferred is None else self._deferred.region_bytes
-        if not nbytes or self.input.info.size in (None, ENDLESS):
+        if not nbytes or not self.input.info.finite:
             return None
         samples = np.arange((self.input.info.size or 0) + 1)
         stored = row_groups_of(self.input) or RowGroups(
@@ -189,33 +188,26 @@ class Tile(Indexed, Applying, Streaming, Stored):
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         number, used, inner = cursor or (0, 0, None)
         sizer = SliceSizer(context.limit, None)
-        for chunk in context.open(self.input, inner):
-            for row in range(len(chunk)):
-                one = chunk.cut(row, row + 1)
-                try:
-                    cuts, grid = self.grid_for(one.block)
-                    names = tuple(cuts)
-                    whole = [tensor_of(picked(one.block, n).rows()[0], label(n)) for n in names]
-                except Exception as error:
-                    add_context(error, f"in {self!r} at {self.site}, on {one.where(0)}")
-                    raise
-                rest, count = one.block, math.prod(grid.counts)
-                for name in names:  # so that repeating the row does not copy the whole sample
-                    rest = written(rest, name, Objects([None]))
-                while used < count:
-                    tiles = torch.arange(used, min(used + sizer.size, count), device="cpu")
-                    starts, first = grid.starts(tiles), torch.zeros_like(tiles)
-                    block = rest.take(first.numpy())
-                    for name, value in zip(names, whole, strict=True):
-                        axes, size = cuts[name]
-                        parts = crop_rows(value[None], first, starts[:, axes], size)
-                        block = written(block, name, parts)
-                    block = _with_places(block, names, starts, first + number)
-                    made = one.derive(block, first.numpy(), partial(_cursor, one, number, used))
-                    yield replace(made, keys=partial(_keys, one, tiles))
-                    sizer.record(len(block), block.nbytes())
-                    used += len(block)
-                number, used = number + 1, 0
+        for one in in_windows(context.open(self.input, inner), 1):
+            with blaming(f"{self!r} at {self.site}", one.where):
+                cuts, grid = self.grid_for(one.block)
+                whole = {n: tensor_of(picked(one.block, n).rows()[0], label(n)) for n in cuts}
+            rest, count = one.block, math.prod(grid.counts)
+            for name in cuts:  # so that repeating the row does not copy the whole sample
+                rest = written(rest, name, Objects([None]))
+            while used < count:
+                tiles = torch.arange(used, min(used + sizer.size, count), device="cpu")
+                starts, first = grid.starts(tiles), torch.zeros_like(tiles)
+                block = rest.take(first.numpy())
+                for name, (axes, size) in cuts.items():
+                    parts = crop_rows(whole[name][None], first, starts[:, axes], size)
+                    block = written(block, name, parts)
+                block = _with_places(block, list(cuts), starts, first + number)
+                cursors = partial(_cursor, one, number, used)
+                yield one.derive(block, first.numpy(), cursors).salted(tiles)
+                sizer.record(len(block), block.nbytes())
+                used += len(block)
+            number, used = number + 1, 0
 
 
 def _cut(values: Block, cut: Cut, starts: Tensor) -> Block:
@@ -259,10 +251,6 @@ def _cursor(sample: Chunk, number: int, used: int, count: int) -> Cursor:
     return [number, used + count, sample.cursor(0)]
 
 
-def _keys(sample: Chunk, tiles: Tensor) -> Tensor:
-    return extend(sample.keys(), tiles)
-
-
 def _with_places(block: Block, names: Sequence[Hashable], starts: Tensor, samples: Tensor) -> Block:
     if ROW in names:
         block = Columns({"value": block})
@@ -302,17 +290,15 @@ def _defer(node: Node, sizes: dict[Hashable, tuple[int, ...]]) -> Node:
 
 def _example(node: Node) -> Block | None:
     """One made-up row with the shapes of all, if a plan is sure to have such."""
-    context: Any = SimpleNamespace(at=positions(0, 0, 0))
     if isinstance(node, Reading):
         row = node.source.example()
         return row if row is None or len(row) else _ones(row)
     known = _only_picks(node) or isinstance(node, ShapeStage | Widen | Window)
     if not known or not node.info.indexed or (row := _example(node.input)) is None:
         return None
-    if isinstance(node, ShapeStage):
-        return node.shaped(row)
     if isinstance(node, Window):
         return node.stack(row.take(np.zeros(node.rows, np.int64)), positions(0, 1, 0))
+    context: Any = SimpleNamespace(at=positions(0, 0, 0))
     return node.apply([row], context) if isinstance(node, Applying) else row
 
 
