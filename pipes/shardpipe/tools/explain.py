@@ -55,23 +55,11 @@ def _rows(node: Node, depth: int, preview: Preview) -> Iterator[tuple[str, ...]]
         name, inputs = "enumerate()", inputs[1:]
     for source in inputs:
         yield from _rows(source, depth + (len(inputs) > 1), preview)
-    size = (
-        "unknown"
-        if node.info.size is None
-        else "endless"
-        if node.info.size == ENDLESS
-        else f"{node.info.size:,}"
-    )
+    size = {None: "unknown", ENDLESS: "endless"}.get(node.info.size) or f"{node.info.size:,}"
     kind = "indexed" if node.info.indexed else "streamed"
     form, devices = preview.describe(node)
-    yield (
-        "  " * depth + shortened(name, _WIDEST),
-        size,
-        kind,
-        os.path.basename(node.site),
-        devices,
-        form,
-    )
+    name = "  " * depth + shortened(name, _WIDEST)
+    yield name, size, kind, os.path.basename(node.site), devices, form
 
 
 def _notes(plan: Node) -> Iterator[Doc]:

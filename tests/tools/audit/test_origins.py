@@ -96,3 +96,9 @@ def test_rows_that_are_kept_in_memory_keep_their_origins():
     pipe = sp.arange(6).shuffle().map(abs).in_memory_cache().cycle(3)
     assert len(list(pipe)) == 18
     assert all(row["value"] == row["__origin__"]["row"] for row in traced(pipe))
+
+
+def test_each_row_of_a_streamed_bucket_has_its_own_origin():
+    pipe = sp.arange(4).map(lambda n: {"b": n % 2}).filter(bool).batch(2, by="b")
+    batches = sp.Pipe(with_origins(pipe._node))
+    assert [[row["__origin__"]["row"] for row in own] for own in batches] == [[0, 2], [1, 3]]

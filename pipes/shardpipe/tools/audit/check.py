@@ -118,7 +118,7 @@ class Check:
         mixtures, padding = [], 0
         if len(steps) == self._ranks:
             tallies = list(self._counts.tallies.values())
-            rows = [*map(_rows, tallies), *self._splits.rows()]
+            rows = [*map(Tally.report, tallies), *self._splits.rows()]
             for row, tally in zip_longest(rows, tallies):
                 faults += _row_faults(row, tally)
             faults += self._splits.faults()
@@ -158,25 +158,6 @@ class Check:
                     "least_on_a_rank": min(by_rank),
                     "most_on_a_rank": max(by_rank),
                 }
-
-
-def _rows(tally: Tally) -> dict[str, Any]:
-    distinct, reasons = tally.distinct(), tally.reasons.values()
-    absent, again = tally.rows - distinct, tally.delivered - distinct
-    left_out = int(min(absent, sum(reason.drops for reason in reasons)))
-    reused = int(min(again, sum(reason.repeats for reason in reasons)))
-    used = (r.stage for r in reasons if (left_out and r.drops) or (reused and r.repeats))
-    return {
-        "source": tally.name,
-        "rows": tally.rows,
-        "delivered": distinct,
-        "missing": absent - left_out,
-        "repeated": again - reused,
-        "left_out": left_out,
-        "reused": reused,
-        "because": list(dict.fromkeys(used)),
-        "read_factor": tally.read_factor(),
-    }
 
 
 def _row_faults(row: dict[str, Any], tally: Tally | None) -> Iterator[str]:

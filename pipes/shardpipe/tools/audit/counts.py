@@ -78,6 +78,11 @@ class Tally:
         sizes = np.diff(stored.offsets)
         return sum(int(sizes[own].sum()) for own in self.decoded.values()) / self.delivered
 
+    def report(self) -> dict[str, Any]:
+        distinct, reasons = self.distinct(), list(self.reasons.values())
+        again = self.delivered - distinct
+        return report_rows(self.name, self.rows, distinct, again, reasons, self.read_factor())
+
 
 class Reason(NamedTuple):
     """A stage that is meant to leave out or repeat up to so many of a source's rows."""
@@ -85,6 +90,26 @@ class Reason(NamedTuple):
     stage: str
     drops: float = 0
     repeats: float = 0
+
+
+def report_rows(
+    source: str, rows: int, distinct: int, again: int, reasons: list[Reason], read_factor: float
+) -> dict[str, Any]:
+    """A source's line in the report. `again` counts the deliveries of a row after its first."""
+    left_out = int(min(rows - distinct, sum(reason.drops for reason in reasons)))
+    reused = int(min(again, sum(reason.repeats for reason in reasons)))
+    used = (r.stage for r in reasons if (left_out and r.drops) or (reused and r.repeats))
+    return {
+        "source": source,
+        "rows": rows,
+        "delivered": distinct,
+        "missing": rows - distinct - left_out,
+        "repeated": again - reused,
+        "left_out": left_out,
+        "reused": reused,
+        "because": list(dict.fromkeys(used)),
+        "read_factor": read_factor,
+    }
 
 
 class Counts:
@@ -154,14 +179,9 @@ class Counts:
             drops = self._unpacked(node)
         if not (drops or repeats):
             return None
-        rows_per_output = (
-            math.inf
-            if any(isinstance(n, Grouped) for n in source.walk())
-            else source.info.rows_per_output
-        )
-        return Reason(
-            _name(node), drops and drops * rows_per_output, repeats and repeats * rows_per_output
-        )
+        grouped = any(isinstance(own, Grouped) for own in source.walk())
+        rows = math.inf if grouped else source.info.rows_per_output  # in one of its outputs
+        return Reason(_name(node), drops and drops * rows, repeats and repeats * rows)
 
     def _unpacked(self, pack: Pack) -> int:
         """The documents that are empty, or too long for `overflow="drop"`."""
@@ -190,7 +210,7 @@ class Counts:
         elif isinstance(node, Cycle):
             first = places < min(node.input.info.size or 0, _MOST)
         elif isinstance(node, Excerpts):  # a document counts where its first piece goes
-            first = places & ((1 << node._bits) - 1) <= node.most
+            first = node.extents(at)[0] == 0
         else:
             return at
         return at if first.all() else at.select(torch.from_numpy(first))

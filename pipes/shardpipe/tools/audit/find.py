@@ -17,13 +17,10 @@ from shardpipe.execution.run import Pass
 from shardpipe.formats.streamed.listing import FileNames
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.split import Shard
-from shardpipe.stages.batch import Batch
-from shardpipe.stages.combine import Cycle, Zip
+from shardpipe.stages.combine import Cycle
 from shardpipe.stages.order import Reindex
 from shardpipe.stages.origin import ORIGIN, WithOrigin
 from shardpipe.stages.packing.excerpts import Excerpts
-from shardpipe.stages.packing.groups import Grouped
-from shardpipe.stages.packing.streamed_pack import StreamedPack
 from shardpipe.stages.sampling.sample import Sample
 from shardpipe.stages.shapes.tiles import Tile
 from shardpipe.stages.shapes.windows import Window
@@ -34,7 +31,6 @@ from shardpipe.tools.audit.trace import PIECE_ROWS, Route, branches, onward, pie
 
 ENDLESS_ROWS = 10**9  # how far an endless plan is searched unless told
 _REPEATING = Cycle, Excerpts, Reindex, Sample, Tile, Window
-_JOINING = Batch, Grouped, StreamedPack, IterableTransform, Window, Zip  # they keep one row's place
 
 
 class Hit(NamedTuple):
@@ -147,7 +143,7 @@ def search_streams(
     hits = []
     for rank, plan in enumerate(map(with_origins, plans)):
         marked = next(node for node in reversed(list(plan.walk())) if isinstance(node, WithOrigin))
-        if joining := next((n for n in marked.walk() if isinstance(n, _JOINING)), None):
+        if joining := next((n for n in marked.walk() if _joins(n)), None):
             raise ValueError(
                 f"a stream's rows cannot be followed through {joining!r} at {joining.site}; "
                 "cache() the streamed stages to make the pipe indexed"
@@ -164,6 +160,11 @@ def search_streams(
                     break
             advance(1)
     return sorted(hits)[: 1 if once else None]
+
+
+def _joins(node: Node) -> bool:
+    """Whether an output of several rows keeps the place of only one."""
+    return node.traits.kind in ("batch", "group") or isinstance(node, IterableTransform)
 
 
 def _places(output: Any) -> Iterator[tuple[str, str, int]]:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shardpipe.core.block import Block, Objects, Ragged
+from shardpipe.core.block import Block, Ragged
 from shardpipe.core.node import Node, stage
 from shardpipe.core.protocols import Context, Positions, Reading, RowStage, positions
 from shardpipe.plan.changes import shared_order
 from shardpipe.plan.directives import SkipErrors
 from shardpipe.plan.resume import restore_position, save_position
 from shardpipe.plan.sharding import ShardingFilter
-from shardpipe.stages.batch import Batch
 from shardpipe.stages.combine import Zip
+from shardpipe.stages.expand import leaves_of
 from shardpipe.stages.order import Slice
-from shardpipe.stages.origin import ORIGIN, WithOrigin
-from shardpipe.stages.packing.length_batch import LengthBatch, StreamedLengthBatch
+from shardpipe.stages.origin import WithOrigin, attach_origins
 from shardpipe.state.history import find_phase
 from shardpipe.tools.audit.trace import branches, label_of
-
-BATCHES = Batch, LengthBatch, StreamedLengthBatch
 
 
 @stage
@@ -61,7 +58,7 @@ def step_origins(plan: Node, step: int, epoch: int) -> list[dict[str, Any]]:
     if step >= (plan.info.spread[1] or 0):
         raise IndexError(f"step {step} is past the end of the epoch")
     at = positions(_find_start(plan, step), _find_start(plan, step + 1), epoch)
-    found = _flattened(_origins(order, at, ""))
+    found = leaves_of(_origins(order, at, ""))
     return list({tuple(origin.values()): origin for origin in found}.values())
 
 
@@ -75,13 +72,6 @@ def _find_start(plan: Node, step: int) -> int:
     return position
 
 
-def _flattened(origins: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(origins, dict):
-        yield origins
-    else:
-        yield from (each for own in origins for each in _flattened(own))
-
-
 def _attached(block: Block, origins: list[Any]) -> Block:
     """As `with_origin` before the batch stages would have it."""
     if isinstance(block, Ragged) and not block.stacked:
@@ -89,13 +79,8 @@ def _attached(block: Block, origins: list[Any]) -> Block:
         if all(isinstance(own, list) and len(own) == count for own, count in lists):
             flat = [origin for own in origins for origin in own]
             return Ragged(_attached(block.values, flat), block.offsets)
-    rows = (row if isinstance(row, dict) else {"value": row} for row in block.rows())
-    return Objects(
-        [
-            {**row, ORIGIN: {name: _part(own, name) for name in ("source", "file", "row")}}
-            for row, own in zip(rows, origins, strict=True)
-        ]
-    )
+    names = "source", "file", "row"
+    return attach_origins(block, [{name: _part(own, name) for name in names} for own in origins])
 
 
 def _part(origin: Any, name: str) -> Any:
@@ -113,6 +98,6 @@ def _below_batches(node: Node) -> Node:
     below = node
     while below.traits.one_to_one or isinstance(below, Slice | ShardingFilter):
         below = below.input
-    if isinstance(below, BATCHES):
+    if below.traits.kind == "batch":
         return node.on(_below_batches(node.input))
     return WithOrigin((node,))

@@ -19,6 +19,7 @@ from shardpipe.execution.run import run
 from shardpipe.formats.records.jsonl_writer import to_json
 from shardpipe.plan.sharding import FileStream
 from shardpipe.plan.split import Shard
+from shardpipe.tools.audit.counts import Reason, report_rows
 
 _COMPARED_ITEMS = 10_000
 
@@ -72,22 +73,13 @@ def _compare(
     offered, taken = _join_keys([whole]), _join_keys(shares)
     absent = int(np.isin(offered, taken, invert=True).sum())
     alike = len(offered) - len(np.unique(offered))
-    reason, allowed = "the steps run", 0
+    again = max(len(taken) - len(np.unique(taken)) - alike, 0)
+    ranks, reason = shard.info.ranks if shard else 1, Reason("")
     if not all(share.ended for share in shares):
-        allowed = absent
+        reason = Reason("the steps run", absent)
     elif shard and shard.uneven == "drop":
-        reason, allowed = "sharding_filter(uneven='drop')", len(offered) % shard.info.ranks
-    return {
-        "source": name,
-        "rows": len(offered),
-        "delivered": len(offered) - absent,
-        "missing": max(absent - allowed, 0),
-        "repeated": max(len(taken) - len(np.unique(taken)) - alike, 0),
-        "left_out": min(absent, allowed),
-        "reused": 0,
-        "because": [reason] if absent and allowed else [],
-        "read_factor": float(shard.info.ranks if shard else 1),
-    }
+        reason = Reason("sharding_filter(uneven='drop')", len(offered) % ranks)
+    return report_rows(name, len(offered), len(offered) - absent, again, [reason], float(ranks))
 
 
 class Splits:

@@ -26,8 +26,8 @@ def nearby(path: str) -> str:
 
 
 class Console:
-    def __init__(self, out: BinaryIO) -> None:
-        self._out, self.terminal = out, out.isatty()
+    def __init__(self, out: BinaryIO, as_json: bool | None) -> None:
+        self._out, self.terminal, self.as_json = out, out.isatty(), as_json
 
     def write(self, data: bytes) -> bool:
         """False once the reader has left."""
@@ -41,8 +41,8 @@ class Console:
     def show(self, text: object) -> bool:
         return self.write("".join(f"{printable(x)}\n" for x in str(text).split("\n")).encode())
 
-    def report(self, facts: Any, text: object, as_json: bool) -> None:
-        self.show(json.dumps(facts) if as_json else text)
+    def report(self, facts: Any, text: object) -> None:
+        self.show(json.dumps(facts) if self.as_json else text)
 
 
 def say(message: str) -> None:
@@ -65,14 +65,14 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--traceback", is_flag=True, help="Show where an error was raised.")
     @wraps(command)
-    def run(traceback: bool, **options: Any) -> None:
+    def run(traceback: bool, as_json: bool | None, **options: Any) -> None:
         if not sys.stderr.isatty():
             os.environ.setdefault("TQDM_DISABLE", "1")
         try:
             # What the user's code prints is not data, even from C or from another process.
             with _closed_quietly(os.dup(1)) as out, redirect_stdout(sys.stderr):
                 os.dup2(2, 1)
-                command(Console(out), **options)
+                command(Console(out, as_json), **options)
         except click.ClickException:
             raise
         except Exception as error:

@@ -18,11 +18,11 @@ from shardpipe.execution.run import Pass
 from shardpipe.execution.sections import converted
 from shardpipe.formats.records.jsonl_writer import to_lines
 from shardpipe.pipe import Pipe
-from shardpipe.tools.audit.origins import BATCHES, with_origins
+from shardpipe.tools.audit.origins import with_origins
 from shardpipe.tools.cli import view
 from shardpipe.tools.cli.columns import Tokens
 from shardpipe.tools.cli.console import Console, progress, say
-from shardpipe.tools.cli.target import Target, extended, named_values, replanned, share_from
+from shardpipe.tools.cli.target import Target, extended, named_values, replanned
 from shardpipe.vision import Normalize
 
 _SHOWN_OUTPUTS = 20
@@ -33,21 +33,17 @@ def dump(
     console: Console,
     target: Target,
     *,
-    world_size: int | None,
-    rank: int | None,
-    epoch: int | None,
     step: int | None,
     state: str | None,
     limit: int | None,
     origin: bool,
     tokenizer: str | None,
-    as_json: bool | None,
     output: str | None,
     rows_per_file: int | None,
     overwrite: bool,
     write_options: tuple[str, ...],
 ) -> None:
-    if state and epoch is not None:
+    if state and target.epoch is not None:
         raise click.UsageError("--state says which epoch; leave out --epoch")
     if not output and (rows_per_file or overwrite or write_options):
         raise click.UsageError("--rows-per-file, --overwrite and --write-option need -o")
@@ -56,10 +52,10 @@ def dump(
             "--rows-per-file writes a whole epoch: no --step, --state or --limit"
         )
     options = named_values("--write-option", write_options)
-    pipe = _shaped(target.pipe(share_from(world_size, rank)), origin, tokenizer)
-    if epoch is not None:
+    pipe = _shaped(target.pipe(target.share), origin, tokenizer)
+    if target.epoch is not None:
         pipe = Pipe(pipe._node)
-        pipe.set_epoch(epoch)
+        pipe.set_epoch(target.epoch)
     if output and rows_per_file:
         bar = replanned(pipe, pipe.progress(disable=None, leave=False)._node)
         console.show("\n".join(bar.write(output, rows_per_file, overwrite=overwrite, **options)))
@@ -71,7 +67,7 @@ def dump(
         transforms = (getattr(node, "fn", None) for node in run.plan.walk())
         if len(scales := {(t.mean, t.std) for t in transforms if isinstance(t, Normalize)}) == 1:
             options = dict(zip(("mean", "std"), scales.pop(), strict=True)) | options
-    as_table = not output and (console.terminal if as_json is None else not as_json)
+    as_table = not output and (console.terminal if console.as_json is None else not console.as_json)
     size = run.plan.info.size
     if output and size == ENDLESS and limit is None:
         raise click.UsageError("this pipe is endless; pass --limit")
@@ -91,13 +87,10 @@ def dump(
             file.write(chunks, overwrite)
         elif not as_table:
             _print_lines(console, chunks)
-        elif (
-            _print_table(console, chunks, run, step if state else step or run.start.steps)
-            == limit
-            != size
-            and capped
-        ):
-            say(f"These are the first {limit} outputs; --limit shows more.")
+        else:
+            shown = _print_table(console, chunks, run, step if state else step or run.start.steps)
+            if capped and shown == limit != size:
+                say(f"These are the first {limit} outputs; --limit shows more.")
 
 
 def _shaped(pipe: Pipe[Any], origin: bool, tokenizer: str | None) -> Pipe[Any]:
@@ -153,7 +146,7 @@ def _print_lines(console: Console, chunks: Iterable[Chunk]) -> None:
 
 def _print_table(console: Console, chunks: Iterable[Chunk], run: Pass, first: int | None) -> int:
     """Returns the number of outputs shown."""
-    batched = any(isinstance(node, BATCHES) for node in run.plan.walk())
+    batched = any(node.traits.kind == "batch" for node in run.plan.walk())
     width, count = shutil.get_terminal_size().columns, 0
     lines: list[dict[str, str]] = []
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Any
 
@@ -44,7 +45,7 @@ def targeted(required: bool = True) -> Callable[[Command], Command]:
         def run(console: Console, target: str | None, **options: Any) -> None:
             from shardpipe.tools.cli.target import Target
 
-            names = "columns", "shuffle", "batch_size", "length", "dtype", "options"
+            names = {own.name for own in fields(Target)} & options.keys()
             reading = {name: options.pop(name) for name in names}
             command(console, None if target is None else Target(target, **reading), **options)
 

@@ -17,6 +17,7 @@ from shardpipe.execution.ranks.simulate import alone, simulate_rank
 from shardpipe.index import Layout
 from shardpipe.pipe import Pipe
 from shardpipe.plan.bind import Binding
+from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import find_ranks
 from shardpipe.pretty import Doc, vcat
 from shardpipe.storage import cache
@@ -26,7 +27,7 @@ from shardpipe.storage.remote import redacted
 from shardpipe.tools.audit import find
 from shardpipe.tools.audit.check import ENDLESS_STEPS, Check
 from shardpipe.tools.cli.console import Console, nearby, progress
-from shardpipe.tools.cli.target import Target, share_from
+from shardpipe.tools.cli.target import Target
 from shardpipe.tools.preview import Preview
 from shardpipe.tools.tables import table
 
@@ -55,20 +56,13 @@ def _tabulate_use(used: dict[str, dict[str, Any]], steps: int) -> Doc:
     return table((f"after {steps:,} steps", "rows", "tokens", "epochs"), rows, "<>>>")
 
 
-def explain(
-    console: Console,
-    target: Target,
-    world_size: int | None,
-    rank: int | None,
-    steps: int | None,
-    as_json: bool,
-) -> None:
-    pipe = target.pipe(share_from(world_size, rank))
+def explain(console: Console, target: Target, steps: int | None) -> None:
+    pipe = target.pipe(target.share)
     text = pipe.explain()
     used = None if steps is None else _project(pipe, steps)
-    if not as_json:
+    if not console.as_json:
         text += f"\n\n{_tabulate_use(used, steps or 0)}" if used else ""
-        return console.report(None, text, as_json)
+        return console.report(None, text)
     plan, preview = pipe._session.bound(), Preview()
 
     def facts(node: Node) -> dict[str, Any]:
@@ -87,26 +81,18 @@ def explain(
         "stages": list(map(facts, plan.walk())),
         "notes": [" ".join(n.split()) for n in notes],
     }
-    console.report(report | ({"consumed": used} if used else {}), text, as_json)
+    console.report(report | ({"consumed": used} if used else {}), text)
 
 
-def check(
-    console: Console,
-    target: Target,
-    world_size: int | None,
-    workers: int,
-    epoch: int | None,
-    steps: int | None,
-    as_json: bool,
-) -> None:
-    shares = target.ranks(world_size)
-    job = Check(len(shares), workers, target.epoch(epoch, shares[0]), steps)
+def check(console: Console, target: Target, workers: int, steps: int | None) -> None:
+    shares = target.ranks()
+    job = Check(len(shares), workers, target.find_epoch(shares[0]), steps)
     with progress(None, "steps") as advance:
         for share in shares:
             if not job.add(target.unplaced(share)._node, advance):
                 break
     report = job.report()
-    console.report(report, _checked(report), as_json)
+    console.report(report, _checked(report))
     if not report["ok"]:
         sys.exit(1)
 
@@ -146,13 +132,10 @@ def locate(
     row: int,
     file: str | None,
     source: str | None,
-    world_size: int | None,
-    epoch: int | None,
     steps: int | None,
-    as_json: bool,
 ) -> None:
-    shares = target.ranks(world_size)
-    epoch = target.epoch(epoch, shares[0])
+    shares = target.ranks()
+    epoch = target.find_epoch(shares[0])
     plans = [alone(target.pipe(share)._node, simulate_rank(share))[0] for share in shares]
     bound = [Binding(p, simulate_rank(s), None).plan for p, s in zip(plans, shares, strict=True)]
     first = bound[0]
@@ -174,28 +157,19 @@ def locate(
     facts = {"place": wanted.place, "epoch": epoch, "hits": [hit._asdict() for hit in hits]}
     place = nearby(wanted.place)
     lines = (f"{place}: epoch {epoch}, step {step}, rank {rank}" for step, rank in hits)
-    console.report(facts, vcat(lines), as_json)
+    console.report(facts, vcat(lines))
 
 
-def profile(
-    console: Console,
-    target: Target,
-    world_size: int | None,
-    rank: int | None,
-    steps: int,
-    as_json: bool,
-) -> None:
-    times = target.pipe(share_from(world_size, rank)).profile(steps)
-    console.report({**asdict(times), "bottleneck": times.bottleneck.stage}, times, as_json)
+def profile(console: Console, target: Target, steps: int) -> None:
+    times = target.pipe(target.share).profile(steps)
+    console.report({**asdict(times), "bottleneck": times.bottleneck.stage}, times)
 
 
-def index(
-    console: Console, target: Target | None, to: str | None, show: bool, clear: bool, as_json: bool
-) -> None:
+def index(console: Console, target: Target | None, to: str | None, show: bool, clear: bool) -> None:
     if clear:
         cache.clear()
     if to:
-        return _build_index(console, target, to, as_json)
+        return _build_index(console, target, to)
     if target:
         _prepare(target)
     listed, usage = sorted(cached.listed()), cache.usage()
@@ -208,16 +182,16 @@ def index(
     doc = table(("file", "kind", "bytes"), rows, "<<>") + "" if show and rows else Doc()
     doc += f"{cache.folder()} has the indexes of {len({own[0] for own in listed}):,} files"
     doc += ", ".join(f"{name}: {size:,} bytes" for name, size in usage.items())
-    console.report(facts, doc, as_json)
+    console.report(facts, doc)
 
 
 def _prepare(target: Target) -> None:
-    plan = target.pipe(share_from(1, 0))._session.bound()
+    plan = target.pipe(WHOLE)._session.bound()
     with preparing(plan):
         _ = plan.info  # packs count their documents for it
 
 
-def _build_index(console: Console, target: Target | None, url: str, as_json: bool) -> None:
+def _build_index(console: Console, target: Target | None, url: str) -> None:
     if not target:
         raise click.UsageError("--to needs a TARGET")
     with building(url) as builds:
@@ -233,16 +207,16 @@ def _build_index(console: Console, target: Target | None, url: str, as_json: boo
     where = build.catalog.location.path.rstrip("/")
     facts = {"index": where, "files": len(build), "scans": build.scanned}
     doc = Doc() + f"{where} indexes {len(build):,} files; this process made {build.scanned:,} scans"
-    console.report(facts, doc, as_json)
+    console.report(facts, doc)
 
 
-def layout(console: Console, text: str, as_json: bool) -> None:
+def layout(console: Console, text: str) -> None:
     try:
         shape, *stride = (ast.literal_eval(part.strip()) for part in text.split(":", 1))
     except (SyntaxError, ValueError):
         raise click.UsageError(f'a layout looks like "(4,3):(1,4)", got {text!r}') from None
     made = Layout(shape, *stride)
     facts = {"shape": made.shape, "stride": made.stride, "size": made.size()}
-    if as_json and made.size() <= _LISTED_OFFSETS:
+    if console.as_json and made.size() <= _LISTED_OFFSETS:
         facts["offsets"] = made(torch.arange(made.size(), device="cpu")).tolist()  # type: ignore[assignment]
-    console.report(facts, made, as_json)
+    console.report(facts, made)

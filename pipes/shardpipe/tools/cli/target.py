@@ -32,12 +32,6 @@ from shardpipe.tools.cli.columns import Kept
 _CODE = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
-def share_from(world_size: int | None, rank: int | None) -> ShardSpec | None:
-    if world_size is None and rank is not None:
-        raise click.UsageError("--rank needs --world-size")
-    return None if world_size is None else share_of(world_size, rank or 0, "--world-size", "--rank")
-
-
 def named_values(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
     values = {}
     for name, equals, value in (each.partition("=") for each in given):
@@ -76,7 +70,18 @@ class Target:
     length: int | None
     dtype: str | None
     options: tuple[str, ...]
+    world_size: int | None = None
+    rank: int | None = None
+    epoch: int | None = None
     _built: dict[Any, Pipe[Any]] = field(default_factory=dict)
+
+    @property
+    def share(self) -> ShardSpec | None:
+        if self.world_size is not None:
+            return share_of(self.world_size, self.rank or 0, "--world-size", "--rank")
+        if self.rank is not None:
+            raise click.UsageError("--rank needs --world-size")
+        return None
 
     def pipe(self, share: ShardSpec | None) -> Pipe[Any]:
         """With no `share`, a script's pipe finds its own rank, and a data path is read whole."""
@@ -105,14 +110,16 @@ class Target:
         option = () if self._is_code else (f"index={json.dumps(url)}",)
         return replace(self, options=self.options + option)
 
-    def ranks(self, world_size: int | None) -> list[ShardSpec]:
+    def ranks(self) -> list[ShardSpec]:
         """All the job's; by default as many as the pipe itself says."""
-        total = world_size or self.pipe(None)._session.bound().info.ranks
+        total = self.world_size or self.pipe(None)._session.bound().info.ranks
         return [ShardSpec(total, id) for id in range(total)]
 
-    def epoch(self, given: int | None, share: ShardSpec) -> int:
+    def find_epoch(self, share: ShardSpec) -> int:
         """By default the one that the script has set."""
-        return self.unplaced(share)._session.epochs.peek().epoch if given is None else given
+        if self.epoch is not None:
+            return self.epoch
+        return self.unplaced(share)._session.epochs.peek().epoch
 
     @cached_property
     def _is_code(self) -> bool:
