@@ -26,7 +26,7 @@ from shardpipe.core.columns import IGNORED, Selection
 from shardpipe.core.errors import Interrupted, add_context
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Traits, stage
-from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request
+from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request, positions
 from shardpipe.execution.locate import locate
 from shardpipe.stages.exclude import EXCLUDED
 from shardpipe.stages.packing.builder import PackBuilder
@@ -116,7 +116,7 @@ class Excerpts(Documents, Indexed):
 
     def _fetch(self, row: int, epoch: int) -> Block:
         if (document := self._memory.held.get((row, epoch))) is None:
-            made = locate(self.input, Positions(torch.tensor([row], device="cpu"), epoch)).run()
+            made = locate(self.input, positions(row, row + 1, epoch)).run()
             if made.failure:
                 add_context(made.failure.error, f"in {made.failure.stage}")
                 raise made.failure.error

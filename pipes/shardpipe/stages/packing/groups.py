@@ -18,11 +18,10 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Ints, offsets_of, spans
-from shardpipe.core.chunk import Chunk, Cursor, regroup
+from shardpipe.core.chunk import Chunk, Cursor, in_windows, window_cursors
 from shardpipe.core.fingerprint import order_of
-from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, skip_maps, stage
 from shardpipe.core.protocols import (
     Applying,
     Indexed,
@@ -31,12 +30,15 @@ from shardpipe.core.protocols import (
     RowGroups,
     Stored,
     StreamContext,
+    positions,
     readers_of,
 )
+from shardpipe.execution.locate import locate
 from shardpipe.plan.row_groups import trace_row_groups
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.packing.fitting import Plan
-from shardpipe.stages.packing.lengths import Lengths, keeps, kept, place_of, stored
+from shardpipe.stages.packing.lengths import Lengths, stored
+from shardpipe.stages.scanning import keeps, kept
 from shardpipe.stages.shuffle import BlockShuffle, Shuffle
 from shardpipe.storage.indexes.portable import IndexedFiles
 
@@ -90,11 +92,8 @@ class GroupShuffle(BlockShuffle):
 def arranged(
     node: Node, name: Hashable, rows: int, least: int, whole: int
 ) -> tuple[Node, Lanes | None] | None:
-    """The plan in an order that `Grouped` can index, and the lanes taken off it; or None.
-
-    A shuffle of up to `whole` rows stays a full one.
-    """
-    if not node.info.indexed or not node.info.settled or node.info.size in (None, ENDLESS):
+    """The plan in an order that `Grouped` can index, and the lanes taken off it; or None."""
+    if not (node.info.finite and node.info.settled):
         return None
     if keeps(node, name):
         found = arranged(node.input, name, rows, least, whole)
@@ -103,11 +102,15 @@ def arranged(
     node = lanes.input if lanes else node
     if not stored(node.input if isinstance(node, Shuffle) else node, name):
         return None
-    if isinstance(node, Shuffle) and (
-        isinstance(node, BlockShuffle) or (node.info.size or 0) > whole
-    ):
-        node = GroupShuffle(node.inputs, node.seed, 1, node.pinned, rows, least, site=node.site)
-    return node, lanes
+    return shuffle_in_groups(node, rows, least, whole), lanes
+
+
+def shuffle_in_groups(node: Node, rows: int, least: int, whole: int) -> Node:
+    """A shuffle of blocks, or of over `whole` rows, as one of groups. Other nodes stay."""
+    large = (node.info.size or 0) > whole
+    if isinstance(node, Shuffle) and (large or isinstance(node, BlockShuffle)):
+        return GroupShuffle(node.inputs, node.seed, 1, node.pinned, rows, least, site=node.site)
+    return node
 
 
 class Order(NamedTuple):
@@ -177,10 +180,7 @@ class Grouped(Indexed, Applying, Stored):
 
     @cached_property
     def _below(self) -> Node:
-        node = self.measured
-        while node.traits.one_to_one:
-            node = node.input
-        return node
+        return skip_maps(self.measured)
 
     @cached_property
     def groups(self) -> RowGroups:
@@ -228,40 +228,33 @@ class Grouped(Indexed, Applying, Stored):
     @cached_property
     def totals(self) -> Ints:
         """(groups, TALLIES)"""
-
-        def count() -> Iterator[Ints]:
-            groups, rows = self._arrangement(0)
-            measured = self._measure(0, rows, np.arange(len(groups)))
-            if isinstance(self._below, GroupShuffle) and self._below.strided:
-                groups, measured = np.arange(len(groups)), self._measure_strided(self._below.input)
-            totals = np.empty((len(groups), self.TALLIES), np.int64)
-            for group, lengths in zip(groups.tolist(), measured, strict=True):
-                totals[group] = self.tally(lengths)
-            yield totals
-
         if self.stated is not None:
             return self.stated
         if (size := self.measured.info.size) not in self.tables.totals:
-            versions = [source.version for source in readers_of(self)]
-            shuffle = isinstance(self._below, Shuffle)
-            order = order_of(self._below.input if shuffle else self._below)
-            key = (
-                versions,
-                order,
-                type(self._below).__name__,
-                self.rows,
-                self.least,
-                self.tally_name,
-                len(self.groups.offsets),  # an index's files may be in blocks or not
-                self.groups.nbytes,
-            )
-            find = (lambda: next(count())) if None in versions else partial(kept, key, "<i8", count)
-            files = readers_of(self)[0].files
-            if isinstance(files, IndexedFiles) and None not in versions:
-                find = partial(files.derived, key, find)
-            found = find()
-            self.tables.totals[size] = found.reshape(-1, self.TALLIES)
+            self.tables.totals[size] = self._load_totals().reshape(-1, self.TALLIES)
         return self.tables.totals[size]
+
+    def _load_totals(self) -> Ints:
+        """From a portable index or the cache folder, where the sources have versions."""
+        readers, below = readers_of(self), self._below
+        if None in (versions := [source.version for source in readers]):
+            return self._count_totals()
+        order = order_of(below.input if isinstance(below, Shuffle) else below)
+        groups = len(self.groups.offsets), self.groups.nbytes  # an index may have blocks or not
+        key = versions, order, type(below).__name__, self.rows, self.least, self.tally_name, *groups
+        load = partial(kept, key, "<i8", lambda: [self._count_totals()])
+        files = readers[0].files
+        return files.derived(key, load) if isinstance(files, IndexedFiles) else load()
+
+    def _count_totals(self) -> Ints:
+        groups, rows = self._arrangement(0)
+        measured = self._measure(0, rows, np.arange(len(groups)))
+        if isinstance(self._below, GroupShuffle) and self._below.strided:
+            groups, measured = np.arange(len(groups)), self._measure_strided(self._below.input)
+        totals = np.empty((len(groups), self.TALLIES), np.int64)
+        for group, lengths in zip(groups.tolist(), measured, strict=True):
+            totals[group] = self.tally(lengths)
+        return totals
 
     @cached_property
     def sums(self) -> list[int]:
@@ -274,7 +267,8 @@ class Grouped(Indexed, Applying, Stored):
             slot = np.flatnonzero(self.totals[groups, tally])[:1]
             (lengths,) = self._measure(0, rows, slot)
             row = int((lengths > limit).argmax())
-            place = place_of(self.measured, int(rows[slot[0]]) + row)
+            first = int(rows[slot[0]]) + row
+            place = locate(self.measured, positions(first, first + 1, 0)).where(0)
             others = f" and {count - 1:,} more" * (count > 1)
             raise ValueError(
                 f"{error(lengths.item(row))}\n  in {self!r} at {self.site}, on {place}{others}"
@@ -342,19 +336,11 @@ def windows(
 ) -> Iterator[tuple[Chunk, Plan, Callable[[int], Cursor]]]:
     """A stream `rows` at a time: each window, the outputs still due of it, and their cursors.
 
-    A cursor is the outputs of earlier windows, those used of this one, and the cursor at its start.
+    A window's label in a cursor is the number of outputs that earlier ones gave.
     """
     before, used, inner = cursor or (0, 0, None)
-    for chunk in regroup(context.open(node, inner), rows):
-        for start in range(0, len(chunk), rows):
-            window = chunk.cut(start, min(start + rows, len(chunk)))
-            made = plan(window, before)
-            cursors = partial(_window_mark, window, before, used, made.size)
-            yield window, made.cut(used, made.size), cursors
-            before, used = before + made.size, 0
-
-
-def _window_mark(window: Chunk, before: int, used: int, size: int, count: int) -> Cursor:
-    if used + count == size:
-        return [before + size, 0, window.cursor(len(window))]
-    return [before, used + count, window.cursor(0)]
+    for window in in_windows(context.open(node, inner), rows):
+        made = plan(window, before)
+        cursors = window_cursors(window, before, before + made.size, used, made.size)
+        yield window, made.cut(used, made.size), cursors
+        before, used = before + made.size, 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import partial
 from numbers import Real
@@ -14,17 +14,17 @@ import numpy as np
 from shardpipe.core.block import Block, Dense, Ints, Ragged, offsets_of, spans
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.columns import column_names
-from shardpipe.core.errors import Interrupted, add_context, each, integer
+from shardpipe.core.errors import Interrupted, blaming, each, integer
 from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, skip_maps, stage
 from shardpipe.core.protocols import Context, Evening, StreamContext
 from shardpipe.plan.resume import Resumable
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.packing.fitting import Plan, by_length
 from shardpipe.stages.packing.groups import GroupCache, Grouped, Order, arranged, windows
-from shardpipe.stages.packing.lengths import Lengths, keeps
+from shardpipe.stages.packing.lengths import Lengths
 from shardpipe.stages.packing.measure import Longest, cell_of, column_of, measure, shape_of
 from shardpipe.stages.shuffle import Shuffle
 from shardpipe.state.revisions import FIRST, Revised
@@ -40,12 +40,11 @@ def _shown(budget: float, name: Hashable) -> str:
     return format_call("batch_by_length", budget, *shown, dim=dim or None)
 
 
-def _checked(batches: Ragged, measured: Hashable) -> Block:
+def _check_shapes(batches: Ragged, measured: Hashable) -> None:
     """With no `dim`, the budget holds only if a batch's rows differ in their first axis alone."""
     names, dim = Longest.of(measured)
     for name in names if dim is None else ():
         _check_column(batches, name)
-    return batches
 
 
 def _check_column(batches: Ragged, name: Hashable) -> None:
@@ -205,7 +204,11 @@ class LengthBatch(Grouped, Resumable, Evening, Revised):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert context.offsets[0] is not None
-        return _checked(Ragged(blocks[0], context.offsets[0]), self.tables.lengths.name)
+        self.check(batches := Ragged(blocks[0], context.offsets[0]))
+        return batches
+
+    def check(self, batches: Ragged) -> None:
+        _check_shapes(batches, self.tables.lengths.name)
 
 
 @stage
@@ -225,40 +228,61 @@ class StreamedLengthBatch(Expanding, Revised):
     def at_revision(self, revision: int) -> Node:
         return replace(self, loose=False) if revision == FIRST and self.loose else self
 
-    def _plan(self, window: Chunk, before: int) -> Plan:
-        try:
-            lengths = measure(window.block, self.name)
-            if (longest := lengths.max().item()) > self.budget:
-                done = window.block.cut(0, int(lengths.argmax()))
-                raise Interrupted(done, ValueError(_too_long(longest, self.budget)))
-        except Interrupted as stop:
-            add_context(
-                stop.cause, f"in {self!r} at {self.site}, on {window.where(len(stop.done))}"
-            )
-            raise stop.cause from None
+    @property
+    def window_rows(self) -> int:
+        return _WINDOW
+
+    def plan(self, rows: Block, before: int) -> Plan:
+        """What becomes of a window that follows `before` batches."""
+        lengths = measure(rows, self.name)
+        if (longest := lengths.max().item()) > self.budget:
+            done = rows.cut(0, int(lengths.argmax()))
+            raise Interrupted(done, ValueError(_too_long(longest, self.budget)))
         return by_length(lengths, self.budget, before, self.loose)
 
+    def check(self, batches: Ragged) -> None:
+        _check_shapes(batches, self.name)
+
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        for window, plan, cursors in windows(context, self.input, cursor, _WINDOW, self._plan):
-            block = Ragged(window.block.take(plan.rows), plan.offsets)
-            batches = window.derive(block, plan.rows[plan.offsets[:-1]], cursors)
-            try:
-                _checked(block, self.name)
-            except Interrupted as stop:
-                place = batches.where(len(stop.done))
-                add_context(stop.cause, f"in {self!r} at {self.site}, on the batch from {place}")
-                raise stop.cause from None
-            yield batches
+        stage = f"{self!r} at {self.site}"
+
+        def plan(window: Chunk, before: int) -> Plan:
+            with blaming(stage, window.where):
+                return self.plan(window.block, before)
+
+        for window, made, cursors in windows(context, self.input, cursor, self.window_rows, plan):
+            if made.size:
+                block = Ragged(window.block.take(made.rows), made.offsets)
+                batches = window.derive(block, made.rows[made.offsets[:-1]], cursors)
+                with blaming(stage, partial(_name_batch, batches)):
+                    self.check(block)
+                yield batches
 
 
-def _unsplit(node: Node, name: Hashable) -> tuple[Node, ShardingFilter | None]:
+def _name_batch(batches: Chunk, number: int) -> str:
+    return f"the batch from {batches.where(number)}"
+
+
+def change_below_maps(node: Node, change: Callable[[Node], Node]) -> Node:
+    """The plan with `change` applied to its last node that is not one-to-one."""
+    if node.traits.one_to_one:
+        return node.on(change_below_maps(node.input, change))
+    return change(node)
+
+
+def unsplit(node: Node) -> tuple[Node, ShardingFilter | None]:
     """The plan without its rank filter, if that can follow the batches instead."""
-    if isinstance(node, ShardingFilter) and node.splits_ranks and not node.contiguous:
-        return node.input, node
-    if not keeps(node, name):
-        return node, None
-    source, split = _unsplit(node.input, name)
-    return node.on(source), split
+    split = skip_maps(node)
+    if isinstance(split, ShardingFilter) and split.splits_ranks and not split.contiguous:
+        return change_below_maps(node, lambda own: own.input), split
+    return node, None
+
+
+def resplit(batches: LengthBatch, split: ShardingFilter | None, caller: str) -> Node:
+    """The ranks take one order of batches in turn."""
+    if split and split.uneven == "pad":
+        raise ValueError(f'{caller} evens the steps itself; remove uneven="pad" at {split.site}')
+    return split.on(batches) if split else batches
 
 
 def build_length_batch(node: Node, budget: Any, input_col: Any, dim: int | None = None) -> Node:
@@ -272,15 +296,11 @@ def build_length_batch(node: Node, budget: Any, input_col: Any, dim: int | None 
         raise TypeError(f"batch_by_length(input_col) must name columns, got {input_col!r}")
     measured = Longest(names, None if dim is None else integer(dim, "batch_by_length(dim)"))
     loose = any(isinstance(own, Shuffle) and own.traits.random for own in node.walk())
-    whole, split = _unsplit(node, measured)
+    whole, split = unsplit(node)
     if not (found := arranged(whole, measured, _GROUP, _LEAST, _GROUP)):
         # The names of caches depend on this spelling of one column.
         name = names[0] if measured == Longest(names[:1]) else measured
         return StreamedLengthBatch((node,), budget, name, loose)
-    if split and split.uneven == "pad":
-        raise ValueError(
-            f'batch_by_length evens the steps itself; remove uneven="pad" at {split.site}'
-        )
     tables = GroupCache(Lengths(measured, dtype="<f8"))
     batches = LengthBatch((found[0],), tables, _GROUP, _LEAST, budget, loose=loose)
-    return split.on(batches) if split else batches
+    return resplit(batches, split, "batch_by_length")

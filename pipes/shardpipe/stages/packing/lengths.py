@@ -2,76 +2,45 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, BinaryIO, Protocol, cast, runtime_checkable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Block, Ints
-from shardpipe.core.errors import Interrupted, add_context
+from shardpipe.core.errors import blaming
 from shardpipe.core.fingerprint import digest
-from shardpipe.core.node import Node
+from shardpipe.core.node import Node, Transient
 from shardpipe.core.protocols import (
-    Applying,
     Choice,
     Positions,
     Reading,
     RowGroups,
-    positions,
     requests_of,
     row_groups_of,
 )
-from shardpipe.core.slice_size import SliceSizer
-from shardpipe.core.source import BlockSource
-from shardpipe.execution.locate import locate
-from shardpipe.stages.apply import Apply, MapColumns
+from shardpipe.execution.failures import fail
 from shardpipe.stages.combine import Concat, Cycle
-from shardpipe.stages.decode import Decode
-from shardpipe.stages.exclude import Exclude
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.memory_cache import MemoryCache
 from shardpipe.stages.order import Reindex, Slice
-from shardpipe.stages.origin import WithOrigin
-from shardpipe.stages.packing.measure import Longest, measure, splits
+from shardpipe.stages.packing.measure import Longest, measure
 from shardpipe.stages.packing.missing_column import Presence
 from shardpipe.stages.packing.parsed import Parsed
-from shardpipe.stages.rows import Map, RandomMap, SeededMap
+from shardpipe.stages.scanning import keeps as keeps
+from shardpipe.stages.scanning import kept, scan, select_columns
 from shardpipe.stages.shuffle import Shuffle, Split
-from shardpipe.stages.widen import Widen
-from shardpipe.storage.cache import cached, shared
+from shardpipe.storage.cache import shared
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.indexes.portable import IndexedFiles
-from shardpipe.storage.mapped import map_file
 
 _FORMAT = 1
-_FIELD = re.compile(r"(^|\.)json\.(?!gz$)|\.duration$")
-_ROWS = 2**15  # that a scan announces, and reads at most, at a time
-
-
-def keeps(node: Node, name: Hashable) -> bool:
-    """Whether it is a one-to-one stage that is sure to leave the column's lengths alone."""
-    if isinstance(name, Longest):
-        return all(keeps(node, own) for own in name.names)
-    if type(node) in (Map, SeededMap, RandomMap, MapColumns) or isinstance(node, Apply):
-        selection = cast(Map, node).selection
-        written = selection.inputs if selection.output is None else (selection.output,)
-        written = node.outputs if isinstance(node, Apply) else written
-        read = name, *(outer for outer, _ in splits(name))
-        return bool(selection.inputs) and isinstance(name, str) and {*read}.isdisjoint(written)
-    if isinstance(node, Decode):  # these are measured alike before and after it
-        return isinstance(name, str) and bool(_FIELD.search(name))
-    if isinstance(node, WithOrigin | Exclude):
-        return name is not None
-    return node.traits.one_to_one and (isinstance(node, Widen) or not isinstance(node, Applying))
 
 
 def _plain_names(name: Hashable) -> list[str]:
@@ -79,14 +48,6 @@ def _plain_names(name: Hashable) -> list[str]:
     names, dim = Longest.of(name)
     plain = [own for own in names if isinstance(own, str)]
     return plain if len(plain) == len(names) and not dim else []
-
-
-def _narrow(source: BlockSource, name: Hashable) -> BlockSource:
-    """Without other columns where it can, since they may hold sound or images."""
-    names = Longest.of(name).names
-    outer = [next(splits(own), (own,))[0] for own in names]
-    narrow = source.selecting(names)
-    return source.selecting(outer) if narrow is source else narrow
 
 
 def _known(source: Reading, name: Hashable) -> NDArray[Any] | None:
@@ -131,21 +92,6 @@ class _Blocks(Protocol):
         """Their rows. A pass that announces some of them next does not read those again."""
 
 
-def _write(parts: Iterator[NDArray[Any]], dtype: str, handle: BinaryIO) -> None:
-    handle.writelines(part.astype(dtype).data for part in parts)
-
-
-def kept(key: Any, dtype: str, build: Callable[[], Iterator[NDArray[Any]]]) -> NDArray[Any]:
-    """Flat arrays end to end, mapped from the cache folder, where they are built once."""
-
-    def write(path: Path) -> None:
-        with open(path, "wb") as handle:
-            _write(build(), dtype, handle)
-
-    with open(cached(f"lengths {_FORMAT} {key!r}", write), "rb") as handle:
-        return np.frombuffer(map_file(handle, handle.seek(0, 2)), dtype)
-
-
 @dataclass(eq=False)
 class Lengths:
     """Looks up one column's lengths through a `stored` plan, or a shuffle of one."""
@@ -153,10 +99,7 @@ class Lengths:
     name: Hashable
     presence: Presence | None = None  # if an empty row would vanish
     dtype: str = "<u4"  # as they are stored
-    _sources: dict[Hashable, Callable[[Ints], Any]] = field(default_factory=dict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Lengths, (self.name, self.presence, self.dtype)
+    _sources: dict[Hashable, Callable[[Ints], Any]] = field(default_factory=Transient)
 
     @property
     def _wide(self) -> np.dtype[Any]:
@@ -194,7 +137,7 @@ class Lengths:
         # As a scan of each file, it is divided among ranks, and goes into a portable index.
         firsts, numbers = source.file_offsets, dict[tuple[str, str], int]()
 
-        def scan(file: File) -> Scanned:
+        def scan_file(file: File) -> Scanned:
             if not numbers:
                 numbers.update({(each.path, each.address): n for n, each in enumerate(files)})
             start, stop = firsts[numbers[file.path, file.address] :][:2].tolist()
@@ -206,7 +149,7 @@ class Lengths:
             return Scanned({"lengths": b"".join(parts)})
 
         kind = f"lengths {_FORMAT} {self.name!r} {self.dtype} {digest(settings)[:12]}"
-        index, width = indexed(files, kind, scan), np.dtype(self.dtype).itemsize
+        index, width = indexed(files, kind, scan_file), np.dtype(self.dtype).itemsize
 
         def read(rows: Ints) -> NDArray[Any]:
             which = firsts.searchsorted(rows, "right") - 1
@@ -240,11 +183,10 @@ class Lengths:
             if not reading:  # the later ones are likely to be missing too
                 blocks = closing(cast(_Blocks, node.source).whole_blocks(numbers[turn:]))
                 reading.append(enumerate(stack.enter_context(blocks), turn))
-            try:
+            start = int(offsets[numbers[turn]])
+            with blaming(f"measuring {node!r} at {node.site}", lambda _: node.where(start)):
                 block = next(block for at, block in reading[0] if at == turn)
-            except Exception as error:
-                raise _placed(error, node, int(offsets[numbers[turn]])) from None
-            _write(iter([measure(block, self.name)]), "<u4", handle)
+            handle.write(measure(block, self.name).astype("<u4").data)
 
         with ExitStack() as stack:
             for turn, (low, high) in enumerate(pairwise(cuts.tolist())):
@@ -255,47 +197,17 @@ class Lengths:
         return lengths
 
     def _scan(self, source: Reading, start: int, stop: int) -> Iterator[Ints]:
-        source = replace(source, source=_narrow(source.source, self.name))
-        lending = source.source.lending(names) if (names := _plain_names(self.name)) else None
-        source = source if lending is None else replace(source, source=lending)
-        source, sizer = source.on(), SliceSizer(_ROWS)  # a copy is a pass of its own
-        announced = start
+        own = select_columns(source.source, Longest.of(self.name).names)
+        lending = own.lending(names) if (names := _plain_names(self.name)) else None
+        source = replace(source, source=own if lending is None else lending).on()
+        stage = f"measuring {source!r} at {source.site}"
         try:
-            while start < stop:
-                if announced < min(start + _ROWS, stop):
-                    source.expect(
-                        positions(announced, announced := min(announced + _ROWS, stop), 0)
-                    )
-                at = positions(start, min(start + sizer.size, stop), 0)
-                block, _, failed, _ = locate(source, at).run()
-                failure = failed.error if failed else None
-                lengths = measure(block, self.name)
-                if isinstance(failure, ValueError) and not row_groups_of(source):
-                    # A row that does not parse keeps a place, to fail or be skipped in its turn.
-                    lengths = np.append(lengths, 1)
-                elif failure:
-                    raise Interrupted(block, failure)
-                yield lengths
-                sizer.record(len(lengths), block.nbytes())
-                start += len(lengths)
-        except Interrupted as bad:
-            raise _placed(bad.cause, source, start + len(bad.done)) from None
+            for block, failure, where in scan(source, start, stop):
+                with blaming(stage, where):
+                    lengths = measure(block, self.name)
+                if failure and (source.row_groups or not isinstance(failure.error, ValueError)):
+                    fail(failure._replace(stage=stage), failure.place)
+                # A row that does not parse keeps a place, to fail or be skipped in its turn.
+                yield np.append(lengths, 1) if failure else lengths
         finally:
             source.finish()
-
-
-def _placed(error: Exception, source: Reading, row: int) -> Exception:
-    add_context(error, f"in measuring {source!r} at {source.site}, on {source.where(row)}")
-    return error
-
-
-def place_of(node: Node, position: int) -> str:
-    """Where in the data a `stored` plan, or a shuffle of one in epoch 0, has this output."""
-    at = Positions(torch.tensor([position], device="cpu"), 0)
-    while not isinstance(node, Reading):
-        if isinstance(node, Choice):
-            which, at = node.choose(at)
-            node = node.inputs[which[0]]
-        else:
-            node, at = node.input, requests_of(node, at)[0].at
-    return node.source.where(int(at.positions))

@@ -11,7 +11,7 @@ import torch
 
 from shardpipe.core.block import Block, Columns, Ints, join
 from shardpipe.core.blocks.views import Views
-from shardpipe.core.errors import Interrupted
+from shardpipe.core.errors import blaming
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions
@@ -86,12 +86,10 @@ class Parsed(Wrapper):
         return join([*parts, fresh]).take(order[found.searchsorted(rows, sorter=order)])
 
     def _read(self, at: Positions) -> Block:
-        try:
+        with blaming():  # a failure counts these rows, and not the ones that were asked for
             block = self.source.read_at(at)
             self._memory.weight = self.source.weight(block)
             return Documents((), self.columns, None, keep=self.keep).read(block)
-        except Interrupted as stop:  # it counts these rows, and not the ones that were asked for
-            raise stop.cause from None
 
 
 def _copied(document: Block) -> Block:

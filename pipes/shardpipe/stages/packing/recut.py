@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardpipe.core.info import ENDLESS, PlanInfo
-from shardpipe.core.node import Node, rewrite, skip_maps, stage
+from shardpipe.core.node import Node, copy_plan, skip_maps, stage
 from shardpipe.plan.changes import Cutting, Lengths
 from shardpipe.plan.resume import Remainder
 from shardpipe.stages.combine import Concat, Cycle
@@ -61,8 +61,7 @@ def make_versions(node: Node, lengths: list[int], used: list[Spans], epoch: int)
     own = next(n for n in node.walk() if isinstance(n, Recutting)).pack_length
     versions = [_at_length(node, lengths[0])]
     for length, spans in zip([*lengths[1:], own], used, strict=True):
-        # Copies, since a source keeps track of what one reader is about to read.
-        parts = [rewrite(part, lambda n: n) for part in _rest(versions[-1], spans, epoch, length)]
+        parts = list(map(copy_plan, _rest(versions[-1], spans, epoch, length)))
         whole = _at_length(node, length)
         shift = sum(part.info.size or 0 for part in parts) - (whole.info.size or 0)
         if whole.info.size == ENDLESS:

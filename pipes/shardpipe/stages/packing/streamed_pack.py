@@ -12,31 +12,21 @@ import torch
 
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor, joined
-from shardpipe.core.errors import add_context
+from shardpipe.core.errors import blaming
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Traits, stage
-from shardpipe.core.protocols import (
-    Reading,
-    StreamContext,
-    file_offsets_of,
-    readers_of,
-)
-from shardpipe.index.hashing import extend
+from shardpipe.core.protocols import Reading, StreamContext, file_offsets_of, readers_of
 from shardpipe.plan.changes import Holding
 from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filter import Predicate
 from shardpipe.stages.packing.builder import PackBuilder
-from shardpipe.stages.packing.documents import (
-    token_counts,
-)
+from shardpipe.stages.packing.documents import token_counts
 from shardpipe.stages.packing.excerpts import cut_pieces, fill_packs
 from shardpipe.stages.packing.fitting import Plan
-from shardpipe.stages.packing.groups import (
-    windows,
-)
-from shardpipe.stages.packing.lengths import keeps
+from shardpipe.stages.packing.groups import windows
 from shardpipe.stages.packing.missing_column import Presence
 from shardpipe.stages.packing.rule import Packing, Rule
+from shardpipe.stages.scanning import keeps
 
 _SLICE = 2**17  # tokens that are laid out at a time
 
@@ -88,15 +78,10 @@ class StreamedPack(Expanding, Packing, Holding):
     def _packs(self, chunk: Chunk, plan: Plan, cursors: Any, start: int) -> Chunk:
         firsts = plan.offsets[:-1]
         pieces = cut_pieces(chunk.block.take(plan.rows), plan.starts, plan.counts, self.rule.eos)
-        try:
+        with blaming(f"{self!r} at {self.site}", lambda _: chunk.where(int(plan.rows[0]))):
             block = fill_packs(self.form, pieces, plan.offsets)
-        except ValueError as error:
-            add_context(error, f"in {self!r} at {self.site}, on {chunk.where(int(plan.rows[0]))}")
-            raise
         packs = chunk.derive(block, plan.rows[firsts], lambda i: cursors(start + i))
-        keys = packs.keys
-        packs.keys = lambda: extend(keys(), torch.from_numpy(plan.starts[firsts]))
-        return packs
+        return packs.salted(torch.from_numpy(plan.starts[firsts]))
 
     @cached_property
     def _doubted(self) -> tuple[Presence, dict[str | None, tuple[Reading, Ints]]]:

@@ -22,8 +22,8 @@ from shardpipe.index.hashing import combine, extend
 from shardpipe.index.permutation import permute
 from shardpipe.plan.row_groups import trace_row_groups
 from shardpipe.stages.lanes import Lanes
-from shardpipe.stages.sampling.columns import check_fixed
 from shardpipe.stages.sampling.weights import STEP_ROWS, Floats, Weights
+from shardpipe.stages.scanning import check_fixed
 from shardpipe.stages.shuffle import in_storage_order, moved_by_epoch
 from shardpipe.storage.cache import shared
 

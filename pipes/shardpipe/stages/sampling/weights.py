@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardpipe.core.node import Node
-from shardpipe.stages.sampling.columns import Arrays, ColumnTable, number_values
+from shardpipe.stages.scanning import Arrays, ColumnTable, number_values, scan_values
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -44,17 +44,17 @@ def _tabulate(weights: Iterable[NDArray[Any]], cumulative: bool) -> Arrays:
     yield np.array([positive, int.from_bytes(hasher.digest()[:6])], "<f8")
 
 
-def _from_column(cumulative: bool, column: Iterator[pa.Array]) -> Arrays:
+def _from_column(cumulative: bool, plan: Node, name: Hashable) -> Arrays:
     def to_numbers(values: pa.Array) -> NDArray[Any]:
         if "string" in str(values.type) or "binary" in str(values.type):
             raise TypeError("sample(weights) is a column of text; for classes, pass balance=")
         return values.cast("float64", safe=False).to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
-    return _tabulate(map(to_numbers, column), cumulative)
+    return _tabulate(map(to_numbers, scan_values(plan, name)), cumulative)
 
 
-def _from_classes(cumulative: bool, column: Iterator[pa.Array]) -> Arrays:
-    classes = list(number_values(column))
+def _from_classes(cumulative: bool, plan: Node, name: Hashable) -> Arrays:
+    classes = list(number_values(scan_values(plan, name)))
     counts = np.zeros(max((int(part.max()) + 1 for part in classes), default=0), np.int64)
     for part in classes:
         np.add.at(counts, part, 1)
@@ -71,6 +71,7 @@ class Weights:
             build = _from_column if balance is None else _from_classes
             name, key = weights if balance is None else balance, f"{build.__name__} 1 {cumulative}"
             self._source = ColumnTable(node, name, partial(build, cumulative), "<f8", key)
+            _ = self._source.array  # so that bad weights are refused where the stage is built
             return
         if isinstance(weights, Tensor):
             weights = weights.detach().cpu()

@@ -15,8 +15,8 @@ from torch import Tensor
 from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged, beside, offsets_of
 from shardpipe.core.chunk import Chunk, Cursor, joined
 from shardpipe.core.columns import Selection
-from shardpipe.core.errors import Interrupted, add_context, integer
-from shardpipe.core.info import ENDLESS, PlanInfo, Size
+from shardpipe.core.errors import Interrupted, add_context, blaming, integer
+from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Node, Traits, format_call, stage
 from shardpipe.core.protocols import (
@@ -38,7 +38,7 @@ from shardpipe.index import Layout
 from shardpipe.stages.collate import Collate
 from shardpipe.stages.combine import Concat, Zip
 from shardpipe.stages.order import Slice
-from shardpipe.stages.sampling.columns import Arrays, ColumnTable, check_fixed, number_values
+from shardpipe.stages.scanning import Arrays, ColumnTable, check_fixed, number_values, scan_values
 from shardpipe.stages.shapes.samples import picked, regular, written
 
 IS_PAD = "is_pad"
@@ -62,15 +62,13 @@ class Window(Indexed, Applying, Streaming, Stored):
         return format_call("window", self.rows, stride=self.stride, by=self.by)
 
     def notes(self, ranks: int) -> list[str]:
-        if not self.info.indexed or self.info.size == ENDLESS:
+        if not self.info.finite:
             return []
         if len(self.cuts):
             parts = "files" if self.by is None else "series"
             return [f"layout: {self!r} starts anew in each of {len(self.cuts) + 1} {parts}"]
-        return [f"layout: {self!r} reads the rows {self._layout(self.info.size or 0)!r}"]
-
-    def _layout(self, count: int) -> Layout:
-        return Layout((count, self.rows), (self.stride, 1))
+        layout = Layout((self.info.size or 0, self.rows), (self.stride, 1))
+        return [f"layout: {self!r} reads the rows {layout!r}"]
 
     @property
     def _span(self) -> int:
@@ -130,10 +128,10 @@ class Window(Indexed, Applying, Streaming, Stored):
         return [Request(Positions(rows.view(-1), epoch), np.arange(len(rows) + 1) * self.rows)]
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self._collate(blocks[0], self.rows)
+        return self.stack(blocks[0], context.at)
 
     def stack(self, block: Block, at: Positions) -> Block:
-        """`apply`, for a caller that has made up the rows."""
+        """The windows `at`, from their rows."""
         return self._collate(block, self.rows)
 
     def _collate(self, block: Block, rows: int) -> Block:
@@ -218,17 +216,12 @@ class OffsetWindow(Window):
     def _rows_of(self, windows: Tensor) -> Tensor:
         return self._reach(windows)[1]
 
-    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
-        return self.stack(blocks[0], context.at)
-
     def stack(self, block: Block, at: Positions) -> Block:
-        try:
+        with blaming():  # the windows before a bad one lack columns, so the runner is to find it
             windows = self._gather(block, range(self.size))
             for name, steps in self.offsets.items():
                 own = self._gather(Columns({name: picked(block, name)}), steps)
                 windows = written(windows, name, picked(own, name))
-        except Interrupted as stop:  # whose windows lack columns; the runner finds the bad one
-            raise stop.cause from None
         for name in self.late:
             windows = written(windows, name, self._read_late(name, picked(windows, name)))
         return self._with_masks(windows, at) if self.padded else windows
@@ -311,10 +304,10 @@ def _cuts(node: Node) -> Ints:
     )
 
 
-def _find_changes(column: Iterator[Any]) -> Arrays:
+def _find_changes(plan: Node, name: Hashable) -> Arrays:
     """The rows whose value differs from the one before."""
     done, last = 0, 0
-    for numbers in number_values(column):
+    for numbers in number_values(scan_values(plan, name)):
         yield np.flatnonzero(np.diff(numbers, prepend=last)) + done
         done, last = done + len(numbers), int(numbers[-1])
     yield np.array([done])  # so that there is one; the caller drops it
