@@ -208,15 +208,16 @@ def indexed(tensor: Tensor, *index: Tensor) -> Tensor:
 def _gather(array: Any, rows: Tensor) -> Block:
     if isinstance(array, Tensor):
         return Dense(indexed(array, rows))
-    if not isinstance(array, np.ndarray):
-        return block_of(read_rows(array, rows.numpy()))
-    # `take` is the faster, but would first copy all of an array that is not contiguous.
-    packed = array.flags.c_contiguous and array.flags.aligned
-    return block_of(array.take(rows.numpy(), 0) if packed else array[rows.numpy()])
+    return block_of(read_rows(array, rows.numpy()))
 
 
-def read_rows(array: Any, rows: Ints, region: tuple[slice, ...] = ()) -> NDArray[Any]:
-    """From an array that is read on demand, which takes rising rows, and slices best."""
+def read_rows(array: Any, rows: Ints, region: tuple[Any, ...] = ()) -> NDArray[Any]:
+    """A copy of this region of each row, from anything with NumPy's indexing."""
+    if isinstance(array, np.ndarray):
+        # `take` is the faster, but would first copy all of an array that is not contiguous.
+        packed = not region and array.flags.c_contiguous and array.flags.aligned
+        return array.take(rows, 0) if packed else array[(rows, *region)]
+    # One that is read on demand takes rising rows, and slices best.
     wanted, order = np.unique(rows, return_inverse=True)
     starts = np.flatnonzero(np.diff(wanted, prepend=-2) != 1)
     found: NDArray[Any]

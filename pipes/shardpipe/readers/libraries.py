@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from shardpipe.core.errors import import_extra
@@ -10,13 +9,10 @@ from shardpipe.core.protocols import Reading
 from shardpipe.core.source import Source
 from shardpipe.formats.custom.adapt import adapt
 from shardpipe.formats.records.spans import chosen
-from shardpipe.pipe import Pipe
+from shardpipe.readers.records import Names, Rows
 from shardpipe.storage.directories import find_directories
 from shardpipe.storage.names import suffixes
 from shardpipe.storage.paths import Options, Paths, find_files
-
-Rows = Pipe[dict[str, Any]]
-Names = Sequence[str] | None
 
 
 def _read(reader: str, *sources: Source) -> Rows:

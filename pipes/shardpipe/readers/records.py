@@ -92,12 +92,12 @@ def read_json(
     Any other file gives a row for each whole value in it. With `orient="index"`, an object gives
     a row for each key, which is put in `__key__`.
     """
-    from shardpipe.formats.records.json_rows import json_source
+    from shardpipe.formats.records.json_rows import JsonSource
 
     if index is False and field is None and orient is None:
         return Pipe(stream_files("read_jsonl", path, columns, storage_options, encoding))
     files = data_files("read_jsonl", given := entries(path), index, storage_options, None, encoding)
-    return Pipe(Reading((), json_source(files, given, field, orient, columns)))
+    return Pipe(Reading((), JsonSource.under(files, columns, field, orient).checked(given)))
 
 
 def read_text(
@@ -154,9 +154,13 @@ def read_tfrecord(
     storage_options: Options = None,
 ) -> Rows:
     """The features of each Example or SequenceExample; with `raw`, `{"data": bytes}`."""
-    from shardpipe.formats.records.tfrecord import tfrecord_source
+    from shardpipe.formats.records.tfrecord import TfrecordSource, tfrecord_files
 
-    return Pipe(Reading((), tfrecord_source(path, columns, raw, storage_options, index)))
+    if raw and columns is not None:
+        raise ValueError("read_tfrecord takes columns= or raw=True, but not both")
+    find = partial(tfrecord_files, options=storage_options)
+    files = data_files("read_tfrecord", path, index, storage_options, find)
+    return Pipe(Reading((), TfrecordSource.over(files, columns, raw=raw)))
 
 
 def read_cache(

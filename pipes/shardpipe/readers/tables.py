@@ -80,17 +80,8 @@ def read_csv(
     from shardpipe.formats.tables.source import TableSource
 
     wanted = chosen("read_csv", columns)
-    dialect = Dialect.checked(
-        names,
-        delimiter,
-        quote,
-        skip,
-        encoding,
-        header=header,
-        escape=escape,
-        unescape=unescape,
-        decimal=decimal,
-        skip_spaces=skip_spaces,
-    )
+    dialect = Dialect(
+        names, delimiter, quote, skip, encoding, header, unescape, escape, decimal, skip_spaces
+    ).checked()
     files = data_files("read_csv", given := entries(path), index, storage_options)
     return Pipe(Reading((), TableSource(Csv(files, given, wanted, types, dialect))))

@@ -8,8 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from shardpipe.formats.arrays.named import Layout, NamedArrays, map_file
+from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.storage.files import File
+from shardpipe.storage.mapped import map_file
 
 with suppress(ImportError):  # importing it teaches HDF5 Blosc, LZ4 and Zstandard
     import hdf5plugin  # noqa: F401
@@ -35,8 +36,9 @@ class Hdf5(NamedArrays):
         return None if self._linked else super().stamp(start, stop)
 
     def open_file(self, place: File) -> dict[str, Any]:
-        root, memory = _open(place), None if place.remote else map_file(place.path)
-        arrays = {}
+        with place.open() as handle:
+            memory = None if place.remote else map_file(handle, place.size)
+        root, arrays = _open(place), {}
         for name in self.names:
             arrays[name] = dataset = root[name]
             if (text := h5py.check_string_dtype(dataset.dtype)) and text.encoding == "utf-8":

@@ -203,12 +203,7 @@ class _Opened:
 def _take(array: Any, rows: Ints, region: tuple[Any, ...]) -> Any:
     if isinstance(array, Tensor):  # of a type that NumPy lacks
         return array[(torch.from_numpy(rows), *region)]
-    if not isinstance(array, np.ndarray):
-        found = read_rows(array, rows, region)
-    elif region or not (array.flags.c_contiguous and array.flags.aligned):
-        found = array[(rows, *region)]
-    else:
-        found = array.take(rows, 0)
+    found = read_rows(array, rows, region)
     if found.dtype.hasobject and found.ndim == 1:  # arrays of any length become tensors too
         for row, value in enumerate(found):
             found[row] = torch.tensor(value) if isinstance(value, np.ndarray) else value
@@ -232,8 +227,3 @@ def _choose_columns(layouts: Mapping[str, Layout]) -> list[str]:
     """Where dimensions have names, as in xarray's data, those of other ones are left out."""
     axis = largest.axis if (largest := _largest(layouts)) else None
     return [name for name, own in layouts.items() if not (axis and own.axis) or own.axis == axis]
-
-
-def map_file(path: str) -> Any:
-    """All its bytes, read-only."""
-    return np.memmap(path, np.uint8, "r").view(np.ndarray)

@@ -12,9 +12,10 @@ from zipfile import ZIP_STORED, ZipFile, ZipInfo
 import numpy as np
 
 from shardpipe.formats.arrays.fixed import Region, read_header
-from shardpipe.formats.arrays.named import Layout, NamedArrays, map_file
+from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.media import npy
 from shardpipe.storage.files import File
+from shardpipe.storage.mapped import map_file
 from shardpipe.storage.streams import FREE_BYTES, MOST_GROWTH
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ZIP's, with the lengths of the two fields that follow it
@@ -35,8 +36,8 @@ class Npz(NamedArrays):
         return layouts
 
     def open_file(self, place: File) -> dict[str, Any]:
-        arrays, memory = {}, b"" if place.remote else map_file(place.path)
         with place.open() as handle, ZipFile(handle) as archive:
+            arrays, memory = {}, b"" if place.remote else map_file(handle, place.size)
             for name, member, region in self._members(archive, self.names):
                 if _is_mapped(place, member):
                     fields = _LOCAL_HEADER.unpack_from(memory, member.header_offset)

@@ -93,6 +93,27 @@ class JsonSource(Lines):
     reader, kind = "read_jsonl", "json 1"
     scan = staticmethod(_scan)
 
+    @classmethod
+    def under(cls, files: Sequence[File], columns: Any, field: Any, orient: str | None) -> Self:
+        """`over`, with the options of `read_json`."""
+        keys = (field,) if isinstance(field, str) else () if field is None else field
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+            raise TypeError(
+                f'read_json(field) is a key such as "data" or a list of keys, got {field!r}'
+            )
+        if orient not in (None, "records", "index"):
+            raise ValueError(
+                f'read_json(orient) is "records" or "index", got {orient!r}; read other shapes '
+                "with from_table(pandas.read_json(path, orient=...))"
+            )
+        keys, keyed = tuple(keys), orient == "index"
+        kind = f"{cls.kind} {keys} {keyed}" if keys or keyed else cls.kind
+        spans = Spans(files, kind, partial(_scan, field=keys, keyed=keyed))
+        source = cls(spans, chosen("read_json", columns), field=keys, keyed=keyed)
+        if orient is None:
+            source._check_whole_files()
+        return source
+
     def fingerprint(self) -> str:
         """JSON Lines are the same data whichever reader has them."""
         if not any(self.spans.index.info):
@@ -180,7 +201,7 @@ class JsonSource(Lines):
                 raise ValueError(f"{file.path} is {what}, not JSON Lines; use read_json")
         return self
 
-    def check_whole_files(self) -> None:
+    def _check_whole_files(self) -> None:
         """Raise if files that would be one row each look as if they held the rows."""
         files, index = self.spans.files, self.spans.index
         counts = index.counts("starts") * [info != "items" for info in index.info]
@@ -290,30 +311,3 @@ def _has_list_of_rows(value: Any, key: str = "") -> bool:
     if not isinstance(value, list):
         return False
     return key in _KEYS_OF_ROWS or any(isinstance(item, dict | list) for item in value[:1])
-
-
-def json_source(
-    files: Sequence[File],
-    given: Sequence[str],
-    field: str | Sequence[str] | None,
-    orient: str | None,
-    columns: Sequence[str] | None,
-) -> JsonSource:
-    """`given` has the paths as the user spelled them."""
-    keys = (field,) if isinstance(field, str) else () if field is None else field
-    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
-        raise TypeError(
-            f'read_json(field) is a key such as "data" or a list of keys, got {field!r}'
-        )
-    if orient not in (None, "records", "index"):
-        raise ValueError(
-            f'read_json(orient) is "records" or "index", got {orient!r}; read other shapes with '
-            "from_table(pandas.read_json(path, orient=...))"
-        )
-    keys, keyed = tuple(keys), orient == "index"
-    kind = f"{JsonSource.kind} {keys} {keyed}" if keys or keyed else JsonSource.kind
-    spans = Spans(files, kind, partial(_scan, field=keys, keyed=keyed))
-    source = JsonSource(spans, chosen("read_json", columns), field=keys, keyed=keyed)
-    if orient is None:
-        source.check_whole_files()
-    return source.checked(given)

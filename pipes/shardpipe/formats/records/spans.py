@@ -262,14 +262,16 @@ class SpanSource(BlockSource):
         return self.spans.files[number].path, int(within)
 
 
-def chosen(reader: str, columns: Iterable[str] | None) -> tuple[str, ...] | None:
+def chosen(
+    reader: str, columns: Iterable[str] | None, option: str = "columns"
+) -> tuple[str, ...] | None:
     """A reader's `columns=`, checked."""
     if columns is None:
         return None
     names = tuple(columns) if isinstance(columns, list | tuple) else ()
     if not names or not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
         raise ValueError(
-            f'{reader}(columns) must be a list of different names, such as ["text"], '
+            f'{reader}({option}) must be a list of different names, such as ["text"], '
             f"got {columns!r}"
         )
     return names

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import google_crc32c
@@ -20,8 +19,7 @@ from shardpipe.core.node import stage
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.indexes.finding import Index, data_files
-from shardpipe.storage.paths import Options, Paths, find_files, for_each
+from shardpipe.storage.paths import Options, find_files, for_each
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}
@@ -158,16 +156,7 @@ def _as_stored(file: File) -> File:
     return replace(file, compression="gzip") if _length(head) is None else file
 
 
-def tfrecord_source(
-    paths: Paths, columns: Iterable[str] | None, raw: bool, options: Options, index: Index = None
-) -> TfrecordSource:
-    if raw and columns is not None:
-        raise ValueError("read_tfrecord takes columns= or raw=True, but not both")
-    files = data_files("read_tfrecord", paths, index, options, partial(_find, options))
-    return TfrecordSource.over(files, columns, raw=raw)
-
-
-def _find(options: Options, given: list[str]) -> list[File]:
+def tfrecord_files(given: list[str], options: Options) -> list[File]:
     files: list[File] = []
     for entry in given:
         found = find_files(entry, (".tfrecord",), options)

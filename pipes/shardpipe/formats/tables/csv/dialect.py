@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from shardpipe.core.errors import integer
 from shardpipe.formats.records.spans import chosen
@@ -23,7 +22,7 @@ _SNIFFED_LINES = 20
 class Dialect:
     """`read_csv`'s options. In the one that `sniff` gives for a file, none is left open."""
 
-    names: tuple[str, ...] | None
+    names: Sequence[str] | None
     delimiter: str | None
     quote: str | None
     skip: int
@@ -34,39 +33,33 @@ class Dialect:
     escape: str | None = field(repr=False)
     decimal: str | None = field(repr=False)
     skip_spaces: bool | None = field(repr=False)
-    quote_stated: bool = field(repr=False)
-    delimiter_stated: bool = field(repr=False)
+    quote_stated: bool = field(default=False, repr=False)
+    delimiter_stated: bool = field(default=False, repr=False)
 
-    @staticmethod
-    def checked(
-        names: Sequence[str] | None,
-        delimiter: str | None,
-        quote: str | None,
-        skip: int,
-        encoding: str,
-        **more: Any,
-    ) -> Dialect:
-        if (header := more["header"]) != "auto" and header is not (names is None):
+    def checked(self) -> Dialect:
+        """The options as the user gave them, each in one spelling."""
+        if self.header != "auto" and self.header is not (self.names is None):
             raise ValueError(
                 f"read_csv(header) is True for a first line of names, or False with names=, got "
-                f"{header!r}. To replace a header, pass names= and skip=1"
+                f"{self.header!r}. To replace a header, pass names= and skip=1"
             )
-        more |= {"quote_stated": quote != "auto", "delimiter_stated": delimiter is not None}
-        quote = '"' if quote == "auto" else quote
-        for name, value in ("delimiter", delimiter), ("quote", quote), ("escape", more["escape"]):
+        quote = '"' if self.quote == "auto" else self.quote
+        for name, value in ("delimiter", self.delimiter), ("quote", quote), ("escape", self.escape):
             plain = isinstance(value, str) and re.fullmatch(r"[\x01-\t\x0b\x0c\x0e-\x7f]", value)
             if value is not None and not plain:
                 raise ValueError(f"read_csv({name}) must be one ASCII character, got {value!r}")
-        if more["escape"] == quote or not quote:  # a doubled quote needs no saying
-            more["escape"] = None
-        if more["decimal"] not in (None, ".", ","):
-            raise ValueError(f'read_csv(decimal) must be "." or ",", got {more["decimal"]!r}')
-        try:
-            given = chosen("read_csv", names)
-        except ValueError as error:
-            raise ValueError(str(error).replace("(columns)", "(names)")) from None
-        skip = integer(skip, "read_csv(skip)", 0)
-        return Dialect(given, delimiter, quote, skip, encoding_named(encoding), **more)
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'read_csv(decimal) must be "." or ",", got {self.decimal!r}')
+        return replace(
+            self,
+            names=chosen("read_csv", self.names, "names"),
+            quote=quote,
+            skip=integer(self.skip, "read_csv(skip)", 0),
+            encoding=encoding_named(self.encoding),
+            escape=self.escape if quote not in (None, self.escape) else None,  # "" needs no saying
+            quote_stated=self.quote != "auto",
+            delimiter_stated=self.delimiter is not None,
+        )
 
     def sniff(self, file: File, head: bytes) -> Dialect:
         """The dialect of a file that starts so. The suffix's delimiter wins wherever it fits."""
