@@ -143,7 +143,15 @@ def test_tar(tmp_path, suffix):
     assert row == {"cls": 3, "txt": "é", "note.txt": "a", "meta.json": {"k": 1}}
 
 
-@pytest.mark.parametrize("keys", [["a.b"], ["../a"], ["/a"], [""], ["a", "a"]], ids=repr)
+@pytest.mark.parametrize("names", [["jpg", "JPG"], ["__KEY__"], ["a/b"]], ids=repr)
+def test_tar_refuses_columns_that_read_back_otherwise(tmp_path, names):
+    with pytest.raises(ValueError, match="differ in more than case"):
+        written([dict.fromkeys(names, b"x")], tmp_path / "a.tar")
+
+
+@pytest.mark.parametrize(
+    "keys", [["a.b"], ["../a"], ["/a"], [""], ["a", "a"], ["__a__/b"]], ids=repr
+)
 def test_tar_refuses_keys_that_read_back_otherwise(tmp_path, keys):
     with pytest.raises(ValueError, match="__key__ must be"):
         written([{"__key__": key, "txt": "x"} for key in keys], tmp_path / "a.tar")

@@ -18,9 +18,9 @@ from shardpipe.formats.writing.sink import Sink, named
 from shardpipe.media.images import encode_image
 
 _KEY = "__key__"
-# Readers end a key at the first dot of a file's name, and pass over hidden files.
-_GOOD_KEY = re.compile(r"(?:(?!__MACOSX/)[^./\0][^/\0]*/)*[^./\0]+")
-_GOOD_NAME = re.compile(r"[^/\0]+")
+# Readers end a key at the first dot of a file's name, and pass over what is hidden or in __this__/.
+_GOOD_KEY = re.compile(r"(?!__[^/]*__/)(?:(?!__MACOSX/)[^./\0][^/\0]*/)*[^./\0]+")
+_GOOD_NAME = re.compile(rf"(?!{_KEY}\Z)[^/\0]+")
 
 
 class Tar(Sink):
@@ -39,15 +39,17 @@ class Tar(Sink):
             key = str(row.get(_KEY, f"{number:09d}"))
             if not _GOOD_KEY.fullmatch(key) or key in self._keys or key in samples:
                 raise ValueError(
-                    f"{_KEY} must be a relative path with no dot in its last name, and only "
-                    f"once in a file, got {key!r}; leave it out to have the rows numbered"
+                    f"{_KEY} must be a relative path with no dot in its last name, in no "
+                    f"__folder__, and only once in a file, got {key!r}; leave it out to have the "
+                    "rows numbered"
                 )
             present = ((str(k), v) for k, v in row.items() if k != _KEY and v is not None)
             cells = [_member(name, value, self._quality) for name, value in present]
-            names = [name for name, _ in cells]
+            names = [name.lower() for name, _ in cells]  # as readers do
             if not names or len({*names}) < len(names) or not all(map(_GOOD_NAME.fullmatch, names)):
                 raise ValueError(
-                    f"a sample needs members with different names and no slash, got {names}"
+                    "a sample needs members with no slash, whose names differ in more than case, "
+                    f"got {[name for name, _ in cells]}"
                 )
             samples[key] = b"".join(_entry(f"{key}.{name}", data) for name, data in cells)
         return samples
