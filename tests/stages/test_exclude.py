@@ -36,7 +36,7 @@ def test_a_pack_has_padding_there(tmp_path, method, kind):
             rows = rows.exclude(bad, "id")
         rows = rows.shuffle().filter(bool) if kind == "stream" else rows.shuffle()
         options = {"method": method, "overflow": "split", "shift": True, "keep": "id", "pad": 7}
-        return sp.mix([rows.pack(16, **options)], [1])
+        return sp.mix([rows.pack(16, **options)], [1], max_epochs=None if kind == "stream" else 2)
 
     (plain := Job(packs([]), 2, 6)).take(3)
     found = Job(packs(BAD), 3, 6, plain.state()).rows(40)
