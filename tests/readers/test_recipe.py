@@ -74,6 +74,15 @@ def test_explain_counts_steps_through_epochs():
     assert (used["rows"], used["epochs"]) == (200, 2.5)
 
 
+def test_yaml_reads_as_it_is_meant():
+    Path("a.yaml").write_text(
+        "mix:\n  weights: {no: 3e-1, en: 1e-1}\n  pipes:\n"
+        "    no: &own {<<: {arange: 1, stages: []}, arange: 5}\n    en: {<<: *own}\n"
+    )
+    used = sp.from_config("a.yaml").seek(40).consumed()
+    assert {name: own["epochs"] for name, own in used.items()} == {"no": 6, "en": 2}
+
+
 def test_a_json_file_of_data_is_no_recipe():
     Path("row.json").write_text('{"name": "x", "stages": [1]}')
     assert json.loads(run("dump row.json").out)["name"] == "x"
@@ -100,6 +109,7 @@ def test_pipes_functions_and_transforms_as_arguments(monkeypatch, tmp_path):
         (["shufle"], r"try shuffle.*\n.*mix\.pipes\.a\.stages\[0\]\.shufle$"),
         (["shuffle", {"batch": {"size": 2}}], r"takes batch_size.*\n.*stages\[1\]\.batch$"),
         ([{"batch": 0}], r"at least 1.*\n.*stages\[0\]\.batch$"),
+        ([{"pack": {"length": 4, "shift": "false"}}], r"true or false.*\n.*pack\.shift$"),
         ([{"map": "len"}], r"module:function.*\n.*stages\[0\]\.map\.fn$"),
         ([{"write": "x.jsonl"}], "there is no 'write'"),
         (["__class__"], "there is no '__class__'"),

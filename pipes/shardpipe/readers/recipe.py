@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import pkgutil
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -67,10 +68,16 @@ def _parse_yaml(text: str) -> Any:
     yaml = import_extra("yaml", "yaml")
 
     class Loader(yaml.SafeLoader):  # type: ignore[name-defined,misc]
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        def compose_mapping_node(self, anchor: Any) -> Any:
+            node = super().compose_mapping_node(anchor)
             _unique([(str(key.value), None) for key, _ in node.value])
-            return super().construct_mapping(node, deep)
+            for key, _ in node.value:  # a source named `no` holds Norwegian
+                key.tag = key.tag.replace(":bool", ":str")
+            return node
 
+    # PyYAML follows YAML 1.1, in which 1e-3 is text.
+    exponent = re.compile(r"\d+\.?\d*[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, None)
     return yaml.load(text, Loader)
 
 
@@ -166,6 +173,8 @@ class _Builder:
         with self._at(key):
             if kind.startswith("Callable"):
                 return _resolve(value)
+            if kind == "bool" and not isinstance(value, bool):  # "false" would be true
+                raise TypeError(f"expected true or false, got {value!r:.80}")
             if not ("Pipe[" in kind or kind == "Transform"):
                 return value
             if isinstance(value, list | tuple):
