@@ -47,31 +47,17 @@ def mirror(pixels: NDArray[np.uint8], mirrored: NDArray[np.uint8]) -> None:
 
 
 @kernel
-def normalise(
-    pixels: NDArray[np.uint8],
-    mirrored: bool,
-    line: NDArray[np.float32],
-    planes: NDArray[np.float32],
-) -> None:
-    """`planes[i, c, y, x] = pixels[i, y, x, c] * line[0, c] + line[1, c]`, all contiguous."""
-    count, height, width, channels = pixels.shape
+def normalise(pixels: NDArray[np.uint8], line: NDArray[Any], planes: NDArray[Any]) -> None:
+    """`planes[i, c, p] = pixels[i, p, c] * line[0, c] + line[1, c]`, in contiguous float32."""
+    count, area, channels = pixels.shape
     for image in range(count):
-        for y in range(height):
-            row = pixels[image, y].reshape(-1)
-            for channel in range(channels):
-                factor, shift = line[0, channel], line[1, channel]
-                values, plane = row[channel:], planes[image, channel, y]
-                # With a constant step and one direction, the compiler takes many pixels at once.
-                if channels == 3 and mirrored:
-                    for x in range(width):
-                        plane[np.uint64(width - 1 - x)] = np.float32(values[3 * x]) * factor + shift
-                elif channels == 3:
-                    for x in range(width):
-                        plane[x] = np.float32(values[3 * x]) * factor + shift
-                else:
-                    for x in range(width):
-                        value = values[channels * (width - 1 - x if mirrored else x)]
-                        plane[x] = np.float32(value) * factor + shift
+        flat = pixels[image].reshape(-1)
+        for channel in range(channels):
+            factor, shift = line[0, channel], line[1, channel]
+            plane, values = planes[image, channel], flat[channel:]
+            for pixel in range(area):  # a constant step lets the compiler take many at once
+                value = values[3 * pixel] if channels == 3 else values[channels * pixel]
+                plane[pixel] = np.float32(value) * factor + shift
 
 
 @kernel

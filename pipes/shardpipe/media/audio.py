@@ -75,9 +75,7 @@ def decode_audio(
             )
         if start or sound.format == "MP3":  # as soundfile.read does; it changes an MP3's last bits
             sound.seek(start)
-        # Samples that only pass through go to memory that is used again, which is faster.
-        passing = sample_rate not in (None, rate) or sound.channels > 1
-        out = (buffers.empty if passing else np.empty)((count, sound.channels), np.float32)
+        out = buffers.empty((count, sound.channels), np.float32)
         samples: NDArray[np.float32] = sound.read(out=out)
         _refuse_cut(sound)
         missing = count - len(samples)

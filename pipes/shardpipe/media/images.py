@@ -7,18 +7,17 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.core import buffers
 from shardpipe.media import pillow
 from shardpipe.media.decoders import RawPixels
 
 MODES = {"RGB": 3, "RGBA": 4, "L": 1}  # with their channels
 _COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
-_JPEG_HEAD = re.compile(rb".{,2048}?\xff\xda\0(?:\x08.{6}|\x0c.{10})", re.S)  # up to the first scan
 # libjpeg-turbo's complaints that mean pixels are lost. Pillow would paint those grey.
 _DAMAGE = re.compile(r"remature end|Corrupt JPEG data: (?!\d+ extraneous)")
 _LEFT_OVER = "extraneous bytes before marker 0xd9"  # its complaint once every row is decoded
@@ -46,20 +45,17 @@ class ImageDecoder:
         turn = pillow.read_orientation(data) if self.orient and not bare else 1
         if jpeg and turn == 1:
             return jpeg
-        return _turn(jpeg.decode() if jpeg else pillow.decode(data, self.mode), turn)
+        return pillow.turn(jpeg.decode() if jpeg else pillow.decode(data, self.mode), turn)
 
     def open_jpeg(self, data: bytes) -> Jpeg | None:
         """None unless libjpeg-turbo can decode it by itself."""
-        import simplejpeg
-
         if not data.startswith(b"\xff\xd8") or isinstance(data, RawPixels):
             return None
-        try:
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        except (ValueError, KeyError):  # the latter for an unusual subsampling
+        # One encoder gives all images of a size one header, up to the end of the first scan's own.
+        head = data[: data.find(b"\xff\xda", 0, 2048) + 14]
+        if not (header := _recall_header(head) or _read_header(data)):
             return None
-        if colours in ("CMYK", "YCCK"):
-            return None
+        height, width, colours = header
         pillow.check_pixels(height, width)
         shrink = 1
         # A tiny image could have one size at two scales, of which simplejpeg would take the other.
@@ -113,44 +109,26 @@ class Jpeg:
         return ""
 
 
+def _read_header(jpeg: bytes) -> tuple[int, int, str] | None:
+    """The height, the width and the colour space."""
+    import simplejpeg
+
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(jpeg)
+    except (ValueError, KeyError):  # the latter for an unusual subsampling
+        return None
+    return None if colours in ("CMYK", "YCCK") else (height, width, colours)
+
+
+_recall_header = lru_cache(256)(_read_header)
+
+
 def _segments(jpeg: bytes) -> Iterator[tuple[int, int]]:
     """The marker and the offset of each segment before the pixels."""
     at = 2
     while jpeg[at : at + 1] == b"\xff" and at + 4 <= len(jpeg) and jpeg[at + 1] != _SCAN:
         yield jpeg[at + 1], at
         at += 1 if jpeg[at + 1] == 0xFF else 2 + int.from_bytes(jpeg[at + 2 : at + 4])
-
-
-def _turn(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    """Upright, as EXIF numbers the eight ways in which an image may lie."""
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(orientation - 1) % 4]
-    return pixels[::down, ::across].copy() if orientation > 1 else pixels
-
-
-class Stack:
-    """One array for JPEGs that seem to be of one shape. Threads may fill it side by side."""
-
-    def __init__(self, files: list[bytes], first: Jpeg, decoder: ImageDecoder) -> None:
-        self._files, self._first, self._decoder = files, first, decoder
-        memory = buffers.empty((len(files) * math.prod(first.shape) + 32,), np.uint8)
-        # At a multiple of 32, libjpeg-turbo would write past the cache, which is slower.
-        start = (16 - memory.ctypes.data) % 32
-        self.pixels = memory[start : start - 32].reshape(len(files), *first.shape)
-        # One encoder gives all images of a size the same header, which need not be parsed again.
-        head = match[0] if (match := _JPEG_HEAD.match(first.data)) else b""
-        alike = (own := decoder.open_jpeg(head)) and own.shape == first.shape
-        self._heads = (head,) if alike else ()
-
-    def fill(self, i: int) -> NDArray[Any] | None:
-        """Decode one file. It is returned only if it could not go into `pixels`."""
-        data, first = self._files[i], self._first
-        jpeg: NDArray[Any] | Jpeg = Jpeg(data, first.shape, first.mode, first.shrink)
-        jpeg = jpeg if data.startswith(self._heads) else self._decoder.open(data)
-        if not isinstance(jpeg, Jpeg):
-            return jpeg
-        out = self.pixels[i] if jpeg.shape == first.shape else None
-        return None if (image := jpeg.decode(out)) is out else image
 
 
 def encode_image(pixels: NDArray[Any], extension: str, quality: int) -> bytes:

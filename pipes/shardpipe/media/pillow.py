@@ -34,6 +34,7 @@ def decode(data: bytes, mode: str | None, shrink: int = 1) -> NDArray[Any]:
     """(height, width, channels), as stored: no EXIF orientation is applied."""
     from PIL import Image, UnidentifiedImageError
 
+    undo = 1
     try:
         if isinstance(data, RawPixels):
             width, height, length = struct.unpack_from("<3I", data)
@@ -46,12 +47,14 @@ def decode(data: bytes, mode: str | None, shrink: int = 1) -> NDArray[Any]:
             image = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
             if shrink > 1:
                 image.draft(None, (image.width // shrink, image.height // shrink))
+            if image.format == "TIFF":  # Pillow applies its orientation, and no other format's
+                undo = {6: 8, 8: 6}.get(applied := read_orientation(data), applied)
             if _is_narrowed(image, data):
                 if mode is None:
-                    return _both_bytes(image, data)
+                    return turn(_both_bytes(image, data), undo)
                 if _has_planes(image) and image.info["compression"] == "raw":
                     raise _too_deep(image)  # Pillow would take each byte for a sample
-        return np.atleast_3d(np.array(_converted(_unturned(image), mode)))
+        return turn(np.atleast_3d(np.array(_converted(image, mode))), undo)
     except UnidentifiedImageError:
         raise ValueError(
             f"not an image, or a damaged one, or a kind that Pillow lacks: it starts with "
@@ -74,22 +77,11 @@ def read_orientation(data: bytes) -> int:
     return tag if isinstance(tag, int) and 1 <= tag <= 8 else 1
 
 
-def _unturned(image: Image.Image) -> Image.Image:
-    """The pixels as stored. Pillow applies the orientation of a TIFF, and of no other format."""
-    from PIL.Image import Transpose
-
-    if image.format != "TIFF":
-        return image
-    undo = {
-        2: Transpose.FLIP_LEFT_RIGHT,
-        3: Transpose.ROTATE_180,
-        4: Transpose.FLIP_TOP_BOTTOM,
-        5: Transpose.TRANSPOSE,
-        6: Transpose.ROTATE_90,
-        7: Transpose.TRANSVERSE,
-        8: Transpose.ROTATE_270,
-    }.get(image.getexif().get(_ORIENTATION, 1))
-    return image if undo is None else image.transpose(undo)
+def turn(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Upright, as EXIF numbers the eight ways in which an image may lie."""
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(orientation - 1) % 4]
+    return pixels[::down, ::across].copy() if orientation > 1 else pixels
 
 
 def _is_narrowed(image: Any, data: bytes) -> bool:
@@ -139,7 +131,7 @@ def _both_bytes(image: Any, data: bytes) -> NDArray[np.uint16]:
             else tile._replace(args=layout if codec == "zip" else (layout, *tile.args[1:]))
             for tile in again.tile
         ]
-        return np.array(_unturned(again))
+        return np.array(again)
 
     stored = "RGB;16B" if codec == "ppm" else args if codec == "zip" else args[0]
     if stored == "LA;16B":  # its four bytes fit the channels of the image that Pillow makes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Mixed, Objects, Ragged
 from shardpipe.core.blocks.nullable import Nullable
 from shardpipe.core.columns import column_names
@@ -22,7 +23,7 @@ from shardpipe.core.protocols import Context, RowStage
 from shardpipe.execution.cores import ThreadPool
 from shardpipe.formats.memory import block_of
 from shardpipe.media import decoders as media
-from shardpipe.media.images import MODES, ImageDecoder, Jpeg, Stack
+from shardpipe.media.images import MODES, ImageDecoder, Jpeg
 from shardpipe.stages.shapes.samples import ROW, picked, written
 
 _MOST_SHARED = 2**30  # bytes in one buffer of images
@@ -177,14 +178,23 @@ class _Decoder:
             or self.channels_first
         ):
             return Objects(self.pool.map(self._image, values))
-        stack = Stack(values, first, self.images)
-        each: Callable[..., Any] = map
-        if first.shape[0] * first.shape[1] >= _LEAST_THREADED:
-            each = self.pool.map
-        odd = list(each(stack.fill, range(len(values))))
+        memory = buffers.empty((len(values) * math.prod(first.shape) + 32,), np.uint8)
+        # At a multiple of 32, libjpeg-turbo would write past the cache, which is slower.
+        start = (16 - memory.ctypes.data) % 32
+        stack = memory[start : start - 32].reshape(len(values), *first.shape)
+
+        def fill(row: int) -> Any:
+            """The pixels, if they could not go into the stack."""
+            if not isinstance(image := self.images.open(values[row]), Jpeg):
+                return image
+            out = stack[row] if image.shape == stack.shape[1:] else None
+            return None if (pixels := image.decode(out)) is out else pixels
+
+        each: Any = self.pool.map if math.prod(first.shape[:2]) >= _LEAST_THREADED else map
+        odd = list(each(fill, range(len(values))))
         if all(image is None for image in odd):
-            return Dense(torch.from_numpy(stack.pixels))
-        return Objects([_tensors(stack.pixels[i] if x is None else x) for i, x in enumerate(odd)])
+            return Dense(torch.from_numpy(stack))
+        return Objects([_tensors(stack[i] if x is None else x) for i, x in enumerate(odd)])
 
     def _image(self, data: bytes) -> Any:
         if isinstance(pixels := self.images.open(data), Jpeg):

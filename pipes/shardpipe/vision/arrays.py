@@ -43,17 +43,11 @@ def laid_out(array: Any, layout: Layout) -> Any:
     return array[..., 0] if layout == "hw" else array
 
 
-def unmirrored(pixels: Pixels) -> tuple[Pixels, bool]:
-    """Contiguous (frames, h, w, c) pixels, and whether to read each of their rows backwards."""
-    mirrored = pixels.strides[-2] < 0
-    plain = np.ascontiguousarray(pixels[..., ::-1, :] if mirrored else pixels)
-    return plain.reshape(-1, *pixels.shape[-3:]), mirrored
-
-
 def copy(pixels: Pixels, out: Pixels) -> None:
     """NumPy would take several times as long over a flipped view."""
     if pixels.strides[-2] < 0 and pixels.dtype == np.uint8 and out.flags.c_contiguous:
-        kernels.pixels.mirror(frames := unmirrored(pixels)[0], out.reshape(frames.shape))
+        frames = np.ascontiguousarray(pixels[..., ::-1, :]).reshape(-1, *pixels.shape[-3:])
+        kernels.pixels.mirror(frames, out.reshape(frames.shape))
     else:
         out[...] = pixels
 

@@ -15,7 +15,7 @@ from shardpipe import kernels
 from shardpipe.core import buffers
 from shardpipe.core.block import beside
 from shardpipe.core.node import stage
-from shardpipe.vision.arrays import Layout, Pixels, Results, contiguous, laid_out, unmirrored
+from shardpipe.vision.arrays import Layout, Pixels, Results, contiguous, laid_out
 from shardpipe.vision.base import ImageTransform
 from shardpipe.vision.geometry import TRIES, draw_sides, pick
 
@@ -79,9 +79,12 @@ class Normalize(ImageTransform):
             torch.from_numpy(out).view(self.dtype).copy_(made.movedim(-1, -3))
 
     def _write(self, pixels: Pixels, out: Pixels) -> None:
-        frames, mirrored = unmirrored(pixels)
-        line = self._line(torch.uint8, frames.shape[-1])
-        kernels.pixels.normalise(frames, mirrored, line, out.reshape(-1, *out.shape[-3:]))
+        area, channels = math.prod(pixels.shape[-3:-1]), pixels.shape[-1]
+        frames, line = (
+            contiguous(pixels).reshape(-1, area, channels),
+            self._line(torch.uint8, channels),
+        )
+        kernels.pixels.normalise(frames, line, out.reshape(-1, channels, area))
 
     def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
         planes = images.movedim(-1, -3)

@@ -151,7 +151,7 @@ def bare(paths: list[Path]) -> Batches:
     """It reads, decodes down to the crop's last row, resizes and normalises, with no checks."""
     rng, crop = np.random.default_rng(0), vision.RandomResizedCrop(SIDE)
     names, line = list(map(str, paths)), np.float32([1 / (255 * STD), -MEAN / STD])
-    batches = np.ones((5, BATCH, 1, 3, SIDE, SIDE), np.float32)
+    batches = np.ones((5, BATCH, 3, SIDE, SIDE), np.float32)
     scratch = np.empty((5, 3 * max(map(math.prod, SIZES))), np.uint8)
 
     def make(number: int) -> np.ndarray:
@@ -169,8 +169,10 @@ def bare(paths: list[Path]) -> Batches:
             box = torch.from_numpy(pixels[:, top : top + rows, left : left + columns].copy())
             small = interpolate(box.permute(0, 3, 1, 2), SIDE, mode="bilinear", antialias=True)
             small = small.numpy().transpose(0, 2, 3, 1)
-            kernels.pixels.normalise(small, random.random() < 0.5, line, planes)
-        return batch[:, 0]
+            if random.random() < 0.5:
+                kernels.pixels.mirror(small, small := np.empty_like(small))
+            kernels.pixels.normalise(small.reshape(1, -1, 3), line, planes.reshape(1, 3, -1))
+        return batch
 
     return on_two_threads(make)
 

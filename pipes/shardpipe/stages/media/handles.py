@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -16,10 +15,11 @@ from shardpipe.execution.cores import ThreadPool, for_each
 from shardpipe.stages.apply import Apply, build_apply
 from shardpipe.storage.fetch import Fetcher
 from shardpipe.storage.remote import redacted
+from shardpipe.storage.streams import Ranges
 
 T = TypeVar("T")
 _FIRST_READ, _LARGEST_READ = 2**16, 2**23  # bytes
-_SLICE, _REMOTE_SLICE = 2**25, 2**27
+_SLICE, _REMOTE_SLICE = 2**24, 2**27
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,11 +96,11 @@ def bytes_or_path(value: Any) -> Any:
     return bytes(value) if isinstance(value, bytearray | memoryview) else value
 
 
-class Handle(io.RawIOBase):
-    """A file object over `fetch(start, stop)`. It fetches more at a time while reads go forward."""
+class Handle:
+    """Buffers `fetch(start, stop)`, and fetches more at a time while reads go forward."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._at = fetch, size, 0
+        self._fetch, self._size = fetch, size
         self._start, self._data, self._blank = 0, b"", range(0)
         self._error: BaseException | None = None
 
@@ -108,25 +108,22 @@ class Handle(io.RawIOBase):
         """Give zeros for these bytes from now on."""
         self._blank = range(start, stop)
 
-    def readable(self) -> bool:
-        return True
+    @contextmanager
+    def lend(self) -> Iterator[BinaryIO]:
+        """A file for a decoder. A failure to fetch is raised afterwards, before any other."""
+        try:
+            yield cast(BinaryIO, Ranges(self._read, self._size))
+        finally:
+            if self._error:
+                raise self._error from None
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        at, end = self._at, self._start + len(self._data)
-        stop = self._size if size < 0 else min(at + size, self._size)
-        if stop <= at or self._error:
+    def _read(self, at: int, stop: int) -> bytes:
+        if at < 0 or self._error:
             return b""
         if at in self._blank:
-            self._at = min(stop, self._blank.stop)
-            return bytes(self._at - at)
-        if not self._start <= at < stop <= end:
+            return bytes(min(stop, self._blank.stop) - at)
+        end = self._start + len(self._data)
+        if at < self._start or stop > end:
             held = self._data[at - self._start :] if self._start <= at <= end else b""
             onward = self._start <= at <= end + _FIRST_READ
             ahead = min(max(2 * len(self._data) * onward, _FIRST_READ), _LARGEST_READ)
@@ -136,19 +133,4 @@ class Handle(io.RawIOBase):
                 self._error = error
                 return b""
             self._start = at
-        self._at = stop
         return self._data[at - self._start : stop - self._start]
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    @contextmanager
-    def lend(self) -> Iterator[BinaryIO]:
-        """Itself, for a decoder. A failure to fetch is raised afterwards, before any other."""
-        try:
-            yield cast(BinaryIO, self)
-        finally:
-            if self._error:
-                raise self._error from None
