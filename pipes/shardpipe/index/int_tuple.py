@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 from functools import reduce
 from numbers import Integral
-from typing import Any, TypeAlias, TypeGuard, overload
+from typing import Any, TypeAlias, TypeGuard, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ Index: TypeAlias = int | Tensor
 IntTuple: TypeAlias = int | tuple["IntTuple", ...]
 IndexTuple: TypeAlias = int | Tensor | tuple["IndexTuple", ...]
 Coord: TypeAlias = int | Tensor | tuple["Coord", ...] | None
+# What holds only ints gives only ints.
+_Leaf = TypeVar("_Leaf", int, Tensor, Index)
+_Nested = TypeVar("_Nested", IntTuple, IndexTuple)
 
 _INTEGER_DTYPES = (
     torch.int64,
@@ -46,11 +49,7 @@ def is_tuple(x: object) -> TypeGuard[tuple[Any, ...]]:
     return isinstance(x, tuple)
 
 
-@overload
-def as_tuple(x: IntTuple) -> tuple[IntTuple, ...]: ...
-@overload
-def as_tuple(x: IndexTuple) -> tuple[IndexTuple, ...]: ...
-def as_tuple(x: IndexTuple) -> tuple[IndexTuple, ...]:
+def as_tuple(x: _Nested) -> tuple[_Nested, ...]:
     """A tuple as it is, and a leaf as a tuple of one."""
     return x if isinstance(x, tuple) else (x,)
 
@@ -85,11 +84,7 @@ def has_none(a: Coord) -> bool:
     return any(map(has_none, a)) if isinstance(a, tuple) else a is None
 
 
-@overload
-def signum(a: int) -> int: ...
-@overload
-def signum(a: Tensor) -> Tensor: ...
-def signum(a: Index) -> Index:
+def signum(a: _Leaf) -> _Leaf:
     """-1, 0 or 1, by the sign of `a`."""
     a = _index(a)
     return (a > 0) * 1 - (a < 0) * 1
@@ -129,11 +124,7 @@ def tuple_max(a: IndexTuple) -> Index:
     return reduce(_larger, map(_index, leaves))
 
 
-@overload
-def elem_scale(a: IntTuple, b: IntTuple) -> IntTuple: ...
-@overload
-def elem_scale(a: IndexTuple, b: IndexTuple) -> IndexTuple: ...
-def elem_scale(a: IndexTuple, b: IndexTuple) -> IndexTuple:
+def elem_scale(a: _Nested, b: _Nested) -> _Nested:
     """Multiply each leaf of `a` by the product of the matching part of `b`.
 
     >>> elem_scale((2, 3), (10, (4, 5)))
@@ -179,11 +170,7 @@ def suffix_product(a: IntTuple, init: IntTuple = 1) -> IntTuple:
     return init
 
 
-@overload
-def idx2crd(idx: IntTuple, shape: IntTuple, stride: IntTuple | None = None) -> IntTuple: ...
-@overload
-def idx2crd(idx: IndexTuple, shape: IntTuple, stride: IntTuple | None = None) -> IndexTuple: ...
-def idx2crd(idx: IndexTuple, shape: IntTuple, stride: IntTuple | None = None) -> IndexTuple:
+def idx2crd(idx: _Nested, shape: IntTuple, stride: IntTuple | None = None) -> _Nested:
     """The coordinate of an index, nested like `shape`: `idx // stride % size` in each mode.
 
     >>> idx2crd(17, (2, (3, 4)))
@@ -224,13 +211,7 @@ def crd2idx(crd: Coord, shape: IntTuple, stride: IntTuple | None = None) -> Inde
     return offsets(_index(crd), modes_of(shape, stride))
 
 
-@overload
-def crd2crd(crd: IntTuple, dst_shape: IntTuple, src_shape: IntTuple | None = None) -> IntTuple: ...
-@overload
-def crd2crd(
-    crd: IndexTuple, dst_shape: IntTuple, src_shape: IntTuple | None = None
-) -> IndexTuple: ...
-def crd2crd(crd: IndexTuple, dst_shape: IntTuple, src_shape: IntTuple | None = None) -> IndexTuple:
+def crd2crd(crd: _Nested, dst_shape: IntTuple, src_shape: IntTuple | None = None) -> _Nested:
     """Nest a coordinate like `dst_shape`. Joining modes takes `src_shape`, the shape it is in.
 
     >>> crd2crd((1, 5), (2, (3, 4))), crd2crd((1, (1, 1)), (2, 12), (2, (3, 4)))
@@ -272,7 +253,7 @@ def modes_of(shape: IntTuple, stride: IntTuple) -> Modes:
     return tuple((operator.index(size), operator.index(step)) for size, step in leaves)
 
 
-def _index(x: Index) -> Index:
+def _index(x: _Leaf) -> _Leaf:
     """`x` as an int or an int64 tensor, so that no narrower type overflows."""
     if not is_int(x):
         found = f"a {x.dtype} tensor" if isinstance(x, Tensor) else repr(x)

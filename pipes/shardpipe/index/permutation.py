@@ -8,12 +8,14 @@ so nothing leaves `range(n)`: there is no retry loop, no branch and no host sync
 import operator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import overload
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from shardpipe.index.hashing import Key, combine, extend
+
+_Index = TypeVar("_Index", int, Tensor)
 
 MAX_SIZE = 2**62
 _SORTED = 128  # up to here a grid is too small to mix, and a table is cheap
@@ -126,23 +128,15 @@ class Permutation:
     def __len__(self) -> int:
         return self.n
 
-    @overload
-    def __call__(self, index: int) -> int: ...
-    @overload
-    def __call__(self, index: Tensor) -> Tensor: ...
-    def __call__(self, index: int | Tensor) -> int | Tensor:
+    def __call__(self, index: _Index) -> _Index:
         """The values at these positions, as int64 on the same device."""
         return self._apply(index, inverse=False)
 
-    @overload
-    def inverse(self, index: int) -> int: ...
-    @overload
-    def inverse(self, index: Tensor) -> Tensor: ...
-    def inverse(self, index: int | Tensor) -> int | Tensor:
+    def inverse(self, index: _Index) -> _Index:
         """The positions of these values."""
         return self._apply(index, inverse=True)
 
-    def _apply(self, index: int | Tensor, inverse: bool) -> int | Tensor:
+    def _apply(self, index: _Index, inverse: bool) -> _Index:
         if not isinstance(index, Tensor):
             return int(self._apply(torch.tensor([operator.index(index)], device="cpu"), inverse))
         if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:

@@ -255,10 +255,10 @@ def to_block(result: Any, count: int) -> Block:
 def _from_arrow(data: Any) -> Block:
     import pyarrow as pa
 
-    from shardpipe.formats.tables import arrow_columns
+    from shardpipe.formats.custom.arrow import column_block
 
-    column = pa.chunked_array([pa.array(data)] if hasattr(data, "__arrow_c_array__") else data)
-    return arrow_columns.to_block(column.cast(arrow_columns.plain(column.type)).combine_chunks())
+    whole = hasattr(data, "__arrow_c_array__")
+    return column_block(pa.array(data) if whole else pa.chunked_array(data))
 
 
 def _bad_result(found: str) -> ValueError:

@@ -15,11 +15,12 @@ from shardpipe.execution.locate import locate
 from shardpipe.plan.changes import Cutting, chain_of, find_cutting
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.stages.combine import Cycle
-from shardpipe.stages.packing.lengths import Lengths, keeps, stored
+from shardpipe.stages.packing.lengths import Lengths, stored
 from shardpipe.stages.packing.pack import Pack
 from shardpipe.stages.packing.recut import find_rounds
 from shardpipe.stages.packing.spans import Spans, trace_spans
 from shardpipe.stages.sampling.sample import Sample
+from shardpipe.stages.scanning import keeps
 
 _AHEAD = 2**14  # the most rows that are measured before they are asked for
 _AT_ONCE = 2**20

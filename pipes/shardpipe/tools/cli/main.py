@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import click
@@ -21,6 +22,10 @@ def option(
     name: str, kind: Any, metavar: str, help: str, **more: Any
 ) -> Callable[[Command], Command]:
     return click.option(*name.split(), type=kind, metavar=metavar, help=help, **more)
+
+
+def _load(module: str) -> Any:
+    return import_module(f"shardpipe.tools.cli.{module}")
 
 
 WORLD_SIZE = option("--world-size", POSITIVE, "W", "Ranks, in place of what the pipe would find.")
@@ -80,9 +85,7 @@ def main() -> None:
 @targeted()
 def dump(*args: Any, **options: Any) -> None:
     """Print or write the outputs of any rank, from any step."""
-    from shardpipe.tools.cli import dumping
-
-    dumping.dump(*args, **options)
+    _load("dumping").dump(*args, **options)
 
 
 @main.command(epilog=_TARGET)
@@ -93,9 +96,7 @@ def dump(*args: Any, **options: Any) -> None:
 @targeted()
 def explain(*args: Any, **options: Any) -> None:
     """Show the stages, their lengths and shapes, and the guarantees."""
-    from shardpipe.tools.cli import reports
-
-    reports.explain(*args, **options)
+    _load("reports").explain(*args, **options)
 
 
 @main.command(epilog=_TARGET)
@@ -107,9 +108,7 @@ def explain(*args: Any, **options: Any) -> None:
 @targeted()
 def check(*args: Any, **options: Any) -> None:
     """Count the rows and steps of all ranks; exit with 1 on a fault."""
-    from shardpipe.tools.cli import reports
-
-    reports.check(*args, **options)
+    _load("reports").check(*args, **options)
 
 
 @main.command(epilog=_TARGET)
@@ -123,9 +122,7 @@ def check(*args: Any, **options: Any) -> None:
 @targeted()
 def locate(*args: Any, **options: Any) -> None:
     """Find the step and the rank that get a row."""
-    from shardpipe.tools.cli import reports
-
-    reports.locate(*args, **options)
+    _load("reports").locate(*args, **options)
 
 
 @main.command(epilog=_TARGET)
@@ -136,9 +133,7 @@ def locate(*args: Any, **options: Any) -> None:
 @targeted()
 def profile(*args: Any, **options: Any) -> None:
     """Time each stage, and name the slowest."""
-    from shardpipe.tools.cli import reports
-
-    reports.profile(*args, **options)
+    _load("reports").profile(*args, **options)
 
 
 @main.command(epilog=_TARGET)
@@ -149,9 +144,7 @@ def profile(*args: Any, **options: Any) -> None:
 @targeted(required=False)
 def index(*args: Any, **options: Any) -> None:
     """Build TARGET's indexes, and show or clear the cache."""
-    from shardpipe.tools.cli import reports
-
-    reports.index(*args, **options)
+    _load("reports").index(*args, **options)
 
 
 @main.command()
@@ -160,6 +153,4 @@ def index(*args: Any, **options: Any) -> None:
 @guarded
 def layout(*args: Any, **options: Any) -> None:
     """Print a layout such as "(4,3):(1,4)" as a grid."""
-    from shardpipe.tools.cli import reports
-
-    reports.layout(*args, **options)
+    _load("reports").layout(*args, **options)
