@@ -19,7 +19,7 @@ from shardpipe.storage.streams import Ranges
 
 T = TypeVar("T")
 _FIRST_READ, _LARGEST_READ = 2**16, 2**23  # bytes
-_SLICE, _REMOTE_SLICE = 2**24, 2**27
+_SLICE, _REMOTE_SLICE = 2**22, 2**27
 
 
 @dataclass(frozen=True, repr=False)
