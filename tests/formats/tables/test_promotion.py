@@ -92,3 +92,22 @@ def test_a_big_endian_stream(tmp_path):
     assert pa.ipc.open_stream(data).read_all()["c"].to_pylist() == values.tolist()
     (tmp_path / "a.arrows").write_bytes(data)
     assert [row["c"] for row in sp.read(tmp_path)] == values.tolist()
+
+
+_TURN = pa.struct({"n": pa.int8(), "tools": pa.large_list(pa.null())})
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        ([None] * 3, pa.large_list(pa.null())),
+        ([{"n": 1, "name": None}] * 3, None),
+        ([{"n": 1, "tools": [None] * 2}] * 3, pa.list_(_TURN)),
+        ([[{"n": 1, "tools": [None] * 2}]] * 3, pa.list_(pa.list_(_TURN), 3)),
+    ],
+)
+def test_a_nested_field_that_is_always_null(shards, value, kind):
+    table = column([value] * 4, kind).append_column("text", pa.array("abcd"))
+    rows = table.to_pylist()
+    assert list(shards(table).reindex([3, 1, 2])) == [rows[3], rows[1], rows[2]]
+    assert list(shards(table)) == list(sp.from_table(table)) == rows

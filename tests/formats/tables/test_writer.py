@@ -90,6 +90,17 @@ def test_typed_blocks_build_no_rows(tmp_path, suffix, monkeypatch):
     torch.testing.assert_close(list(sp.read(files)), expected)
 
 
+@pytest.mark.parametrize("shaped", [False, True])
+def test_tensors_with_a_null_inside_are_written_as_they_were_read(tmp_path, shaped):
+    points = [[[1, 2], [3, None]], [[5, 6], [7, 8]]]
+    column = pa.array(points, pa.list_(pa.list_(pa.int16(), 2), 2))
+    if shaped:
+        flat = pa.FixedSizeListArray.from_arrays(column.flatten().flatten(), 4)
+        column = pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.int16(), (2, 2)), flat)
+    files = sp.from_table(pa.table({"x": column})).write(tmp_path / "a.parquet")
+    assert [listed(row["x"]) for row in sp.read(files)] == points
+
+
 def test_nanoseconds_survive(tmp_path):
     table = pa.table({"t": pa.array([1, None], pa.timestamp("ns", "UTC"))})
     pq.write_table(table, tmp_path / "in.parquet")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pyarrow as pa
 
 from shardpipe.core.block import Block
-from shardpipe.formats.tables.arrow_columns import conformed, plain, to_block
+from shardpipe.formats.tables.arrow_columns import cast, conformed, plain, to_block
 
 
 def plain_batch(table: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
@@ -20,5 +20,7 @@ def plain_batch(table: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
 
 
 def column_block(values: pa.Array | pa.ChunkedArray) -> Block:
-    values = values.cast(kind) if (kind := plain(values.type)) != values.type else values
-    return to_block(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+    kind = plain(values.type)
+    if isinstance(values, pa.ChunkedArray):
+        values = pa.chunked_array([cast(own, kind) for own in values.chunks], kind).combine_chunks()
+    return to_block(cast(values, kind))

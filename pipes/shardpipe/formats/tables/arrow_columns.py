@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, final
 
@@ -16,6 +17,7 @@ from pyarrow import types
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, offsets_of
 from shardpipe.core.blocks.nullable import ListWithNulls, nullable
+from shardpipe.core.errors import add_context
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import require_columns
 
@@ -110,7 +112,52 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     # Most calls into Arrow let go of the GIL, and then have to wait for it.
     if batch.schema.names != schema.names:
         batch = batch.select(schema.names)
-    return batch if batch.schema.equals(schema) else batch.cast(schema)
+    if batch.schema.equals(schema):
+        return batch
+    return pa.RecordBatch.from_arrays(_cast_columns(batch.columns, schema), schema=schema)
+
+
+def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The array in a wider type, with nulls for the fields that it lacks.
+
+    Arrow's own cast damages a nested part that keeps its type, if the null type is inside it.
+    """
+    if array.type == kind:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    nulls = array.is_null() if array.null_count else None
+    if types.is_struct(kind) and types.is_struct(array.type):
+        own = dict(zip(array.type.names, array.flatten(), strict=True))
+        columns = _cast_columns([own.get(name, pa.nulls(len(array))) for name in kind.names], kind)
+        return pa.StructArray.from_arrays(columns, kind.names, mask=nulls)
+    if is_list(array.type) and is_list(kind) and kind.value_type.num_fields:
+        if size := getattr(array.type, "list_size", 0):  # a null has its items too
+            items = array.values.slice(array.offset * size, len(array) * size)
+            array = pa.FixedSizeListArray.from_arrays(
+                cast(items, kind.value_type), size, mask=nulls
+            )
+        else:
+            items, offsets = cast(array.flatten(), kind.value_type), offsets_of(list_lengths(array))
+            array = pa.LargeListArray.from_arrays(offsets, items, mask=nulls)
+    return array if array.type == kind else array.cast(kind)
+
+
+def _cast_columns(arrays: list[pa.Array], fields: Iterable[pa.Field]) -> list[pa.Array]:
+    found = []
+    for array, field in zip(arrays, fields, strict=True):
+        with in_column(field.name):
+            found.append(cast(array, field.type))
+    return found
+
+
+@contextmanager
+def in_column(name: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        add_context(error, f"in column {name!r}")
+        raise
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -221,7 +268,7 @@ def _list_block(array: pa.Array, shape: Sequence[int] | None) -> Block:
         holed = np.array([row is not None and _has_null(row) for row in rows])
         rows = [rows[i] for i in np.flatnonzero(holed)]
         if shape and len(shape) > 1:
-            rows = np.array(rows, object).reshape(-1, *shape).tolist()
+            rows, sizes = np.array(rows, object).reshape(-1, *shape).tolist(), list(shape[1:])
         lists = Objects([ListWithNulls(row, leaf.to_pandas_dtype(), sizes) for row in rows])
         if holed.all():
             return lists

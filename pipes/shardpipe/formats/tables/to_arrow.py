@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from decimal import Decimal
 from functools import reduce
 from types import NoneType
@@ -17,11 +16,10 @@ from pyarrow import types
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Mixed, Objects, Ragged, part_order
-from shardpipe.core.blocks.nullable import Nullable
+from shardpipe.core.blocks.nullable import ListWithNulls, Nullable
 from shardpipe.core.blocks.typed import numbers, split, typed
-from shardpipe.core.errors import add_context
 from shardpipe.formats.memory import block_of
-from shardpipe.formats.tables.arrow_columns import Texts
+from shardpipe.formats.tables.arrow_columns import Texts, cast, in_column
 from shardpipe.formats.writing.sink import simplify
 
 TEXTS: dict[type, pa.DataType] = {str: pa.large_string(), bytes: pa.large_binary()}
@@ -38,7 +36,7 @@ def to_arrow(block: Block) -> pa.Array:
         case Columns():
             columns = {}
             for name, column in block.columns.items():
-                with _in_column(name):
+                with in_column(name):
                     columns[name if block.kind is dict else str(name)] = to_arrow(column)
             return _struct(columns, len(block))
         case Ragged() if block.stacked and isinstance(block.values, Dense):
@@ -50,7 +48,7 @@ def to_arrow(block: Block) -> pa.Array:
         case Mixed():
             parts = list(map(to_arrow, block.parts))
             kind = reduce(merged, (part.type for part in parts))
-            whole = pa.concat_arrays([conformed(part, kind) for part in parts])
+            whole = pa.concat_arrays([cast(part, kind) for part in parts])
             return whole.take(part_order(block.which))
     values = block.rows()
     kinds = set(map(type, values)) - {NoneType}
@@ -62,25 +60,16 @@ def to_arrow(block: Block) -> pa.Array:
     return _objects(values) if isinstance(columns_, Objects) else to_arrow(columns_)
 
 
-@contextmanager
-def _in_column(name: Any) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, pa.ArrowException) as error:
-        add_context(error, f"in column {name!r}")
-        raise
+def lists(offsets: Ints, values: pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(offsets, values)
 
 
-def lists(offsets: Ints, values: pa.Array, nulls: pa.Array | None = None) -> pa.Array:
-    return pa.LargeListArray.from_arrays(offsets, values, mask=nulls)
-
-
-def _struct(columns: Mapping[Any, pa.Array], count: int, nulls: pa.Array | None = None) -> pa.Array:
+def _struct(columns: Mapping[Any, pa.Array], count: int) -> pa.Array:
     if odd := [name for name in columns if not isinstance(name, str)]:
         raise TypeError(f"a column's name must be text, got {odd[0]!r}; convert it with map()")
     if not columns:
         return pa.array([{}] * count, pa.struct([]))
-    return pa.StructArray.from_arrays(list(columns.values()), list(columns), mask=nulls)
+    return pa.StructArray.from_arrays(list(columns.values()), list(columns))
 
 
 def _tensor(array: NDArray[Any]) -> pa.Array:
@@ -116,6 +105,11 @@ def _objects(values: list[Any]) -> pa.Array:
         return pa.array(values, pa.duration("ns")) if hasattr(first, "to_timedelta64") else array
     if isinstance(first, np.datetime64 | np.timedelta64):
         return pa.array(np.array(values))
+    if isinstance(first, ListWithNulls) and first.item_shape:  # to go with the tensors beside it
+        if len({(value.dtype, *value.item_shape) for value in values}) > 1:
+            return to_arrow(split(values, lambda value: (value.dtype, *value.item_shape), Objects))
+        item = reduce(pa.list_, first.item_shape[::-1], pa.from_numpy_dtype(first.dtype))
+        return pa.array(values, pa.large_list(item))
     if type(first) in (dict, tuple):
         for value in values:
             _struct(dict.fromkeys(value), 0)
@@ -139,14 +133,14 @@ def _decimal(digits: int, scale: int) -> pa.DataType:
 
 
 def merged(one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """The type for the values of both. `conformed` refuses a value that it would round."""
+    """The type for the values of both. `cast` refuses a value that it would round."""
     both = one, other
     if one == other or types.is_null(one) or types.is_null(other):
         return other if types.is_null(one) else one
     if all(map(types.is_struct, both)):
         fields = {field.name: field.type for field in one}
         for field in other:
-            with _in_column(field.name):
+            with in_column(field.name):
                 fields[field.name] = merged(fields.get(field.name, pa.null()), field.type)
         return pa.struct(fields)
     if all(map(types.is_large_list, both)):
@@ -166,25 +160,3 @@ def merged(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         decimals = list(filter(types.is_decimal, both))
         return _decimal(max(d.precision for d in decimals), max(d.scale for d in decimals))
     raise TypeError(f"one column cannot hold both {one} and {other}; convert one with map()")
-
-
-def conformed(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The array in a wider type, with nulls for the fields that it lacks."""
-    if array.type == kind:
-        return array
-    if array.null_count == len(array):
-        return pa.nulls(len(array), kind)
-    nulls = array.is_null() if array.null_count else None
-    if types.is_struct(kind) and types.is_struct(array.type):
-        own = dict(zip(array.type.names, array.flatten(), strict=True))
-        columns = {}
-        for field in kind:
-            with _in_column(field.name):
-                column = own.get(field.name, pa.nulls(len(array)))
-                columns[field.name] = conformed(column, field.type)
-        return _struct(columns, len(array), nulls)
-    if types.is_large_list(kind) and types.is_large_list(array.type):
-        offsets = array.offsets.to_numpy()
-        values = array.values[offsets[0] : offsets[-1]]
-        return lists(offsets - offsets[0], conformed(values, kind.value_type), nulls)
-    return array.cast(kind)

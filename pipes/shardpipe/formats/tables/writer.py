@@ -19,8 +19,8 @@ from shardpipe.core.block import Block
 from shardpipe.core.errors import integer
 from shardpipe.execution.cores import COMPUTE
 from shardpipe.execution.threads import Threads
-from shardpipe.formats.tables.arrow_columns import common_schema, is_number
-from shardpipe.formats.tables.to_arrow import conformed, merged, to_arrow
+from shardpipe.formats.tables.arrow_columns import cast, common_schema, is_number
+from shardpipe.formats.tables.to_arrow import merged, to_arrow
 from shardpipe.formats.writing.sink import VALUE, Sink
 
 _GROUP_BYTES = 2**23
@@ -78,13 +78,13 @@ class _Table(Sink):
             array = pa.StructArray.from_arrays([array], [VALUE])
         if self._given:
             own = {field.name: field.type for field in array.type}
-            array = conformed(array, pa.struct(own | self._given))
-        return conformed(array, merged(self._type, array.type))
+            array = cast(array, pa.struct(own | self._given))
+        return cast(array, merged(self._type, array.type))
 
     def put(self, encoded: pa.Array) -> None:
         if encoded.type != self._type:
             self._type = encoded.type
-            self._waiting = [conformed(array, self._type) for array in self._waiting]
+            self._waiting = [cast(array, self._type) for array in self._waiting]
         self._waiting.append(encoded)
         self._count += len(encoded)
         self._weight += encoded.nbytes
@@ -124,7 +124,7 @@ class _Table(Sink):
             self.handle.truncate()
             self._writer = self._open(self.handle, pa.schema(kind))
             for group in self._groups(old):
-                rows = conformed(group.to_struct_array().combine_chunks(), kind)
+                rows = cast(group.to_struct_array().combine_chunks(), kind)
                 self._writer.write_table(pa.Table.from_struct_array(rows))
 
     def finish(self) -> None:
