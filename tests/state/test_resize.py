@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -161,14 +162,42 @@ def holding(rng, pipe, least=0):
     return pipe
 
 
-@pytest.mark.parametrize("seed", range(25, 50))
-def test_a_finite_stream_loses_and_repeats_nothing(seed):
+def random_chain(rng, share):
+    pipe = holding(rng, random_stream(rng, share, 0, 70), 1)
+    for _ in range(rng.randrange(3)):
+        pipe = holding(rng, rng.choice([pipe.cycle(2), pipe.header(10**6)]))
+    return pipe
+
+
+def random_join(rng, share, first=0, depth=0):
+    """A stream of distinct rows, in which pipes meet after the split. Pairs become one number."""
+    sizes = rng.choices([0, 3, 20, 31], k=rng.randint(2, 3))
+    firsts = [first + n * 10 ** (3 - depth) for n in range(len(sizes))]
+    kind = rng.choice(["concat", "concat", "zip", "enumerate"] if depth < 2 else ["plain"])
+    if kind == "plain":
+        return holding(rng, random_stream(rng, share, first, sizes[0]))
+    if kind == "enumerate":
+        pipe = random_join(rng, share, first, depth + 1).enumerate().map(itemgetter(1))
+    elif kind == "concat":
+        parts = [random_join(rng, share, own, rng.choice([depth + 1, 2])) for own in firsts]
+        pipe = parts[0].concat(*parts[1:])
+    else:
+        sources = [sp.from_iterable, *rng.choices([sp.from_iterable, sp.from_sequence], k=2)]
+        rng.shuffle(sources)
+        parts = [
+            source(range(first, first + size + 9)).shuffle(seed=seed).sharding_filter(**share)
+            for seed, (source, size) in enumerate(zip(sources, sizes, strict=False))
+        ]
+        pipe = parts[0].map(abs).zip(*parts[1:]).map(lambda rows: hash(rows) % 2**40)
+    return holding(rng, rng.choice([pipe, pipe, pipe.cycle(2)]))
+
+
+@pytest.mark.parametrize("seed", range(25, 45))
+@pytest.mark.parametrize("plan", [random_chain, random_join])
+def test_a_finite_stream_loses_and_repeats_nothing(plan, seed):
     def make(rank, world_size):
-        rng, share = random.Random(seed), {"rank": rank, "world_size": world_size}
-        pipe = holding(rng, random_stream(rng, share | {"uneven": "allow"}, 0, 70), 1)
-        for _ in range(rng.randrange(3)):
-            pipe = holding(rng, rng.choice([pipe.cycle(2), pipe.header(10**6)]))
-        return pipe
+        share = {"rank": rank, "world_size": world_size, "uneven": "allow"}
+        return plan(random.Random(seed), share).filter(lambda row: True)
 
     rng, taken, states = random.Random(seed), [], None
     while not states or any(state["epoch"] == 0 for state in states):
@@ -229,12 +258,21 @@ def test_new_weights_under_a_shuffle_begin_after_its_buffer():
     assert sorted(rows) == [*range(-28, 0), *range(1, 93)]
 
 
-def test_a_stage_that_ties_the_ranks_is_named_at_once(caplog):
+TYING = {
+    "transform(iter)": lambda rows: rows.transform(iter),
+    "in_memory_cache()": lambda rows: rows.filter(bool).in_memory_cache(),
+    "zip(2 pipes)": lambda rows: rows.filter(bool).zip(rows),  # other ranks would make other pairs
+    "arange(3)": lambda rows: rows.filter(bool).concat(sp.arange(3).unsharded()),
+}
+
+
+@pytest.mark.parametrize("name", TYING)
+def test_a_stage_that_ties_the_ranks_is_named_at_once(caplog, name):
     rows = sp.arange(9).sharding_filter(rank=0, world_size=2, uneven="allow")
-    pipe = sp.mix([rows.filter(bool), rows.transform(iter)], [1, 1]).batch(2)
-    assert "only on the same ranks, because of transform(iter) at" in pipe.explain()
+    pipe = sp.mix([rows.filter(bool), TYING[name](rows)], [1, 1]).batch(2)
+    assert f"only on the same ranks, because of {name} at" in pipe.explain()
     assert pipe.state_dict() == pipe.state_dict()
-    assert caplog.text.count("resume only on 2 ranks, because of transform(iter) at") == 1
+    assert caplog.text.count(f"resume only on 2 ranks, because of {name} at") == 1
 
 
 @pytest.mark.parametrize("name", pinned.streams())

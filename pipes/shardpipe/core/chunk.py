@@ -76,10 +76,10 @@ class Chunk:
         keys = self.keys
         return Chunk(self.block, self.cursor, self.where, lambda: extend(keys(), salt))
 
-    def under(self, label: Any) -> Chunk:
-        """The same rows, with cursors of the form `[label, cursor]`."""
+    def under(self, label: Any, *later: Cursor) -> Chunk:
+        """The same rows, with cursors of the form `[label, cursor, *later]`."""
         cursor = self.cursor
-        return Chunk(self.block, lambda i: [label, cursor(i)], self.where, self.keys)
+        return Chunk(self.block, lambda i: [label, cursor(i), *later], self.where, self.keys)
 
     def counted(self, before: int) -> Chunk:
         """The same rows, with cursors of the form `[rows so far, cursor]`."""

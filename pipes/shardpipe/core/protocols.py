@@ -360,11 +360,20 @@ class Resizable(Streaming):
 
     in_rounds: ClassVar[bool] = False  # it merges by `merge_rounds`
 
+    @property
+    def data_inputs(self) -> Sequence[Node]:
+        """Those that the ranks must split."""
+        return self.inputs
+
     def input_cursors(self, cursor: Cursor) -> Sequence[Cursor]:
         return [cursor[1]]
 
     def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
         raise NotImplementedError
+
+
+class Pairing(Streaming):
+    """Output i is made of output i of each input. Its cursor lists theirs."""
 
 
 class RowStage(Applying):

@@ -13,10 +13,21 @@ from torch import Tensor
 from torch.utils.data.datapipes.iter import Grouper
 
 from shardpipe.core.block import Block, Dense, Ints
+from shardpipe.core.chunk import Cursor
 from shardpipe.core.info import ENDLESS, Size, Sizing
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, rewrite, stage
-from shardpipe.core.protocols import Choice, Context, Indexed, Positions, Reading, Request
+from shardpipe.core.protocols import (
+    ENDED,
+    Choice,
+    Context,
+    Indexed,
+    Merger,
+    Positions,
+    Reading,
+    Request,
+    Resizable,
+)
 from shardpipe.formats.memory import Arange
 from shardpipe.plan.sharding import ShardingFilter, Unsharded
 from shardpipe.stages.batch import Batch
@@ -32,7 +43,7 @@ def forked(node: Node) -> Node:
 
 
 @stage
-class Enumerate(Zip, Indexed):
+class Enumerate(Zip, Indexed, Resizable):
     """Input 0 counts. It is pulled only by a stream, so that a pair has its row's place alone."""
 
     placed = 1
@@ -50,6 +61,17 @@ class Enumerate(Zip, Indexed):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return super().apply([Dense(context.at.positions + self._first), blocks[1]], context)
+
+    @property
+    def data_inputs(self) -> Sequence[Node]:
+        return self.inputs[1:]
+
+    def input_cursors(self, cursor: Cursor) -> Sequence[Cursor]:
+        return (0, ENDED) if cursor is ENDED else cursor or (0, None)
+
+    def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
+        counts, inner = zip(*map(self.input_cursors, cursors), strict=True)
+        return [max(counts), merger.merge(self.inputs[1], inner)]
 
 
 def build_enumerate(node: Node, start: int) -> Node:

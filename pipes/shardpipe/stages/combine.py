@@ -24,13 +24,13 @@ from shardpipe.core.protocols import (
     Context,
     Indexed,
     Merger,
+    Pairing,
     Positions,
     Request,
     Resizable,
     RowGroups,
     Stored,
     StreamContext,
-    Streaming,
     file_offsets_of,
 )
 from shardpipe.index.hashing import Key, wrap
@@ -41,7 +41,9 @@ from shardpipe.stages.shuffle import BlockShuffle, BlockSplit, Shuffle, Split
 
 
 @stage
-class Concat(Choice, Streaming, Stored):
+class Concat(Choice, Resizable, Stored):
+    """A cursor is an input's number and its cursor; after a resize, also the later inputs'."""
+
     traits = Traits("select", divisible=True)
 
     def __post_init__(self) -> None:
@@ -82,11 +84,21 @@ class Concat(Choice, Streaming, Stored):
         which = starts.searchsorted(positions := at.positions.numpy(), "right") - 1
         return which, at.moved(torch.from_numpy(positions - starts[which]))
 
+    def input_cursors(self, cursor: Cursor, finished: Cursor = None) -> Sequence[Cursor]:
+        first, *inner = [len(self.inputs)] if cursor is ENDED else cursor or [0]
+        return [finished] * first + inner + [None] * (len(self.inputs) - first - len(inner))
+
+    def merge_cursors(self, cursors: Sequence[Cursor], merger: Merger) -> Cursor:
+        parts = list(zip(*(self.input_cursors(own, ENDED) for own in cursors), strict=True))
+        first = min(own[0] if own else 0 for own in cursors if own is not ENDED)
+        return [first, *map(merger.merge, self.inputs[first:], parts[first:])]
+
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
-        first, inner = cursor or (0, None)
+        first, *inner = cursor or [0]
         for number in range(first, len(self.inputs)):
-            for chunk in context.open(self.inputs[number], inner if number == first else None):
-                yield chunk.under(number).salted(number)
+            own, *inner = inner or [None]
+            for chunk in context.open(self.inputs[number], own):
+                yield chunk.under(number, *inner).salted(number)
 
 
 def _end_to_end(parts: Sequence[Ints]) -> Ints:
@@ -100,7 +112,7 @@ def build_concat(nodes: Sequence[Node]) -> Concat:
 
 
 @stage
-class Zip(Applying, Streaming, Stored):
+class Zip(Applying, Pairing, Stored):
     """Tuples of one row from each input, for as long as all have one."""
 
     placed: ClassVar[int] = 0  # the input whose place a streamed tuple has

@@ -12,6 +12,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -23,7 +24,15 @@ from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, stage
-from shardpipe.core.protocols import Choice, Merger, Positions, Resizable, StreamContext, Streaming
+from shardpipe.core.protocols import (
+    Choice,
+    Merger,
+    Pairing,
+    Positions,
+    Resizable,
+    StreamContext,
+    Streaming,
+)
 from shardpipe.plan.resume import Remainder
 from shardpipe.plan.sharding import ShardSpec
 from shardpipe.plan.split import Shard, share_evenly, shares_of
@@ -125,6 +134,11 @@ def ready_for(node: Node, cursor: Cursor) -> Node:
     return node.on(*map(ready_for, node.inputs, cursors))
 
 
+def skip_sharers(node: Node) -> Node:
+    """The nearest node, from this one up, that has cursors of its own."""
+    return skip_sharers(node.input) if node.traits.shares_cursor else node
+
+
 def _narrow(node: Node, own: ShardRange) -> Node:
     return node.narrow(own) if isinstance(node, Tap) else node.on(_narrow(node.input, own))
 
@@ -180,34 +194,39 @@ def _reaches(ranges: Sequence[ShardRange]) -> list[Sequence[Any]]:
 
 @stage
 class ShardTap(Tap):
-    """Over a stride of the order that the ranks share, in which all ranges stop at one place."""
-
-    @cached_property
-    def _shard(self) -> Shard:
-        return next(node for node in self.walk() if isinstance(node, Shard))
+    """Over a stride of a shared order, or a zip of such. All ranges stop at one place in it."""
 
     def reach(self, own: ShardRange, cursor: Cursor) -> Sequence[Any]:
-        if not self.input.info.indexed:
-            return cursor  # type: ignore[no-any-return]
-        rows = self.info.rows_per_output // self._shard.info.rows_per_output
-        return [own.start[0] + cursor * rows * own.ranks, None]
+        def visit(node: Node, cursor: Cursor) -> Sequence[Any]:
+            below = skip_sharers(node)
+            if node.info.indexed:
+                rows = node.info.rows_per_output // below.info.rows_per_output
+                return [own.start[0] + cursor * rows * own.ranks, None]
+            if isinstance(below, Shard):
+                return cursor  # type: ignore[no-any-return]
+            positions, inner = zip(*map(visit, below.inputs, cursor), strict=True)
+            return [max(positions), list(inner)]
+
+        return visit(self.input, cursor)
 
     def narrow(self, own: ShardRange) -> Tap:
-        def visit(node: Node) -> Node:
+        def visit(node: Node, inner: Cursor) -> Node:
             if not isinstance(node, Shard):
-                return node.on(visit(node.input))
+                cursors = inner if inner and isinstance(node, Pairing) else repeat(inner)
+                return node.on(*map(visit, node.inputs, cursors))
             shard = replace(node, share=own.share, uneven="allow")
             if not node.info.indexed:
-                return Remainder((replace(shard, stop=own.stop),), 0, list(own.start))
+                return Remainder((replace(shard, stop=own.stop),), 0, [own.start[0], inner])
             return shard.on(Remainder(node.inputs, own.start[0], stop=own.stop))
 
-        return self.on(visit(self.input))
+        return self.on(visit(self.input, own.start[1]))
 
     def cut(
         self, ranges: Sequence[ShardRange], share: ShardSpec, merger: Merger
     ) -> tuple[Sequence[int], ShardRange]:
         frontier = max(_reaches(ranges), key=lambda reach: reach[0])
-        merger.note_frontier(self._shard.input, frontier[0])
+        for shard in (node for node in self.walk() if isinstance(node, Shard)):
+            merger.note_frontier(shard.input, frontier[0])
         return [frontier[0]] * len(ranges), ShardRange(*share, start=frontier, reach=frontier)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from shardpipe.core.chunk import Cursor
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node, skip_maps
-from shardpipe.core.protocols import ENDED, Evening, Resizable
+from shardpipe.core.protocols import ENDED, Evening, Pairing, Resizable
 from shardpipe.plan.sharding import ShardingFilter, ShardSpec
 from shardpipe.plan.split import Shard, shares_of
 from shardpipe.state.format import ResumePoint, layout_of
@@ -26,6 +26,7 @@ from shardpipe.state.resharding import (
     ShardTap,
     dump_ranges,
     parse_ranges,
+    skip_sharers,
 )
 
 
@@ -67,37 +68,38 @@ def _sifts(node: Node) -> bool:
 
 
 def _tap(node: Node) -> Node | None:
+    if _strides(skip_sharers(node) if node.info.indexed else node):
+        return ShardTap((node,), site=node.site)
     if node.info.indexed or isinstance(node, Shard):
-        shard = _skip_sharers(node)
-        strides = isinstance(shard, Shard) and not shard.contiguous
-        if isinstance(shard, Shard) and not shard.uneven:  # its order may depend on the ranks
-            strides = strides and not isinstance(skip_maps(shard.input), Evening)
-        return (ShardTap if strides else InterleavingTap)((node,), site=node.site)
+        return InterleavingTap((node,), site=node.site)
     if isinstance(node, Resizable):
         return CountingTap((_wrap(node, in_rounds=False),), site=node.site)
     source = _tap(node.input) if _passes_ranges(node) else None
     return source and node.on(source)
 
 
+def _strides(node: Node) -> bool:
+    """Whether its outputs are one rank's turns at an order that does not depend on the ranks."""
+    if isinstance(node, Pairing) and not node.info.indexed:
+        return all(_strides(skip_maps(source)) for source in node.inputs)
+    if not isinstance(node, Shard) or node.contiguous:
+        return False
+    return bool(node.uneven) or not isinstance(skip_maps(node.input), Evening)
+
+
 def _passes_ranges(node: Node) -> bool:
     return len(node.inputs) == 1 and (node.traits.shares_cursor or node.traits.divisible)
-
-
-def _skip_sharers(node: Node) -> Node:
-    while node.traits.shares_cursor:
-        node = node.input
-    return node
 
 
 def find_obstacle(node: Node) -> Node | None:
     """The stage that ties a bound plan, streamed after the split, to its ranks."""
     if not shares_of(node):
-        return node  # every rank runs all of it
-    if node.info.indexed or isinstance(node, Shard):
+        return skip_maps(node)  # every rank runs all of it
+    if node.info.indexed or isinstance(node, Shard) or _strides(node):
         return None
-    if not (isinstance(node, Resizable) or _passes_ranges(node)):
-        return node
-    return next(filter(None, map(find_obstacle, node.inputs)), None)
+    if isinstance(node, Resizable):
+        return next(filter(None, map(find_obstacle, node.data_inputs)), None)
+    return find_obstacle(node.input) if _passes_ranges(node) else node
 
 
 def warn_if_tied(plan: Node) -> None:
@@ -130,7 +132,7 @@ class _Merger:
     def merge_rounds(
         self, node: Node, cursors: Sequence[Cursor], owed: Sequence[Sequence[int]], epoch: int
     ) -> Cursor:
-        if not isinstance(node := _skip_sharers(node), ReshardedStream):
+        if not isinstance(node := skip_sharers(node), ReshardedStream):
             return cursors[0]  # as in `merge`
         ranks = list(map(self._parse, cursors, self.old, owed))
         owns = [ranges[-1] for ranges in ranks if ranges and ranges[-1].own]
