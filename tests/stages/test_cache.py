@@ -24,6 +24,7 @@ from torch.utils.data import TensorDataset
 
 import shardpipe as sp
 from reference import assert_resumes
+from shardpipe import vision
 from shardpipe.formats.cache import parts
 from shardpipe.stages import cache
 
@@ -306,3 +307,19 @@ def test_packs_of_parts_of_unlike_widths(tmp_path, small):
 def test_a_small_source_gets_few_parts(tmp_path):
     sp.arange(5107).map(str).prefetch(processes=2).cache(tmp_path, "v1")
     assert len(list(tmp_path.glob("*/*.part"))) == 3
+
+
+class Scale(sp.Transform):
+    def __init__(self, by, device="cuda:0"):
+        self._by, self.device = torch.tensor(by), device
+
+    def __call__(self, values, seeds):
+        return values * self._by
+
+
+@pytest.mark.parametrize("wrap", [lambda own: own, lambda own: vision.RandomChoice([own])])
+def test_a_transforms_attributes_but_not_its_device_name_the_cache(tmp_path, wrap):
+    for transform in Scale(2), Scale(3), Scale(3, "cuda:1"):
+        rows = sp.arange(3).apply(wrap(transform)).cache(tmp_path, "v1")
+        assert rows[1] == transform._by
+    assert len(list(tmp_path.iterdir())) == 2

@@ -38,6 +38,9 @@ class Transform:
 
     __call__: Callable[..., Any]
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"  # with no address, which would reach the names of caches
+
     @staticmethod
     def uniform(seeds: NDArray[np.int64], count: int) -> Tensor:
         """(rows, count) float64 draws from [0, 1), on the CPU. Each row's come from its seed."""

@@ -12,10 +12,10 @@ import re
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from itertools import count, pairwise, starmap
 from typing import Any
 
 import msgspec
@@ -30,6 +30,7 @@ from shardpipe.core.info import ENDLESS
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, stage
 from shardpipe.core.protocols import Applying, Context, Positions, Reading, RowStage, readers_of
+from shardpipe.core.transform import Transform
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.locate import locate
 from shardpipe.execution.ranks.simulate import simulate_rank
@@ -48,8 +49,10 @@ from shardpipe.formats.cache.source import open_cache
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE
 from shardpipe.plan.topology import find_ranks
+from shardpipe.stages.apply import Apply
 from shardpipe.stages.expand import Flatten
 from shardpipe.stages.filter import Filter
+from shardpipe.stages.media.versions import version_loaded
 from shardpipe.state.revisions import FIRST, at_revision
 from shardpipe.storage.destinations import Destination, find_destination
 from shardpipe.storage.files import File, sample_content, version_of
@@ -78,10 +81,13 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
     if builder.plan.info.size == ENDLESS:
         raise ValueError("cache needs a pipe that ends; put it before cycle() and mix()")
     root = find_destination(path, options).absolute()
-    folder, name = root / digest(_NAMING, key, content_of(node)), MANIFEST
+    named = [*_list_arguments(own.fn for own in node.walk() if isinstance(own, Apply))]
+    # The content comes first, since finding the loaded files runs any iterable.
+    whole = digest(_NAMING, key, content_of(node), *named)
+    folder, name = root / (digest(whole, builder.loaded) if builder.loaded else whole), MANIFEST
     if not (manifest := read_manifest(folder, name)) and builder.reader:
         folder, name = (
-            root / digest(FORMAT, key, _describe_recipe(node)),
+            root / digest(FORMAT, key, _describe_recipe(node), *named),
             f"cache-{folder.name}.json",
         )
         manifest = read_manifest(folder, name)
@@ -94,6 +100,22 @@ def cached(node: Node, path: str | os.PathLike[str], key: str, options: Options)
         )
     source = open_cache(folder, name, manifest)
     return Reading((), replace(source, upstream=upstream, batch_axes=axes, made_from=files))
+
+
+def _list_arguments(transforms: Iterable[Transform]) -> Iterator[Any]:
+    """The attributes of users' transforms. A built-in one shows its own in its stage's name."""
+    for transform in transforms:
+        if type(transform).__module__.startswith("shardpipe."):
+            yield from _list_arguments(getattr(transform, "transforms", {}).values())
+        elif isinstance(state := transform.__getstate__(), dict):
+            # Ranks that differ only in their devices must find one folder.
+            yield {name: own for name, own in state.items() if not _is_device(own)}
+        else:
+            yield state
+
+
+def _is_device(value: Any) -> bool:
+    return isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda:"))
 
 
 def _describe_recipe(node: Node) -> list[Any]:
@@ -128,6 +150,16 @@ class _Builder:
             return source if len(source.files) <= _MOST_FILES else None
         return None
 
+    @cached_property
+    def _spans(self) -> list[range] | None:
+        """Each of the reader's files' positions."""
+        offsets = self.reader.file_offsets if self.reader else None
+        return None if offsets is None else list(starmap(range, pairwise(offsets.tolist())))
+
+    @cached_property
+    def loaded(self) -> list[list[str]]:
+        return version_loaded(self.plan, self._spans)
+
     def build(self, folder: Destination, name: str, manifest: Manifest) -> Manifest:
         folder.remove_drafts()
         share = find_ranks().share
@@ -159,19 +191,17 @@ class _Builder:
 
     def _find_units(self, indexed: Node) -> list[tuple[str, range]]:
         """The runs of positions that no part crosses, each with a name for its outputs."""
-        if not self.reader:
+        if not (self.reader and self._spans):
             return [("rows", range(indexed.info.size or 0))]
-        assert self.reader.file_offsets is not None
         # A row's random draws depend on its position, which other files move.
         placed = any(
             isinstance(node, Applying) and (node.key is not None or node.reads_positions)
             for node in self._stages[:-1]
         )
-        spans = pairwise(self.reader.file_offsets.tolist())
         files = for_each(File.pinned, self.reader.files, self.reader.files[0].remote)
         return [
-            (digest(version_of([file]), stop - start, placed and start), range(start, stop))
-            for file, (start, stop) in zip(files, spans, strict=True)
+            (digest(version_of([file]), len(rows), placed and rows.start, *loaded), rows)
+            for file, rows, *loaded in zip(files, self._spans, *self.loaded, strict=True)
         ]
 
     def _cut(self, folder: Destination, indexed: Node, ranks: int) -> list[tuple[str, range]]:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any
 from urllib.parse import quote
 
 from shardpipe.core.faults import blaming_the_store
 from shardpipe.execution.cores import for_each
-from shardpipe.storage.files import File, local_file, remote_file
+from shardpipe.storage.files import File, local_file, remote_file, version_of
 from shardpipe.storage.paths import Options, suffixed
 from shardpipe.storage.remote import Store, redacted
 
 _WEB = "http://", "https://"
+_WORTH_LISTING = 64  # files of one folder
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +77,38 @@ class Fetcher:
     def read_all(self, paths: Sequence[Any]) -> list[bytes]:
         """Remote files are fetched side by side."""
         return for_each(self.read, paths, self.any_remote(paths))
+
+    def watch(self) -> Callable[[Sequence[Any]], list[str]]:
+        """A function that gives each file's version, or "" if it is missing.
+
+        It lists a store's folder that has many of the files, which takes far fewer requests.
+        """
+        listed: dict[str, dict[str, Any]] = {}
+        asked = Counter[str]()
+
+        def find(place: str) -> str:
+            with suppress(FileNotFoundError):
+                if "://" not in place:
+                    return version_of([self.find(place)])
+                store, name = self._store(place)
+                info = listed.get(place.rpartition("/")[0], {}).get(name)
+                file = remote_file(store, name, info) if info else self.find(place)
+                return f"{file.size} " + file.version.partition("|")[0].replace('"', "")
+            return ""
+
+        def find_all(paths: Sequence[Any]) -> list[str]:
+            places = list(map(self.resolve, paths))
+            for folder in (own.rpartition("/")[0] for own in places if "://" in own):
+                asked[folder] += 1
+                if asked[folder] == _WORTH_LISTING and not folder.startswith(_WEB):
+                    store, name = self._store(folder)
+                    store.system().invalidate_cache()
+                    with suppress(PermissionError, FileNotFoundError):
+                        infos = store.call(name, methodcaller("ls", name, detail=True))
+                        listed[folder] = {info["name"]: info for info in infos}
+            return for_each(find, places, self.any_remote(places))
+
+        return find_all
 
     def _store(self, url: str) -> tuple[Store, str]:
         store = Store(url, self.options)

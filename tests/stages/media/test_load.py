@@ -1,10 +1,14 @@
 """`load`: paths and URLs in a column."""
 
+from collections import Counter
+
+import fsspec
 import pytest
 import torch
 from PIL import Image
 
 import shardpipe as sp
+from shardpipe.storage import fetch
 from webserver import serving
 
 NAMES = [f"a b/{i}#.bin" for i in range(20)]
@@ -33,6 +37,44 @@ def test_paths_start_at_the_root_or_the_working_folder(root, monkeypatch):
     data = [row["data"] for row in expected]
     assert [row["path"] for row in pipe] == [data[0], data[1], None, data[2:4]]
     assert list(sp.from_sequence(NAMES).load(None, root=root)) == data
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_cache_does_again_only_the_lists_whose_files_have_changed(
+    tmp_path, s3_endpoint, monkeypatch, remote
+):
+    monkeypatch.setattr(fetch, "_WORTH_LISTING", 3)
+    options = {"endpoint_url": s3_endpoint, "key": "k", "secret": "s"} if remote else {}
+    system, root = fsspec.url_to_fs(url := "s3://loaded" if remote else str(tmp_path), **options)
+    for name, count in ("a", 1), ("b", 3):
+        system.makedirs(f"{root}/{name}", exist_ok=True)
+        system.pipe({f"{root}/{name}/{n}": b"old" for n in range(count)})
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name}/{n}\n" for n in range(count + 1)))
+    calls = []
+
+    def cached():
+        calls.clear()
+        rows = sp.read_text(tmp_path / "*.txt").load("text", root=url, storage_options=options)
+        rows = rows.map(lambda row: calls.append(row) or row["text"]).skip_errors(2)
+        return Counter(rows.cache(tmp_path / "cache", "v1"))
+
+    assert cached() == cached() == {b"old": 4} and not calls
+    system.pipe(f"{root}/b/2", b"new")
+    assert cached() == {b"old": 3, b"new": 1} and len(calls) == 3
+    system.pipe(f"{root}/a/1", b"new")
+    assert cached() == Counter(sp.read_cache(tmp_path / "cache")) == {b"old": 3, b"new": 2}
+
+
+def test_a_cache_follows_paths_that_a_function_makes(root):
+    def cached():
+        rows = sp.arange(2).map(lambda n: {"a": NAMES[n], "b": [root / NAMES[n + 2]]}).shuffle()
+        rows = rows.load("a", root=root).decode().load("b").cache(root / "cache", "v1")
+        return {data for row in rows for data in (row["a"], *row["b"])}
+
+    for name in NAMES[1:3]:
+        assert name.encode() in cached()
+        (root / name).write_text(f"new {name}")
+        assert f"new {name}".encode() in cached()
 
 
 def test_a_url_costs_one_request(root):
