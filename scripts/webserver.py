@@ -54,7 +54,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, file, asked, fault):
         status = os.fstat(file.fileno())
         start, stop, tag = 0, status.st_size, f'"{status.st_mtime_ns}"'
-        headers = {"ETag": tag} if self.server.etags else {}
+        stamps = {"ETag": tag, "Last-Modified": self.date_time_string(status.st_mtime)}
+        headers = stamps if self.server.etags else {}
         if headers and self.headers.get("If-Match", tag) != tag:
             return self.reply(412)
         if self.server.ranges:

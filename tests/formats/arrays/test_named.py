@@ -4,10 +4,12 @@ import os
 import pickle
 import shutil
 import sys
+import time
 from collections import Counter
 from contextlib import nullcontext
 from itertools import islice
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -162,6 +164,24 @@ def test_a_damaged_chunk_costs_only_its_rows(tmp_path):
         list(sp.read_hdf5(path))
     good = checked_ids(sp.read_hdf5(path).shuffle().skip_errors(8))
     assert sorted(good) == [*range(16), *range(24, 40)]
+
+
+@pytest.mark.parametrize(("where", "value"), [("disk", 2), ("disk", 0), ("web", 2), ("s3", 2)])
+def test_a_zarr_chunk_that_is_rewritten_is_refused(tmp_path, s3_endpoint, where, value):
+    options = {"endpoint_url": s3_endpoint, "key": "k", "secret": "s"} if where == "s3" else None
+    path = f"s3://{tmp_path.name[-20:].replace('_', '')}/a.zarr" if options else tmp_path / "a.zarr"
+    if options:
+        fsspec.url_to_fs(path, **options)[0].mkdir(path.removesuffix("/a.zarr"))
+    array = zarr.create_array(path, data=np.ones(8), chunks=(2,), storage_options=options)
+    with serving(tmp_path, 0) as server:
+        pipe = sp.read_zarr(
+            f"{server.url}/a.zarr" if where == "web" else path, storage_options=options
+        )
+        assert pipe[0] == {"value": 1}
+        time.sleep(0.02 if where == "disk" else 1.02 - time.time() % 1)  # to the clock's next tick
+        array[6:] = value
+        with pytest.raises(OSError, match=r"a\.zarr/c/3 has changed"):
+            list(pipe.skip_errors(9))
 
 
 def test_a_zarr_store_that_is_gone_is_not_read_as_fill_values(tmp_path):

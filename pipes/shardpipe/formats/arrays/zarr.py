@@ -2,39 +2,49 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from itertools import product
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
 from shardpipe.core.block import Ints
+from shardpipe.core.faults import changed
 from shardpipe.core.fingerprint import digest
 from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.storage.directories import Directory
 from shardpipe.storage.files import File, check_local, local_file, remote_file, version_of
 
 _BARE = "value"  # the column of a store that is one array
+_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+_MOST_SKEW = 60  # seconds by which a store's clock may be ahead
 
 
 class Zarr(NamedArrays):
     kind = "Zarr store"
 
     def __init__(self, places: Sequence[Directory], columns: Sequence[str] | None) -> None:
+        self._built = time.time()
         super().__init__(places, columns)
         self._metadata = [_find_metadata(place, self.names) for place in places]
 
     def scan(self, place: Directory) -> dict[str, Layout]:
-        root = _open(place)
+        root = zarr.open(_find_store(place), mode="r")
         members = root.members(max_depth=None) if isinstance(root, zarr.Group) else [(_BARE, root)]
         arrays = {name: own for name, own in members if isinstance(own, zarr.Array) and own.shape}
         return {name: _layout(arrays[name]) for name in sorted(arrays)}
 
     def open_file(self, place: Directory) -> dict[str, Any]:
-        root = _open(place)
+        root = zarr.open(_Watched(_find_store(place), place.path, self._built), mode="r")
         return {name: root[name] if isinstance(root, zarr.Group) else root for name in self.names}
 
     def read_file(self, number: int, rows: Ints, region: tuple[slice, ...]) -> dict[str, Any]:
@@ -72,10 +82,49 @@ def _find_version(place: Directory, path: str) -> str | None:
     return None
 
 
-def _open(place: Directory) -> Any:
+def _find_store(place: Directory) -> Store:
     if not place.remote:
-        return zarr.open(place.path, mode="r")
-    return zarr.open(place.url, mode="r", storage_options=dict(place.options or {}) or None)
+        return LocalStore(place.path, read_only=True)
+    return FsspecStore.from_url(place.url, dict(place.options or {}), read_only=True)
+
+
+class _Watched(WrapperStore[Any]):
+    """It refuses a chunk that was written after `built`. Listing them all would take too long."""
+
+    def __init__(self, store: Store, path: str, built: float) -> None:
+        super().__init__(store)
+        self.inner: Any = store
+        self.path, self.built = path, built
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        reading = self.inner.get(key, prototype, byte_range)
+        if key.endswith(_METADATA):
+            return await reading
+        if isinstance(self.inner, LocalStore):
+            data, written = await reading, _find_time(f"{self.path}/{key}")
+        else:
+            data, written = await asyncio.gather(reading, self._ask_time(key))
+        # A time far in the future is that of a copy from a machine with another clock.
+        if self.built < written < time.time() + _MOST_SKEW:
+            raise changed(f"{self.path}/{key}")
+        return data
+
+    async def _ask_time(self, key: str) -> float:
+        self.inner.fs.invalidate_cache(path := f"{self.inner.path}/{key}")
+        with suppress(FileNotFoundError):
+            info = await self.inner.fs._info(path)  # fsspec's spelling of "async"
+            stamp = info.get("LastModified") or info.get("Last-Modified") or info.get("mtime")
+            stamp = parsedate_to_datetime(stamp) if "Last-Modified" in info else stamp
+            return stamp.timestamp() if isinstance(stamp, datetime) else 0
+        return 0
+
+
+def _find_time(path: str) -> float:
+    """When it was written or removed. Zarr removes a chunk that gets only the fill value."""
+    try:
+        return os.stat(path).st_mtime
+    except (FileNotFoundError, NotADirectoryError):
+        return _find_time(os.path.dirname(path))
 
 
 def _find_metadata(place: Directory, names: Sequence[str]) -> list[File]:
