@@ -9,6 +9,28 @@ import pytest
 
 from shardpipe.execution import cores
 
+# Each thread that enters Python takes a number. The child of a fork goes on from the parent's last.
+GLOO = """
+import ctypes, os, threading, torch.distributed as dist
+from shardpipe import Pipe
+api = ctypes.pythonapi
+api.PyThreadState_Get.restype = ctypes.c_void_p
+
+def take_number():
+    note = lambda: found.append(api.PyThreadState_GetID(ctypes.c_void_p(api.PyThreadState_Get())))
+    found, thread = [], threading.Thread(target=note)
+    thread.start(), thread.join()
+    return found[0] % 256
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that the caller overtakes gloo
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for _ in range(100):
+    dist.all_gather_object([None], 1)
+    if not (pid := os.fork()):
+        os._exit(take_number())
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == take_number()
+dist.destroy_process_group()
+"""
 SCRIPT = """
 import os, signal, torch
 torch.set_num_threads(2)
@@ -65,3 +87,8 @@ def test_the_pool_has_the_cores_that_this_process_may_use(
     monkeypatch.setattr(os, "sched_getaffinity", affinity.get, raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert cores.default_threads() == expected
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="such a fork is safe")
+def test_a_fork_waits_until_gloo_has_left_python():
+    subprocess.run([sys.executable, "-c", GLOO], check=True, timeout=100)

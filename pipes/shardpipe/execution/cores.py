@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
+import re
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -87,6 +90,29 @@ os.register_at_fork(before=IO.end_idle_threads, after_in_child=IO.reset)
 os.register_at_fork(
     before=COMPUTE.hold, after_in_parent=COMPUTE.release, after_in_child=COMPUTE.reset
 )
+
+
+def _wait_for_gloo() -> None:
+    """After a collective has returned, its thread enters Python to free the tensors.
+
+    That takes a lock which the child of a fork needs, and which Python resets since 3.11.10.
+    """
+    before, deadline = None, time.monotonic() + 1
+    while torch.distributed.is_available() and torch.distributed.is_initialized():
+        now: list[bytes] = []
+        for path in Path("/proc/self/task").glob("*/status"):
+            with suppress(OSError):  # the thread has ended
+                if b"pt_gloo_runloop" in (status := path.read_bytes()):
+                    now += re.findall(rb"(?:State|switches):\s*(\w+)", status)
+        # One that sleeps may be waiting for the GIL, which a pause gives it.
+        if not now or (now == before and not {b"R", b"D"} & {*now}) or time.monotonic() > deadline:
+            break
+        before = now
+        time.sleep(0.001)
+
+
+if sys.version_info < (3, 11, 10):
+    os.register_at_fork(before=_wait_for_gloo)
 
 
 def for_each(request: Callable[[T], U], items: Sequence[T], remote: bool = True) -> list[U]:

@@ -30,7 +30,7 @@ from shardpipe.formats.tables.base import (
 from shardpipe.formats.tables.decoding import Decoder
 from shardpipe.formats.tables.gathering import Groups, is_scan, pick
 from shardpipe.formats.tables.packed import Packing
-from shardpipe.storage.files import File
+from shardpipe.storage.files import File, check_local
 from shardpipe.storage.indexes import Scanned, indexed
 from shardpipe.storage.names import suffixes
 from shardpipe.storage.paths import Options, find_files
@@ -95,7 +95,9 @@ class Arrow(Tables):
         start, stop = self.index.array(number, "cuts")[block : block + 2].tolist()
         with reading(file, "Arrow"):
             if info["footer"]:
-                with file.open() as source:
+                # Arrow reads a footer on its own threads, which had better not enter Python.
+                with file.open() if file.remote else pa.OSFile(file.path) as source:
+                    check_local([file])
                     reader = pa.ipc.open_file(source, options=_OPTIONS)
                     yield from map(reader.get_batch, range(start, stop))
             elif info["whole"]:
