@@ -114,6 +114,14 @@ def test_several_files_with_rows_under_a_key_are_refused(tmp_path, indent, field
     assert list(sp.read(tmp_path, orient="records")) == values
 
 
+def test_any_list_may_hold_the_rows_unless_there_are_other_rows(save):
+    text = json.dumps(row := {"version": 1, "sentences": ["a", "b"]})
+    with pytest.raises(ValueError, match=r"one JSON object with the keys.*field="):
+        sp.read(save(text))
+    assert list(sp.read(save(text), field="sentences")) == ["a", "b"]
+    assert list(sp.read([save(text), save(text)])) == [row, row]
+
+
 def test_a_file_of_one_line_is_a_row_beside_lines_but_not_beside_arrays(save):
     row = {"messages": ROWS}
     line = json.dumps(row) + "\n"

@@ -222,7 +222,7 @@ class JsonSource(Lines):
         if (size := int(self.spans.index.array(number, "stops")[0])) > _PARSED_BYTES:
             return f"of {size >> 20} MB"
         with closing(self._records(number)) as records:
-            keys = _keys_of_holder(next(records))
+            keys = _keys_of_holder(next(records), alone=len(self) == 1)
         return f"with the keys {keys[:8]}" if keys else None
 
 
@@ -294,20 +294,20 @@ def parse_json(line: bytes, names: tuple[str, ...] | None = None) -> Any:
     return row
 
 
-def _keys_of_holder(record: bytes) -> list[str]:
-    """The keys of an object that may hold the rows. Any other value has none."""
+def _keys_of_holder(record: bytes, alone: bool = False) -> list[str]:
+    """The keys of an object that may hold the rows, as any list may if there is no other row."""
     with suppress(ValueError, RecursionError):  # which is raised when the row is due
         if isinstance(row := parse_json(record), dict):
             values = row.values()
             columns = all(isinstance(v, list) for v in values) and len({*map(len, values)}) == 1
-            if columns or all(isinstance(v, dict) for v in values) or _has_list_of_rows(row):
+            if columns or all(isinstance(v, dict) for v in values) or _has_list_of_rows(row, alone):
                 return list(row)
     return []
 
 
-def _has_list_of_rows(value: Any, key: str = "") -> bool:
+def _has_list_of_rows(value: Any, alone: bool, key: str = "") -> bool:
     if isinstance(value, dict):
-        return any(map(_has_list_of_rows, value.values(), value))
+        return any(map(_has_list_of_rows, value.values(), repeat(alone), value))
     if not isinstance(value, list):
         return False
-    return key in _KEYS_OF_ROWS or any(isinstance(item, dict | list) for item in value[:1])
+    return alone or key in _KEYS_OF_ROWS or any(isinstance(item, dict | list) for item in value[:1])
