@@ -73,10 +73,14 @@ def _close_passes() -> None:
 
 class Session(PlanHolder):
     def __init__(
-        self, plan: Node, tracker: EpochTracker | None = None, parents_ranks: Ranks | None = None
+        self,
+        plan: Node,
+        tracker: EpochTracker | None = None,
+        parents_ranks: Ranks | None = None,
+        opening: lightning.Opening | None = None,
     ) -> None:
         self.plan, self.epochs = plan, tracker or EpochTracker(ResumePoint())
-        self._parents_ranks, self._pid = parents_ranks, os.getpid()
+        self._parents_ranks, self._opening, self._pid = parents_ranks, opening, os.getpid()
         self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
         self._saved, self._next_epoch, self._stats = False, NextEpoch(), Stats()
         self._usage: Usage | None = None
@@ -84,11 +88,12 @@ class Session(PlanHolder):
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        ranks = None
-        if get_spawning_popen():  # a spawned worker has no process group to ask
+        ranks = opening = None
+        if get_spawning_popen():  # a spawned worker has no process group or trainer to ask
+            opening = None if self.epochs.steered else lightning.find_opening()
             with suppress(ValueError):
                 ranks = find_ranks()
-        return Session, (Portable(self.plan), self.epochs, ranks)
+        return Session, (Portable(self.plan), self.epochs, ranks, opening)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Session:
         return Session(copy.deepcopy(self.plan, memo), EpochTracker(self.epochs.peek()))
@@ -161,7 +166,15 @@ class Session(PlanHolder):
         self.epochs.hand_over(claim, launch._replace(objection=objection))
 
     def _catch_up(self) -> str | None:
-        return None if _is_inner() else lightning.catch_up(self)
+        if not _is_inner():
+            return lightning.catch_up(self)
+        # The parent has seen to a pipe that is the workers' dataset itself.
+        hidden = find_worker() and session_of(get_worker_info().dataset) is not self  # type: ignore[union-attr]
+        if hidden and (opening := self._opening or lightning.find_opening()):
+            if opening.objection and not self.epochs.steered:
+                raise RuntimeError(opening.objection)
+            self.epochs.begin_at(opening.epoch)
+        return None
 
     def left(self) -> int | None:
         """How many outputs the coming pass has, if that is known."""
@@ -180,13 +193,13 @@ class Session(PlanHolder):
                 "and lose most of them. Give it as_dataset() or an unsharded() pipe, or keep the "
                 "loader out of prepare() and Trainer"
             )
-        return None if get_worker_info() else self._agreement.objection(start)
+        return self._agreement.objection(start)
 
     def _make_pass(
         self, start: ResumePoint, worker: ShardSpec | None = None, rows: int = 1
     ) -> Pass:
         run = Pass(self.plan, start, self.find_ranks, worker, rows)
-        run.stats = self._stats
+        run.stats, run.witness = self._stats, self._agreement.witness(self.epochs.among_workers())
         return run
 
     def _outputs(
@@ -394,10 +407,14 @@ def _is_inner() -> bool:
     return NESTED.get() or get_worker_info() is not None
 
 
+def session_of(dataset: Any) -> Session | None:
+    return session if isinstance(session := getattr(dataset, "_session", None), Session) else None
+
+
 def _launch(dataset: Any, launch: Launch, name: LaunchId, number: int) -> bool:
-    if isinstance(session := getattr(dataset, "_session", None), Session):
+    if session := session_of(dataset):
         session.launch((*name, number), launch)
-    return isinstance(session, Session)
+    return session is not None
 
 
 BEFORE_BIRTH.append(partial(dataloader.report_passes, _launch))

@@ -4,6 +4,7 @@ import json
 import pickle
 from fractions import Fraction
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,66 @@ def test_a_plain_iterable_is_replayed():
     pipe = sp.from_iterable(x for x in range(9))
     pipe.load_state_dict(state_after(sp.from_iterable(iter(range(9))), 4))
     assert list(pipe) == [4, 5, 6, 7, 8]
+
+
+class Unseeded:
+    def __init__(self, row=int):
+        self.row = row
+
+    def __iter__(self):
+        return map(self.row, np.random.default_rng().permutation(5000).tolist())
+
+
+ROWS = [int, str, float, lambda n: {"x": torch.full((2, 2), n)}, lambda n: (Path(f"/a/{n}"), None)]
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_replay_in_another_order_is_refused(row):
+    pipe = sp.from_iterable(Unseeded(row)).batch(3)
+    pipe.load_state_dict(state_after(sp.from_iterable(Unseeded(row)).batch(3), 9))
+    with pytest.raises(ValueError, match=r"(?s)27 rows.*same order.*test_iterable.py:\d+"):
+        next(iter(pipe))
+
+
+@pytest.mark.parametrize("rows", [range(40), [*range(70), *range(71, 200)]])
+def test_a_replay_that_lacks_a_row_is_refused(rows):
+    pipe = sp.from_iterable(iter(rows))
+    pipe.load_state_dict(state_after(sp.from_iterable(iter(range(200))), 100))
+    with pytest.raises(ValueError, match="not those of the saved run"):
+        next(iter(pipe))
+
+
+def test_a_transform_that_shuffles_by_itself_is_refused_at_a_resume():
+    old, new = (sp.arange(999).transform(lambda rows: iter(Unseeded())) for _ in range(2))
+    new.load_state_dict(state_after(old, 9))
+    with pytest.raises(ValueError, match="same order"):
+        next(iter(new))
+
+
+def test_the_same_rows_resume_with_other_noise_from_another_folder():
+    def make(folder):
+        rows = (
+            {"path": f"{folder}/{n}.jpg", "x": torch.rand(3), "own": object()} for n in range(9)
+        )
+        return sp.from_iterable(rows).map(lambda row: row["path"])
+
+    (pipe := make("/new")).load_state_dict(state_after(make("/old"), 7))
+    assert list(pipe) == ["/new/7.jpg", "/new/8.jpg"]
+
+
+def test_the_digest_of_the_rows_is_part_of_the_format():
+    rows = [{"id": n, "text": "é" * n, "tokens": np.arange(n * 9)} for n in range(30)]
+    assert json.loads(state_after(sp.from_iterable(rows), 25)["place"])["mark"] == [
+        25,
+        0,
+        None,
+        1704538146,
+    ]
+
+
+def test_workers_that_see_different_orders_are_refused():
+    with pytest.raises(RuntimeError, match="first rows differ from those of another worker"):
+        drain(loader(sp.from_iterable(Unseeded())))
 
 
 def test_a_used_iterator_is_an_error_and_no_empty_epoch():

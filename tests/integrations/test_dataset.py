@@ -4,7 +4,13 @@ import copy
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+)
 
 import shardpipe as sp
 
@@ -43,6 +49,27 @@ def test_it_follows_its_samplers_epoch_until_it_is_told_one():
         assert torch.cat(list(loader)).tolist() == list(pipe)
     view.set_epoch(0)
     assert torch.cat(list(loader)).tolist() == list(noisy())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"sampler": SubsetRandomSampler(range(10)), "num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True},
+    ],
+)
+def test_with_no_epoch_each_pass_has_the_same_rows_and_new_draws(options):
+    def passes(view, **options):
+        loader = DataLoader(Subset(view, range(10)), 3, **options)
+        return [sorted(torch.cat(list(loader)).tolist()) for _ in range(3)]
+
+    first, *later = found = passes(view := noisy().as_dataset(), **options)
+    assert first == sorted(list(noisy())[:10]) and first != later[0] != later[1] != first
+    assert all(sorted(x % 100 for x in own) == sorted(x % 100 for x in first) for own in later)
+    assert found == passes(noisy().as_dataset())
+    view.set_epoch(0)
+    assert passes(view, **options) == [first] * 3
 
 
 def test_it_has_all_rows_on_every_rank(monkeypatch):

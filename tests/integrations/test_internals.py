@@ -30,6 +30,7 @@ FRAMES = {
     f"{LIGHTNING}.trainer.connectors.checkpoint_connector:_CheckpointConnector.dump_checkpoint": "",
     f"{LIGHTNING}.utilities.combined_loader:CombinedLoader.__iter__": "",
     f"{LIGHTNING}.utilities.combined_loader:CombinedLoader.__next__": "",
+    "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch": "self",
     "lightning.fabric.fabric:Fabric.save": "",
     "accelerate.data_loader:DataLoaderShard.__iter__": "",
     "accelerate.data_loader:DataLoaderDispatcher._fetch_batches": "",

@@ -122,14 +122,38 @@ class SizedLazy(Lazy):
         return 22
 
 
-@pytest.mark.parametrize("kind", [Doubled, Lazy, SizedLazy])
-def test_a_pipe_in_a_users_dataset_resumes_only_between_epochs(fits, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "workers"), [(Doubled, 0), (Lazy, 0), (SizedLazy, 0), (Doubled, 2), (SizedLazy, 2)]
+)
+def test_a_pipe_in_a_users_dataset_resumes_only_between_epochs(fits, tmp_path, kind, workers):
     def fit(checkpoint=None, dataset=None, **options):
-        return fits.fit(DataLoader(dataset or kind(), 3), checkpoint, max_epochs=2, **options)[1]
+        loader = DataLoader(dataset or kind(), 3, num_workers=workers)
+        return fits.fit(loader, checkpoint, max_epochs=2, **options)[1]
 
     unbroken = fit(callbacks=fits.saves(tmp_path))
     assert fit(tmp_path / "epoch=0.ckpt") == fit(tmp_path / "step=8.ckpt") == unbroken[8:]
-    with pytest.raises(RuntimeError, match=r"within your own dataset.*set_epoch"):
-        fit(tmp_path / "step=10.ckpt")
+    next(iter(seen := kind()))
+    for dataset in kind(), seen:
+        with pytest.raises(RuntimeError, match=r"within your own dataset.*set_epoch"):
+            fit(tmp_path / "step=10.ckpt", dataset)
     (told := kind()).pipe.set_epoch(1)
     assert fit(tmp_path / "step=10.ckpt", told)[0] == unbroken[8]
+
+
+def test_a_hidden_pipe_in_workers_that_start_too_early_or_anew_is_refused(fits, tmp_path):
+    fits.fit(DataLoader(Lazy(), 3), callbacks=fits.saves(tmp_path), max_epochs=1)
+    with pytest.raises(RuntimeError, match="estimated_stepping_batches has started"):
+        fits.fit(DataLoader(Lazy(), 3, num_workers=1), tmp_path / "epoch=0.ckpt", estimate=True)
+    hidden = torch.utils.data.ChainDataset([sp.arange(22).shuffle()])
+    spawned = DataLoader(hidden, 3, num_workers=1, multiprocessing_context="spawn")
+    with pytest.raises(RuntimeError, match="from inside an epoch"):
+        fits.fit(spawned, tmp_path / "step=2.ckpt")
+
+
+def test_a_view_draws_anew_after_a_resume(fits, tmp_path):
+    def fit(checkpoint=None, **options):
+        view = sp.arange(6).random_map(lambda _, rng: int(rng.integers(2**40))).as_dataset()
+        return fits.fit(DataLoader(view, 3), checkpoint, **options)[1]
+
+    unbroken = fit(callbacks=fits.saves(tmp_path))
+    assert len(set(rows_of(unbroken))) == 18 and fit(tmp_path / "epoch=0.ckpt") == unbroken[2:]

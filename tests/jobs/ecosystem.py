@@ -60,6 +60,7 @@ def disagreements(folder, rank):
         "look": peeked(rows()),
         "look in workers": peeked(workers(rows())),
         "load": begun,
+        "iterable": sp.from_iterable(range(12)[:: 1 - 2 * rank]).sharding_filter(),
     }
     if rank == 0:
         for seed in 5, 6:
@@ -70,6 +71,8 @@ def disagreements(folder, rank):
         "given": rows(rank, rank=rank, world_size=2),
         "shuffled afterwards": peeked(sp.arange(12).sharding_filter().shuffle(seed=rank)),
         "reset": reset,
+        "one iterable": sp.from_iterable(range(12)).sharding_filter(),
+        "own iterables": sp.from_iterable(range(rank, 12)).unsharded(),
         "indexing": looked,
     }
     idle = workers(rows())

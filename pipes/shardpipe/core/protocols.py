@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -307,6 +307,10 @@ def readers_of(plan: Node) -> list[Reading]:
     return [node for node in plan.walk() if isinstance(node, Reading)]
 
 
+# It takes a node, an epoch, a name for some of its rows there, and a digest of those.
+Witness: TypeAlias = Callable[[Node, int, str, int], None]
+
+
 class StreamContext(Protocol):
     """What `stream` may ask of the runner."""
 
@@ -325,6 +329,10 @@ class StreamContext(Protocol):
         """The function that the nearest `listening` downstream was given."""
 
     def listening(self, listener: Callable[[Cursor], None]) -> StreamContext: ...
+
+    @property
+    def witness(self) -> Witness:
+        """It raises if another rank or worker that repeats the node has seen other rows."""
 
 
 class Streaming(Node, Sizing):

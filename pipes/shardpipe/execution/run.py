@@ -16,7 +16,7 @@ from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.chunk import Chunk, Cursor
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Positions, Prepared, preparing
+from shardpipe.core.protocols import Positions, Prepared, Witness, preparing
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate
 from shardpipe.execution.overlap import Overlap, Timing
@@ -74,6 +74,7 @@ class Pass:
         self.jump: Callable[[int], None] | None = None  # passes over outputs, while it is running
         self.overlap: Overlap | None = None
         self.stats = Stats()
+        self.witness: Witness = lambda *seen: None
         self._nested = NESTED.get()  # in another pass, which is watched
         # As they are now: a resume may run one from its start, though this pass has finished it.
         self.iterables = [node.before(start.epoch) for node in iterables_of(plan)]
@@ -145,7 +146,7 @@ class Pass:
         with run(self.plan, self.start.epoch, share) as runner:
             yield None
             own = replace(runner, in_worker=bool(self.worker), skips=skips)
-            own = replace(own, stats=self.stats, timing=timing)
+            own = replace(own, stats=self.stats, witness=self.witness, timing=timing)
             yield from own.open(self.plan, self.start.worker and self.start.worker["mark"])
 
     def reach(self, ahead: int = 0) -> ResumePoint:

@@ -11,7 +11,7 @@ from itertools import accumulate, chain, count, pairwise, repeat
 from shardpipe.core.blocks.holes import Holed
 from shardpipe.core.chunk import Chunk, Cursor, regroup
 from shardpipe.core.node import Node
-from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, positions
+from shardpipe.core.protocols import Applying, Indexed, Reading, Streaming, Witness, positions
 from shardpipe.execution.cores import single_threaded
 from shardpipe.execution.failures import Skips, fail
 from shardpipe.execution.locate import locate, over, row_keys
@@ -41,6 +41,7 @@ class StreamRunner:
     skipping: SkipErrors | None = None  # likewise
     skips: Skips = field(default_factory=Skips)
     listener: Callable[[Cursor], None] = lambda cursor: None
+    witness: Witness = lambda *seen: None
     timing: Timing = field(default_factory=Timing)
     stats: Stats = field(default_factory=Stats)
 

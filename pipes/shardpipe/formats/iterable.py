@@ -24,7 +24,9 @@ from shardpipe.core.protocols import Prepared, StreamContext
 from shardpipe.core.seeds import drawing_nothing
 from shardpipe.core.slice_size import SliceSizer
 from shardpipe.index.hashing import combine, extend
-from shardpipe.state.iterables import Iterating, Passes, snapshot
+from shardpipe.state.iterables import SAME_ORDER, Iterating, Passes, Trace, snapshot
+
+_COMPARED = 8  # the first rows, which ranks and workers compare before they come to the end
 
 
 @stage
@@ -83,12 +85,13 @@ class FromIterable(Iterating, Prepared):
         else:
             cursor, saved = passes.open(cursor)
             stateful = self.items if passes.stateful else None
-        yield from chunked(self, partial(passes.iterator, cursor), context, cursor, stateful, saved)
+        start, witness = partial(passes.iterator, cursor), partial(context.witness, self)
+        yield from chunked(self, start, context, cursor, stateful, saved, witness)
         passes.end()
 
     def _rewind(self, cursor: Cursor) -> Cursor:
         """A cursor that passes over the items used, from the start of the epoch."""
-        seen, _, saved = cursor or (0, 0, None)
+        seen, _, saved, *digest = cursor or (0, 0, None)
         if seen and (saved or {}).get("seeds", self.shuffle_seeds) != self.shuffle_seeds:
             raise ValueError(
                 f"from_iterable at {self.site} has a dataset that is shuffled with another seed "
@@ -96,7 +99,7 @@ class FromIterable(Iterating, Prepared):
                 "shuffle() the same seed= in every run"
             )
         start, _ = self.passes.open(None)
-        return [seen, 0, start and start[2]]
+        return [seen, 0, start and start[2], *digest]
 
 
 def chunked(
@@ -106,37 +109,60 @@ def chunked(
     cursor: Cursor,
     stateful: Any = None,
     saved: Callable[[], Any] = lambda: None,
+    witness: Callable[[int, str, int], None] = lambda *seen: None,
 ) -> Iterator[Chunk]:
     """An iterator's items. A cursor is the items used, and a saved state with the items it covers.
 
     A chunk's cursors hold the state from before it. One from after the last item is never used,
-    because some iterables go on from there into their next epoch.
+    because some iterables go on from there into their next epoch. Where no state covers any item,
+    a cursor ends with a digest of those used.
     """
-    seen, covered, _ = cursor or (0, 0, None)
+    used, covered, _, *expected = cursor or (0, 0, None)
     sizer = SliceSizer(context.limit if node.traits.calls_user else 2**13)
     watched = drawing_nothing if node.forked else nullcontext
+    # A function upstream may change the same rows at random.
+    steady = not any(each.traits.calls_user and each.inputs for each in [*node.walk()][:-1])
+    seen, trace = covered, Trace() if steady and not covered else None
     try:
-        iterator = islice(start(), seen - covered, None)
+        iterator = start()
         while True:
             items: list[Any] = []
-            failure = None
+            first, failure = seen, None
+            wanted = min(sizer.size, used - seen) if seen < used else sizer.size
             try:
                 with watched():
-                    items.extend(islice(iterator, sizer.size))
+                    items.extend(islice(iterator, wanted))
             except Exception as error:
                 failure = error
-            if items:
-                cursors = partial(_mark, seen, covered, saved)
-                keys = partial(_keys, context.epoch, seen, len(items), node.info.shard_id)
-                yield Chunk(Objects(items), cursors, partial(_where, seen), keys)
-            seen += len(items)
+            seen, ended = seen + len(items), len(items) < wanted and not failure
+            if trace:
+                trace.add(first, items)
+                if (
+                    first < used
+                    and expected
+                    and (ended or (seen == used and trace.digest(used) != expected[0]))
+                ):
+                    raise ValueError(
+                        f"a resume replays the {used} rows that were used, and they are not those "
+                        f"of the saved run, so rows would be lost and repeated. {SAME_ORDER}; or "
+                        "begin a later epoch with set_epoch()"
+                    )
+                if first < _COMPARED <= seen:
+                    witness(context.epoch, "first rows", trace.digest(_COMPARED))
+                if ended:
+                    witness(context.epoch, "rows", trace.digest(seen) + seen)
+            if items and first >= used:
+                cursors = partial(_mark, first, covered, saved, None if covered else trace)
+                keys = partial(_keys, context.epoch, first, len(items), node.info.shard_id)
+                yield Chunk(Objects(items), cursors, partial(_where, first), keys)
             if failure:
                 raise failure
-            if len(items) < sizer.size:
+            if ended:
                 break
-            if stateful is not None:
+            if stateful is not None and first >= used:
                 covered, saved = seen, snapshot(stateful)
-            sizer.record(len(items), Objects(items).weight())
+            if wanted == sizer.size:
+                sizer.record(len(items), Objects(items).weight())
         if node.info.size not in (None, seen):
             raise ValueError(f"the iterable's len() is {node.info.size}, but it gave {seen} items")
     except Exception as error:
@@ -144,8 +170,10 @@ def chunked(
         raise
 
 
-def _mark(seen: int, covered: int, saved: Callable[[], Any], count: int) -> Cursor:
-    return [seen + count, covered, saved()]
+def _mark(
+    seen: int, covered: int, saved: Callable[[], Any], trace: Trace | None, count: int
+) -> Cursor:
+    return [seen + count, covered, saved(), *([trace.digest(seen + count)] if trace else [])]
 
 
 def _where(seen: int, row: int) -> str:

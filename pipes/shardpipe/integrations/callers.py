@@ -51,6 +51,11 @@ def split_by_accelerate() -> bool:
     return locals_of("accelerate.data_loader", "__iter__", "_fetch_batches") is not None
 
 
+def find_fetcher() -> Any:
+    """What is reading a map-style dataset for a DataLoader. Each pass has one in each process."""
+    return (locals_of("torch.utils.data._utils.fetch", "fetch") or {}).get("self")
+
+
 def samplers_epoch() -> int | None:
     """The epoch of the sampler that is calling as it begins a pass, if it has one."""
     _, frame = next(frames())

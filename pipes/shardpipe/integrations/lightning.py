@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -28,6 +28,8 @@ from shardpipe.state.format import ResumePoint
 if TYPE_CHECKING:
     from shardpipe.session import Session
 
+_COMBINED = f"{LIGHTNING}.utilities.combined_loader"
+
 
 def reads_ahead() -> bool:
     """Whether the consumer stays one output ahead of its steps, as Lightning does with no `len`."""
@@ -36,26 +38,67 @@ def reads_ahead() -> bool:
     return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
 
 
+class Opening(NamedTuple):
+    """Where a pipe that a user's dataset hides from the loop is to start, or why it cannot."""
+
+    epoch: int
+    objection: str | None = None
+
+
+def find_opening() -> Opening | None:
+    """If Lightning is opening a loader to train. A forked worker has its parent's call stack."""
+    loop, _, run = _find_loop()
+    if not (loop and locals_of(_COMBINED, "__iter__", "__next__")):
+        return None
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+    within, over = epochs.started > epochs.processed, batches.is_last_batch
+    stateful = any(hasattr(loader, "state_dict") for loader in loop._combined_loader.flattened)
+    if not run and _has_checkpoint():
+        cause = "estimated_stepping_batches has started the workers before the checkpoint's load"
+    elif (
+        loop.epoch_loop.restarting
+        and within
+        and batches.current.processed
+        and not (over or stateful)
+    ):
+        cause = "this checkpoint is from inside an epoch"
+    else:
+        # After a batch's last hook, the loop opens the old epoch once more before it ends that.
+        ended = within and over and batches.total.completed < batches.total.processed
+        return Opening(epochs.processed + ended)
+    return Opening(
+        0,
+        f"{cause}, and a pipe within your own dataset has been given no state, so rows would be "
+        "repeated. Give Lightning pipe.loader(), or save the pipe's state yourself; to go on from "
+        "this checkpoint, call set_epoch() first",
+    )
+
+
+def _find_loop() -> tuple[Any, bool, bool]:
+    """The training loop that is calling, and whether it is setting up its data, and running."""
+    setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
+    loop = (call := setup or run) and call["self"]
+    return loop and not loop.trainer.validating and loop, bool(setup), bool(run)
+
+
+def _has_checkpoint() -> bool:
+    return bool((locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"))
+
+
 def catch_up(session: Session) -> str | None:
     """If Lightning is opening this pipe to train, agree with it on the place, or say why not."""
-    setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
-    call = setup or run
-    if not call or (loop := call["self"]).trainer.validating:
-        return None
-    tracker, combined = session.epochs, f"{LIGHTNING}.utilities.combined_loader"
-    # A dataset whose `__iter__` is a generator opens the pipe only for its first batch.
-    if not locals_of(combined, "__iter__", *["__next__"] * tracker.untouched):
+    (loop, setup, run), tracker = _find_loop(), session.epochs
+    if not (loop and (opening := find_opening())):
         return None
     (key, loader), objection = _find_loader(loop, session), None
-    if run and loader is None and tracker.untouched and _begins_again(loop):
-        return (
-            "this checkpoint is from inside an epoch, and holds no state of a pipe within your own "
-            "dataset, so rows would be repeated. Give Lightning pipe.loader(), or save the pipe's "
-            "state yourself; to go on from this checkpoint, call set_epoch() first"
-        )
+    if run and loader is None and opening.objection and not tracker.steered:
+        return opening.objection
+    # A dataset whose `__iter__` is a generator opens the pipe only for its first batch.
+    if not (tracker.untouched or locals_of(_COMBINED, "__iter__")):
+        return None
     if not run:
         # `estimated_stepping_batches` opens the loaders too early to be given a state.
-        if (locals_of(f"{LIGHTNING}.trainer.trainer", "_run") or {}).get("ckpt_path"):
+        if _has_checkpoint():
             _reopen_before_run(loop, tracker.bookmark())
     elif setup and loop.restarting:
         objection = _resume(loop, session, key, loader)
@@ -63,17 +106,7 @@ def catch_up(session: Session) -> str | None:
         tracker.put(ResumePoint(epoch))
     if loader is not None and not hasattr(loader, "state_dict"):
         _add_to_checkpoints(loop, session, key, loader)
-    return objection or _check_read_ahead(
-        loop, session, loader, resuming=bool(setup and run and loop.restarting)
-    )
-
-
-def _begins_again(loop: Any) -> bool:
-    """Whether the loop goes on inside an epoch, with loaders that can only start from its top."""
-    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
-    within = epochs.started > epochs.processed and batches.current.processed
-    stateful = any(hasattr(loader, "state_dict") for loader in loop._combined_loader.flattened)
-    return bool(loop.epoch_loop.restarting and within and not (batches.is_last_batch or stateful))
+    return objection or _check_read_ahead(loop, session, loader, setup and run and loop.restarting)
 
 
 def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:

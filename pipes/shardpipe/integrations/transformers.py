@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from shardpipe.core.errors import import_extra
 from shardpipe.core.info import ENDLESS
-from shardpipe.session import Session
+from shardpipe.session import Session, session_of
 from shardpipe.storage.atomic import save
 
 if TYPE_CHECKING:
@@ -37,13 +37,13 @@ class Trainer(transformers.Trainer):
                 f"this Trainer needs transformers 5.27 or later, not {transformers.__version__}"
             )
         for given in *args, options.get("train_dataset"):
-            if session := _session_of(given):
+            if session := session_of(given):
                 session.kept_from_accelerate = True
         super().__init__(*args, **options)
         self._epoch: float | None = None  # with the fraction delivered
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        if not (session := _session_of(self.train_dataset)):
+        if not (session := session_of(self.train_dataset)):
             return super().train(resume_from_checkpoint, *args, **options)
         self._check_split(session)
         folder, own, done = resume_from_checkpoint, self.args, 0
@@ -63,7 +63,7 @@ class Trainer(transformers.Trainer):
             own.max_steps, own.ignore_data_skip = before
 
     def get_train_dataloader(self) -> Any:
-        if not _session_of(self.train_dataset):
+        if not session_of(self.train_dataset):
             return super().get_train_dataloader()
         return _Passes(self)
 
@@ -75,7 +75,7 @@ class Trainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call this first for each checkpoint, so none is finished without the state."""
         super().save_model(output_dir, _internal_call)
-        if not (output_dir and _internal_call and (session := _session_of(self.train_dataset))):
+        if not (output_dir and _internal_call and (session := session_of(self.train_dataset))):
             return
         texts: list[Any] = [json.dumps(session.state_dict())] * self.args.world_size
         if self.args.world_size > 1:
@@ -130,12 +130,6 @@ class _Passes:
                 yield batch
             if count:
                 return
-
-
-def _session_of(dataset: Any) -> Session | None:
-    """Only a pipe has one; `as_dataset()` is for the stock loader."""
-    session = getattr(dataset, "_session", None)
-    return session if isinstance(session, Session) and hasattr(dataset, "loader") else None
 
 
 def _read_state(path: Path) -> Any:

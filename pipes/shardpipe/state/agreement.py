@@ -11,15 +11,18 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from shardpipe.core.node import Node
+from shardpipe.core.protocols import Witness
 from shardpipe.plan.sharding import ShardingFilter
 from shardpipe.state.format import ResumePoint
+from shardpipe.state.iterables import SAME_ORDER, iterables_of
 
 T = TypeVar("T")
 STARTED = time.time()
@@ -36,20 +39,26 @@ class Agreement:
     def __init__(self, plan: Node, trail: Callable[[], object]) -> None:
         self._plan, self._filters, self._trail = plan, rank_filters(plan), trail
         self._passes: dict[Any, dict[tuple[int, int], int]] = {}
+        self._witnessed = Counter[Any]()
         if self._filters:
             _built[lines := trail()] += 1
             self._name = lines, _built[lines]
 
+    def _compared(self) -> Iterator[tuple[int, ShardingFilter]]:
+        """The filters whose peers are known and can be reached."""
+        if dist.is_available() and dist.is_initialized() and not get_worker_info():
+            for index, node in enumerate(self._filters):
+                if not node.by_hand.groups and (node.peers or not node.given):
+                    yield index, node
+
     def objection(self, start: ResumePoint) -> str | None:
         """How a pass from `start` would differ from another rank's, if one has begun it."""
-        if not (self._filters and dist.is_available() and dist.is_initialized()):
+        if not any(self._compared()):
             return None
         # A rank that repeats a pass must not fall out of count with the others.
         known = self._passes.setdefault(lines := self._trail(), {})
         number = known.setdefault((start.epoch, start.position), len(known))
-        for index, node in enumerate(self._filters):
-            if node.by_hand.groups or (node.given and not node.peers):
-                continue  # nothing says who its peers are
+        for index, node in self._compared():
             name = self._name, lines, number, index, node.peers
             mine = self._facts(node, start, fresh=not number and start.layout is None)
             rank, theirs = first_post(name, mine, None, STARTED)
@@ -62,6 +71,29 @@ class Agreement:
                             f"where rank {rank} has {other}. {_REMEDIES[kind]}"
                         )
         return None
+
+    def witness(self, first_workers: Callable[[Hashable, int], int]) -> Witness:
+        """For one pass. It compares only an iterable's first round, as a cycle may have many."""
+        done: set[Hashable] = set()
+
+        def compare(source: Any, epoch: int, rows: str, digest: int) -> None:
+            if (name := (iterables_of(self._plan).index(source.passes), rows)) in done:
+                return
+            done.add(name)
+            self._witnessed[key := (name, epoch)] += 1
+            others = {"another worker": first_workers(key, digest)}
+            for _, node in self._compared():
+                if source.passes in iterables_of(node):
+                    own = self._name, key, self._witnessed[key], node.peers
+                    rank, others[f"rank {rank}"] = first_post(own, digest, None, STARTED)
+            for other in (other for other in others if others[other] != digest):
+                raise RuntimeError(
+                    f"the iterable's {rows} differ from those of {other}. Each runs it and keeps "
+                    f"a share, so rows would be lost and repeated. {SAME_ORDER}. If each rank has "
+                    "rows of its own, use unsharded() in place of sharding_filter()"
+                )
+
+        return compare
 
     def _facts(self, node: ShardingFilter, start: ResumePoint, fresh: bool) -> dict[str, list[str]]:
         upstream, in_step = list(node.input.walk()), node.uneven != "allow"

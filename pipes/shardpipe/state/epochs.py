@@ -14,7 +14,7 @@ import pickle
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.context import get_spawning_popen
@@ -48,14 +48,20 @@ class _Entry:
     by_workers: bool = False  # whether workers began the latest pass
     begun: ResumePoint | None = None  # where the latest pass started, unless a place was set since
     claims: dict[tuple[int, ...], ResumePoint] = field(default_factory=dict)
-    launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
+    posts: dict[Hashable, Any] = field(default_factory=dict)  # what workers are to agree on
 
     def advance(self, claim: tuple[int, ...] | None) -> ResumePoint:
         place = self.begun = self.coming
         self.coming = ResumePoint(place.epoch + 1, revision=place.revision)
         if claim:
-            self.claims = dict([*self.claims.items(), (claim, place)][-_CLAIMS_KEPT:])
+            _keep(self.claims, claim, place)
         return place
+
+
+def _keep(latest: dict[Any, Any], key: Hashable, value: Any) -> None:
+    latest[key] = value
+    if len(latest) > _CLAIMS_KEPT:
+        del latest[next(iter(latest))]
 
 
 class _Parent(NamedTuple):
@@ -135,6 +141,8 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 class EpochTracker:
+    find_worker = staticmethod(find_worker)
+
     def __init__(self, coming: ResumePoint, key: int | None = None) -> None:
         self.entry = _Entry(coming)
         self.copied = key is not None  # whether another process has this tracker too
@@ -143,18 +151,18 @@ class EpochTracker:
         self._opened = self._begun = 0
         self._own: dict[int, ResumePoint] = {}
         self.latest: Pass | None = None  # the pass that delivered last here, if nothing came since
-        self._steered = False
+        self.steered = False  # whether it has been given a place
         self.delivered: int | None = None  # by the latest pass, but for its chunk in hand
         _trackers[self._key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not (child := get_spawning_popen()):
-            return EpochTracker, (self.peek(),)
+            return type(self), (self.peek(),)
         self.copied = True
         if child not in _process.spawning:  # it may take several pipes, but a descriptor only once
             _refresh()
             _process.spawning[child] = DupFd(_process.shared_file()), *_process.count_birth()
-        return _spawned, (self.peek(), self._key, *_process.spawning[child])
+        return _spawned, (type(self), self.peek(), self._key, *_process.spawning[child])
 
     def forked(self) -> None:
         """A child counts its own passes, as one that was spawned does."""
@@ -162,7 +170,7 @@ class EpochTracker:
 
     @contextmanager
     def _edit(self) -> Iterator[_Entry]:
-        parent = _process.parent if find_worker() else None
+        parent = _process.parent if self.find_worker() else None
         file = parent.file if parent else _process.file
         if file is None or not self.copied:
             with _process.lock:
@@ -173,7 +181,7 @@ class EpochTracker:
                 yield self.entry
 
     def _claim(self, number: int) -> tuple[int, ...] | None:
-        worker, parent = find_worker(), _process.parent
+        worker, parent = self.find_worker(), _process.parent
         return (parent.thread, parent.birth - worker.id, number) if worker and parent else None
 
     def open(self) -> int:
@@ -199,21 +207,42 @@ class EpochTracker:
 
     def hand_over(self, claim: tuple[int, int, int], launch: Launch) -> None:
         """Begin a pass for workers that are about to."""
-        self.copied, self.latest, name = True, None, claim[:2]
+        self.copied, self.latest = True, None
         _process.shared_file()
         with self._edit() as entry:
             entry.by_workers = True
             entry.advance(claim)
-            entry.launches = dict([*entry.launches.items(), (name, launch)][-_CLAIMS_KEPT:])
+            _keep(entry.posts, claim[:2], launch)
 
     @property
     def launch(self) -> Launch:
         with self._edit() as entry:
-            return entry.launches.get((self._claim(0) or ())[:2], Launch())
+            launch: Launch = entry.posts.get((self._claim(0) or ())[:2], Launch())
+            return launch
+
+    def among_workers(self) -> Callable[[Hashable, Any], Any]:
+        """A function that gives what the first worker of the latest pass posted under a name."""
+        claim, parent = self.copied and self._claim(self._begun), _process.parent
+        key, entry = self._key, self.entry  # and not `self`, which holds the pass that holds this
+
+        def first_post(name: Hashable, facts: Any) -> Any:
+            if claim and parent:
+                with _entries(parent.file) as entries:
+                    posts = entries.setdefault(key, entry).posts
+                    _keep(posts, (claim, name), facts := posts.get((claim, name), facts))
+            return facts
+
+        return first_post
+
+    def begin_at(self, epoch: int) -> None:
+        """Set the first epoch, for all workers, unless a pass has begun or a place has been set."""
+        with self._edit() as entry:
+            if not self.steered and entry.coming == ResumePoint():
+                entry.coming = ResumePoint(epoch)
 
     def put(self, place: ResumePoint) -> None:
         """Set where the next pass starts; in a worker, only that worker's."""
-        self.latest, self._steered = None, True
+        self.latest, self.steered = None, True
         with self._edit() as entry:
             if place.revision is None:
                 place = replace(place, revision=entry.coming.revision)
@@ -238,17 +267,17 @@ class EpochTracker:
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes back the passes begun from here on."""
-        place, steered = self.peek(), self._steered
+        place, steered = self.peek(), self.steered
 
         def rewind() -> None:
             self.put(place)
-            self._steered = steered
+            self.steered = steered
 
         return rewind
 
     @property
     def untouched(self) -> bool:
-        return not self._steered and self.peek() == ResumePoint()
+        return not self.steered and self.peek() == ResumePoint()
 
     @property
     def left_to_workers(self) -> bool:
@@ -256,6 +285,8 @@ class EpochTracker:
             return entry.by_workers and not find_worker()
 
 
-def _spawned(coming: ResumePoint, key: int, file: Any, thread: int, birth: int) -> EpochTracker:
+def _spawned(
+    kind: type[EpochTracker], coming: ResumePoint, key: int, file: Any, thread: int, birth: int
+) -> EpochTracker:
     _process.parent = _Parent(file.detach(), thread, birth)
-    return EpochTracker(coming, key)
+    return kind(coming, key)

@@ -6,11 +6,15 @@ import base64
 import copy
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+import zlib
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache, partial
 from itertools import chain, islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,6 +23,53 @@ import torch
 from shardpipe.core.chunk import Cursor
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Streaming
+
+SAME_ORDER = (
+    "Have it give the same rows in the same order every time: sort a listing or a set, and leave "
+    "shuffling and random changes to the pipe's shuffle() and random_map()"
+)
+# The places of the rows that tell one order from another: four in each doubling.
+_SAMPLED = sorted({first << shift for first in range(8) for shift in range(60)})
+_SAMPLED_VALUES = 64  # of a list or an array
+_PLACE = re.compile(r"/|\w{2,8}://")
+
+
+class Trace:
+    """Digests of a sample of the rows that an iterable has given, by which a replay is checked."""
+
+    def __init__(self) -> None:
+        self._digests = [0]
+
+    def add(self, first: int, rows: list[Any]) -> None:
+        while (place := _SAMPLED[len(self._digests) - 1]) < first + len(rows):
+            values = list(islice(_plain_values(rows[place - first]), 4 * _SAMPLED_VALUES))
+            # Floats and images may have random noise in a row that is still the same one.
+            values = [value for value in values if not isinstance(value, float)] or values
+            self._digests.append(zlib.crc32(ascii(values).encode(), self._digests[-1]))
+
+    def digest(self, count: int) -> int:
+        """Of the first `count` rows."""
+        return self._digests[bisect_left(_SAMPLED, count)]
+
+
+def _plain_values(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Some of a row's numbers and texts. Other objects may differ between processes."""
+    if isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
+        table = value if isinstance(value, Mapping) else vars(value)
+        value = [table[key] for key in sorted(islice(table, _SAMPLED_VALUES), key=str)]
+    elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        with suppress(RuntimeError, TypeError, ValueError):  # it is sparse, or holds no numbers
+            some = (flat := value.reshape(-1))[:: len(flat) // _SAMPLED_VALUES + 1].tolist()
+            value = list(map(float, some)) if value.ndim > 1 else some
+    if isinstance(value, list | tuple) and depth:
+        for item in value[:: len(value) // (_SAMPLED_VALUES + 1) + 1]:
+            yield from _plain_values(item, depth - 1)
+    elif isinstance(value, PurePath) or (isinstance(value, str) and _PLACE.match(value)):
+        yield PurePath(str(value).partition("?")[0]).name  # data may move, and be signed anew
+    elif isinstance(value, str | bytes):
+        yield value[:: len(value) // 1024 + 1]
+    elif isinstance(value, int | float):
+        yield value
 
 
 @dataclass(eq=False)
@@ -74,7 +125,7 @@ class Passes:
 
     def iterator(self, cursor: Cursor) -> Iterator[Any]:
         items: Iterable[Any] = self.items
-        _, covered, state = cursor or (0, 0, None)
+        _, covered, state, *_ = cursor or (0, 0, None)
         if state is not None:
             self._load(_unpacked(state))
             head, rest, self.resumed_at = self._step()
