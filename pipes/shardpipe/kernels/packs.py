@@ -6,7 +6,7 @@ import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from shardpipe.kernels.compiling import kernel, pointer_at
+from shardpipe.kernels.compiling import LINE_BYTES, kernel, pointer_at, prefetch
 
 Ints = NDArray[np.int64]
 
@@ -16,6 +16,8 @@ def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray
     """Put runs of items, which have the dtype of `like`, end to end."""
     start = 0
     for run in range(len(counts)):
+        for line in range(8):
+            prefetch(addresses[min(run + 1, len(counts) - 1)] + line * LINE_BYTES)
         source = carray(pointer_at(addresses[run]), counts[run], like.dtype)
         target = result[start : start + counts[run]]
         for item in range(len(target)):

@@ -7,7 +7,7 @@ from numba import carray  # type: ignore[attr-defined]
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from shardpipe.kernels.compiling import kernel, pointer_at
+from shardpipe.kernels.compiling import LINE_BYTES, kernel, pointer_at, prefetch
 
 Ints = NDArray[np.int64]
 _TILE = 64
@@ -27,9 +27,13 @@ def _move(column: int, records: Ints, field: int, dtype: type, into_records: boo
 @kernel
 def transpose(columns: Ints, sizes: Ints, records: Ints, into_records: bool) -> None:
     """Copy between the columns and records at these addresses. An item has its column's size."""
+    width, share = sizes.sum(), _TILE // len(sizes) + 1
     for low in range(0, len(records), _TILE):
-        tile, field = records[low : low + _TILE], 0
+        tile, coming, field = records[low : low + _TILE], records[low + _TILE :][:_TILE], 0
         for number, size in enumerate(sizes):
+            for record in coming[number * share : (number + 1) * share]:
+                for offset in range(0, width + LINE_BYTES - 1, LINE_BYTES):
+                    prefetch(record + min(offset, width - 1))
             column = columns[number] + low * size
             if size == 4:
                 _move(column, tile, field, np.uint32, into_records)
