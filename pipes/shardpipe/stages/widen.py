@@ -10,6 +10,7 @@ import torch
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ragged
+from shardpipe.core.blocks.views import Views
 from shardpipe.core.node import INCIDENTAL, stage
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.core.transfer import DeviceTarget, sent
@@ -35,6 +36,12 @@ class Widen(RowStage):
     def _wide(self, block: Block) -> Block:
         if isinstance(block, Ragged):
             return replace(block, values=self._wide(block.values))
+        if isinstance(block, Views):  # windows of one length, which are copied only once
+            (narrow,) = block.dtypes()
+            laid = block.laid(narrow if self.target else np.dtype(np.int64))
+            block = Dense(torch.from_numpy(laid.reshape(len(block), -1)))
+            if not self.target:
+                return block
         assert isinstance(block, Dense)
         (ids,) = sent([block.tensor], self.target.device) if self.target else [block.tensor]
         if not ids.is_cpu:

@@ -75,19 +75,19 @@ class MappedFiles:
         if not width:
             return np.empty((len(offsets), 0), np.uint8)
         memory = self.memory(offsets)
-        (self.approach if width >= _WIDE else self._request)(offsets, offsets + width)
+        (self.approach if width >= _WIDE else self.request)(offsets, offsets + width)
         return gather(memory, offsets, width)
 
     def approach(self, starts: Ints, stops: Ints) -> None:
         """Make these spans quick to copy one by one."""
         if not (filled := stops > starts).all():  # an empty one may border on a file's slack,
             starts, stops = starts[filled], stops[filled]  # whose touch would kill the process
-        self._request(starts, stops)
+        self.request(starts, stops)
         # Touching all their ends first lets the cache misses overlap.
         ends = np.concatenate((starts, stops - 1))
         np.frombuffer(self.memory(starts), np.uint8).take(ends)
 
-    def _request(self, starts: Ints, stops: Ints) -> None:
+    def request(self, starts: Ints, stops: Ints) -> None:
         """Ask for these spans all at once, if the process has lately had to wait for a disk.
 
         A page fault waits for one read, of far more than a record. That soon brings all of a

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, offsets_of
+from shardpipe.core.blocks.views import Store, Views
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions, RowGroups
@@ -33,6 +34,7 @@ from shardpipe.storage.paths import Options, Paths, find_files
 from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
 
 _SAMPLED_BYTES = 2**12
+_FEWEST_LENT, _FEWEST_IN_ALL = 2**18, 2**26  # tokens
 _LLMC_HEADER = 1024
 _LLMC_MAGICS = {struct.pack("<i", 20240520): 2, struct.pack("<i", 20240801): 4}  # token widths
 
@@ -114,6 +116,21 @@ class Records:
         else:
             data = self.mapped.gather(self.mapped.starts[which] + offsets, self._width)
         return np.ndarray((len(rows), *self.shape), self.dtype, data)
+
+    @cached_property
+    def lends(self) -> bool:
+        """Whether its flat rows are mapped numbers, and enough to be worth loading a kernel."""
+        size = self.dtype.itemsize
+        plain = self.dtype.isnative and not self.ranges and not (self._bases % size).any()
+        return plain and len(self) * self.shape[0] >= _FEWEST_IN_ALL
+
+    def lend(self, rows: Ints) -> Views:
+        which = self.firsts.searchsorted(rows, "right") - 1
+        offsets = (self.mapped.starts[:-1] + self._bases)[which] + rows * self.step
+        self.mapped.request(offsets, offsets + self._width)
+        store = Store.of(np.frombuffer(self.mapped.memory(offsets), self.dtype))
+        counts = np.full(len(rows), self.shape[0])
+        return Views([store], 0 * rows, offsets // self.dtype.itemsize, counts)
 
     def _read_by_file(self, rows: Ints, which: NDArray[np.intp]) -> NDArray[Any]:
         result = np.empty((len(rows), *self.shape), self.dtype)
@@ -262,7 +279,9 @@ class TokenSource(_ArraySource):
         return [self.windows]
 
     def _read(self, rows: Ints) -> Block:
-        return Columns({"input_ids": block_of(self.windows.read(rows))})
+        windows = self.windows
+        many = len(rows) * windows.shape[0] >= _FEWEST_LENT and windows.lends
+        return Columns({"input_ids": windows.lend(rows) if many else block_of(windows.read(rows))})
 
 
 def npy_records(paths: Paths, options: Options = None) -> Records:
