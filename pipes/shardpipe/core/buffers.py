@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 _LEAST, _MOST, _KEPT = 2**18, 2**28, 2**28  # bytes
-_spare: deque[NDArray[np.uint8]] = deque(maxlen=32)
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=64)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -18,15 +18,15 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _LEAST <= size <= _MOST:
         return np.empty(shape, dtype)
-    memory, room = None, 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
+    memory = None
     with suppress(IndexError):
         for _ in range(len(_spare)):
-            if len(spare := _spare.pop()) == room:
+            if size <= len(spare := _spare.pop()) < 2 * size:
                 memory = spare
                 break
             _spare.appendleft(spare)
     if memory is None:
-        memory = np.empty(room, np.uint8)
+        memory = np.empty(size + size // 8, np.uint8)  # the next may be somewhat larger
     # Through a memoryview, every view that NumPy makes of the array keeps `whole` alive.
     whole = np.frombuffer(memory.data[:size], dtype)
     weakref.finalize(whole, _keep, memory).atexit = False

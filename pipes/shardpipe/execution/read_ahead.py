@@ -46,11 +46,25 @@ def leave_budget(key: int) -> None:
     _readers.pop(key, None)
 
 
+def number_groups(groups: Ints) -> tuple[Ints, Ints]:
+    """The distinct groups in order of first use, and each entry's place among those."""
+    count, low, high = len(groups), groups.min(initial=2**62), groups.max(initial=0)
+    if 0 <= high - low < 4 * count:
+        known, codes = np.arange(low, high + 1), groups - low
+    else:  # a sort costs several times as much
+        known, codes = np.unique(groups, return_inverse=True)
+    firsts = np.full(len(known), count)
+    np.minimum.at(firsts, codes, np.arange(count))
+    used = codes[np.sort(firsts[firsts < count])]
+    places = np.empty_like(known)
+    places[used] = np.arange(len(used))
+    return known[used], places.take(codes)
+
+
 def count_rows(groups: Ints) -> dict[int, int]:
     """How often each group occurs, in order of first use."""
-    unique, first, counts = np.unique(groups, return_index=True, return_counts=True)
-    order = first.argsort()
-    return dict(zip(unique[order].tolist(), counts[order].tolist(), strict=True))
+    distinct, which = number_groups(groups)
+    return dict(zip(distinct.tolist(), np.bincount(which).tolist(), strict=True))
 
 
 class ReadAhead(Generic[T]):
@@ -126,14 +140,15 @@ class ReadAhead(Generic[T]):
 
     def _deserves_retry(self, group: int, call: Call[T]) -> bool:
         """A store that failed before the group was due may be back."""
-        if not call.done() or call.cancelled() or not (error := call.exception()):
+        if call.succeeded or not call.done() or call.cancelled() or not (error := call.exception()):
             return False
         return group not in self._due or (group in self._ahead and is_store_fault(error))
 
     def _result(self, group: int, call: Call[T]) -> T:
-        with suppress(CancelledError):  # by another pass over the same source, which has ended
+        try:
             return call.result()
-        pause()
+        except CancelledError:  # by another pass over the same source, which has ended
+            pause()
         return self._load(group)
 
     def _drop_unwanted(self) -> None:

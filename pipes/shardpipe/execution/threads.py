@@ -28,6 +28,7 @@ class Call(Future[T]):
     def __init__(self, owner: Threads, fn: Callable[[], T]) -> None:
         super().__init__()
         self.owner, self._unclaimed = owner, [fn]
+        self.succeeded: list[T] = []  # its result, which a `Future` tells only under a lock
 
     def run(self) -> None:
         try:
@@ -38,7 +39,8 @@ class Call(Future[T]):
             self.cancel()
         if self.set_running_or_notify_cancel():
             try:
-                self.set_result(fn())
+                self.succeeded.append(fn())
+                self.set_result(*self.succeeded)
             except BaseException as error:
                 self.set_exception(error)
                 del self, fn  # the traceback holds this frame
@@ -56,7 +58,12 @@ class Call(Future[T]):
         finally:
             del self  # the traceback holds this frame
 
+    def done(self) -> bool:
+        return bool(self.succeeded) or super().done()
+
     def result(self, timeout: float | None = None) -> T:
+        if self.succeeded:
+            return self.succeeded[0]
         if not self.owner.pool.pinned and _current_worker():
             self.run()  # all of the pool's threads may be waiting, as this one is about to
         try:

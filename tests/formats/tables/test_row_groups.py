@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.execution import slicing
+from shardpipe.execution import next_epoch, slicing
 from shardpipe.formats.tables import base as blocks
 from shardpipe.formats.tables import decoding
 from shardpipe.formats.tables.parquet import Parquet
@@ -47,6 +47,7 @@ def decoded(monkeypatch, cache_folder):
     monkeypatch.setattr(decoding, "_RECENT_BYTES", 0)
     monkeypatch.setattr(decoding, "_AHEAD_PIECES", 2)
     monkeypatch.setattr(slicing, "_HOST_ROWS", 256)
+    monkeypatch.setattr(next_epoch, "_LEAST_STEP", 60)  # a busy machine must not begin another
     return count
 
 

@@ -9,7 +9,6 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -175,26 +174,25 @@ class Tables(ABC):
         if not all(found):
             return None
         decoder.used(counts)
-        which = groups.spread(np.repeat(np.arange(len(found)), groups.sizes))
         columns: dict[str, Block] = {}
         for name, own in zip(self.schema.names, zip(*found, strict=True), strict=True):
             stores, offsets = zip(*own, strict=True)
-            bounds = list(map(getitem, offsets, groups.rows(pairs=True)))
-            starts, stops = groups.spread(np.concatenate(bounds, dtype=np.int64)).T
-            columns[name] = Views(stores, which, starts, stops - starts)
+            bounds = Views(offsets, groups.which, groups.within, np.full(len(positions), 2))
+            starts, stops = bounds.laid(np.dtype(np.int64)).reshape(-1, 2).T
+            columns[name] = Views(stores, groups.which, starts, stops - starts)
         return Columns(columns)
 
     def read(self, positions: Ints, decoder: Decoder, epoch: int) -> Block:
         if not len(positions):
             return Objects([])
         groups = Groups(self.starts, positions)
-        parts: list[pa.RecordBatch] = []
+        counts, parts = groups.counts(), list[pa.RecordBatch]()
         try:
-            parts.extend(piece.batch for piece in decoder.get(list(groups.counts()), epoch))
+            parts.extend(piece.batch for piece in decoder.get(list(counts), epoch))
         except Exception as error:
             before = self.read(positions[: groups.first(len(parts))], decoder, epoch)
             raise Interrupted(before, error) from None
-        decoder.used(groups.counts())
+        decoder.used(counts)
         return self.packing.gather(parts, groups)
 
 

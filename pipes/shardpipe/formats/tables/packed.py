@@ -58,7 +58,7 @@ class Piece:
     batch: pa.RecordBatch
 
     @cached_property
-    def lists(self) -> list[tuple[Store, NDArray[Any]]] | None:
+    def lists(self) -> list[tuple[Store, Store]] | None:
         """Each column's values and offsets, if all are lists of numbers with no null inside."""
         found = []
         for array in self.batch.columns:
@@ -70,7 +70,7 @@ class Piece:
                 values, offsets = array.flatten(), offsets_of(list_lengths(array))
             if values.null_count:
                 return None
-            found.append((Store.of(numbers_of(values)), offsets))
+            found.append((Store.of(numbers_of(values)), Store.of(np.asarray(offsets, np.int64))))
         return found
 
 
@@ -124,7 +124,7 @@ class Packing:
         for i, array in enumerate(arrays):
             if array.null_count:
                 words[i // 32, ~valid_of(array)] |= np.uint32(1 << i % 32)
-        cells = np.empty(len(batch) * self._width, np.uint8)
+        cells = buffers.empty((len(batch) * self._width,), np.uint8)
         records = cells.ctypes.data + np.arange(len(batch)) * self._width
         self._transpose([*map(numbers_of, arrays), *words], records, True)
         return pa.Array.from_buffers(
@@ -143,8 +143,8 @@ class Packing:
         if self._others:
             rests = (batch.remove_column(batch.num_columns - 1) for batch in batches)
             others = groups.restored(list(map(pick, rests, groups.rows())))
-        firsts = np.repeat(list(map(self._address, batches)), groups.sizes)
-        return self._unpack(others, groups.spread(firsts) + groups.within * self._width)
+        firsts = np.take(list(map(self._address, batches)), groups.which)
+        return self._unpack(others, firsts + groups.within * self._width)
 
     def _address(self, batch: pa.RecordBatch) -> int:
         records = batch.column(batch.num_columns - 1)

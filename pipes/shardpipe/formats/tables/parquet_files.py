@@ -134,8 +134,13 @@ def group_footer(index: Indexes, number: int, group: int) -> tuple[pq.FileMetaDa
         own = groups[start - cuts[1] : stop - cuts[1]].tobytes() or file.read(start, stop)
         data, group = data[: cuts[0]] + own + data[cuts[0] :], 0
     with reading(file, "Parquet"):
-        whole = b"PAR1" + data + len(data).to_bytes(4, "little") + b"PAR1"
-        return pq.read_metadata(pa.BufferReader(whole)), group
+        return _parse_footer(data), group
+
+
+@lru_cache(maxsize=32)  # a small one serves all of its file's row groups
+def _parse_footer(data: bytes) -> pq.FileMetaData:
+    whole = b"PAR1" + data + len(data).to_bytes(4, "little") + b"PAR1"
+    return pq.read_metadata(pa.BufferReader(whole))
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from shardpipe.core.source import BlockSource
 from shardpipe.formats.tables.arrow_columns import is_number_list, may_be_list
 from shardpipe.formats.tables.base import Tables
 from shardpipe.formats.tables.decoding import Decoder, Schedule
-from shardpipe.formats.tables.gathering import count_pieces, is_scan
+from shardpipe.formats.tables.gathering import Groups, is_scan
 from shardpipe.storage.files import File, Patrol, check_local
 from shardpipe.storage.mapped import sampled
 
@@ -109,7 +109,7 @@ class TableSource(BlockSource):
                 tables = self.tables.scanned if is_scan(positions) else self.tables
                 self._passes[os.getpid()] = Schedule(tables)
             schedule = self._passes[os.getpid()]
-            schedule.expect(count_pieces(schedule.tables.starts, positions), _epoch(at))
+            schedule.expect(Groups(schedule.tables.starts, positions).counts(), _epoch(at))
 
     def finish(self) -> None:
         if schedule := self._passes.pop(os.getpid(), None):

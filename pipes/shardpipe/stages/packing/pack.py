@@ -189,16 +189,20 @@ class Pack(Grouped, Packing, Recutting):
         filled = units[slots + 1] > units[slots]
         owners = np.repeat(np.arange(len(outputs)), crossed)[filled]
         slots = slots[filled]
-        plans = {slot: plan for slot, _, plan in self.planned(order, slots)}
         packs = outputs[owners] - units[slots] // unit
-        # Under lanes each group has only a few of these packs, too few for array operations.
-        pieces = [
-            plan.rows[plan.offsets[pack] : plan.offsets[pack + 1]]
-            for plan, pack in zip(
-                map(plans.__getitem__, slots.tolist()), packs.tolist(), strict=True
-            )
-        ]
-        yield np.repeat(owners, list(map(len, pieces))), np.concatenate(pieces)
+        # Under lanes a group has a run or two of these packs, and each run takes one slice.
+        by_pack = np.lexsort((packs, slots))
+        owners, slots, packs = owners[by_pack], slots[by_pack], packs[by_pack]
+        breaks = (np.diff(packs, prepend=-2) != 1) | (np.diff(slots, prepend=-1) != 0)
+        sizes = np.diff(heads := np.flatnonzero(breaks), append=len(packs))
+        plans = {slot: plan for slot, _, plan in self.planned(order, slots[heads])}
+        bounds, pieces = [], []
+        runs = zip(slots[heads].tolist(), packs[heads].tolist(), sizes.tolist(), strict=True)
+        for slot, first, size in runs:
+            bounds.append(own := plans[slot].offsets[first : first + size + 1])
+            pieces.append(plans[slot].rows[own[0] : own[-1]])
+        counts = np.diff(np.concatenate(bounds))[np.arange(len(packs)) + breaks.cumsum() - 1]
+        yield owners.repeat(counts), np.concatenate(pieces)
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert context.offsets[0] is not None
