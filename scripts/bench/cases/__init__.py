@@ -1,5 +1,6 @@
 """The cases of the `wide` workload: each is a pipe, and a plain loop that does the same job."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -27,6 +28,11 @@ CASES: dict[str, Callable[[Path], Case]] = {}
 def case(make: Callable[[Path], Case]) -> Callable[[Path], Case]:
     CASES[make.__name__] = make
     return make
+
+
+def scaled(count: int) -> int:
+    """The environment's SCALE multiplies the rows of most cases."""
+    return max(round(count * float(os.environ.get("SCALE", 1))), 1)
 
 
 def runs(rows: Sequence[Any], size: int = 64) -> Iterator[Any]:

@@ -20,9 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import shardpipe as sp
-from bench.cases import CASES, Case, batches, case, runs
+from bench.cases import CASES, Case, batches, case, runs, scaled
 
-FILES, ROWS = 8, 4096
+FILES, ROWS = 8, scaled(4096)
 RECORDS = [{"id": row, "score": row / 7, "text": "some words " * (row % 20)} for row in range(ROWS)]
 
 

@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import shardpipe as sp
-from bench.cases import CASES, Case, batches, case, lists, runs
+from bench.cases import CASES, Case, batches, case, lists, runs, scaled
 
-N = 50_000
+N = scaled(50_000)
 X = torch.ones(N, 4, 16)
 TEXTS = [f"row {number}" for number in range(N)]
 LISTS = [{"input_ids": torch.ones(8 + number * 37 % 200, dtype=int)} for number in range(N // 5)]

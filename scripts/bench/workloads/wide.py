@@ -5,7 +5,9 @@ chooses some of the cases.
 """
 
 import gc
+import importlib
 import os
+import pkgutil
 import re
 import statistics
 import sys
@@ -22,7 +24,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipe as sp
-from bench.cases import CASES, Case, datapipes, readers, sizes, stages  # noqa: F401  (fill CASES)
+from bench import cases
+from bench.cases import CASES, Case
 from bench.harness import require, time_pairs
 from bench.report import Result, markdown
 
@@ -78,7 +81,9 @@ def form(output: Any) -> Any:
         return {name: form(value) for name, value in output.items()}
     if isinstance(output, list | tuple):
         return [form(item) for item in islice(output, 1)]
-    return (output.dtype, output.ndim) if isinstance(output, Tensor) else type(output)
+    if isinstance(output, Tensor):
+        return output.dtype, output.ndim
+    return bytes if isinstance(output, bytes) else type(output)  # `load` gives subclasses
 
 
 def check(name: str, case: Case) -> None:
@@ -112,6 +117,8 @@ def summarise(ratios: Ratios) -> tuple[str, list[Result]]:
 
 
 def run(folder: Path) -> list[Result]:
+    for module in pkgutil.iter_modules(cases.__path__):  # each adds to CASES
+        importlib.import_module(f"{cases.__name__}.{module.name}")
     names = list(filter(re.compile(os.environ.get("CASES", "")).search, CASES))
     if not names:
         sys.exit(f"CASES matches none of {', '.join(CASES)}")
