@@ -14,6 +14,7 @@ from shardpipe.storage.streams import Decompressed, Recoded
 # A file is refused once it has passed both of these.
 FREE_LINES = 2**23
 MOST_LINES_PER_BYTE = 64
+_USUAL_GROWTH = 8  # up to which the bytes are too few to be worth counting
 
 
 class _Counted(Decompressed):
@@ -21,8 +22,9 @@ class _Counted(Decompressed):
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer)
-        data = np.frombuffer(buffer, np.uint8, count)
-        self._lines += max(int(np.count_nonzero(data == end)) for end in b"\r\n")
+        if self._at > _USUAL_GROWTH * self._raw.tell():
+            data = np.frombuffer(buffer, np.uint8, count)
+            self._lines += max(int(np.count_nonzero(data == end)) for end in b"\r\n")
         if self._lines > max(FREE_LINES, MOST_LINES_PER_BYTE * self._raw.tell()):
             raise ValueError(
                 f"{self._path} has over {FREE_LINES} lines, and over {MOST_LINES_PER_BYTE} for "

@@ -37,11 +37,11 @@ def stream_files(
         return Interleave((Reading((), FileNames(reader, files, selection)),), format)
 
     if reader == "read_parquet":
-        from shardpipe.formats.streamed.parquet import Groups
+        from shardpipe.formats.streamed.parquet import DecodeText, Groups
 
         groups = Groups(files[0], files.folders(path), names, filters)
         test = re.sub(r"\s+", " ", str(groups.filter))
-        return interleave(groups, "" if filters is None else f"; rows where {test}")
+        return DecodeText((interleave(groups, "" if filters is None else f"; rows where {test}"),))
 
     from shardpipe.formats.records.json_rows import parse_json
     from shardpipe.formats.streamed.records import Lines, ParseLines, Samples
@@ -68,7 +68,7 @@ def _search_columns(
     def rows() -> Iterator[Any]:
         for number, file in enumerate(files):
             for run in format.runs(file, number, None):
-                yield from run.block.rows()
+                yield from run.block.rows() if run else ()
 
     seen: dict[str, None] = {}
     for row in islice(rows(), _SEARCHED_ROWS if names else 0):

@@ -11,6 +11,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import IO, Any, BinaryIO, ClassVar
@@ -38,7 +39,7 @@ FREE_BYTES = 2**28
 MOST_GROWTH = 500
 
 _FIRST_BYTES, _MOST_BYTES = 2**19, 2**22  # in one request of a download
-_AHEAD_BYTES = 2**26
+_AHEAD_BYTES = 2**27
 _PIECE = 2**16  # bytes
 _MAGICS = {b"\x1f\x8b\x08": ".gz", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz"}
 _MAGICS |= {b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)}
@@ -209,11 +210,18 @@ class _Unpacking(_Over):
 
 
 class Joined(_Unpacking):
-    """bz2 or xz streams, end to end. Python's own readers stop silently at a damaged later one."""
+    """bz2, xz or zstd streams, end to end.
+
+    Python's own readers stop silently at a damaged later one, or take the GIL back too often.
+    """
 
     def __init__(self, raw: Any, compression: str) -> None:
-        name = {"bz2": "BZ2Decompressor", "lzma": "LZMADecompressor"}[compression]
-        self._raw, self._start = raw, getattr(codec(compression), name)
+        module, self._raw, self._padding = codec(compression), raw, b"\0"
+        if compression == "zstd":  # files made with --long need the largest window
+            options = {module.DecompressionParameter.window_log_max: 31}
+            self._start, self._padding = partial(module.ZstdDecompressor, options=options), b""
+        else:
+            self._start = getattr(module, f"{compression.upper()}Decompressor")
         self._stream = self._start()
 
     def _rewind(self) -> None:
@@ -225,13 +233,13 @@ class Joined(_Unpacking):
         while len(buffer) and not data:
             if self._stream.eof:
                 packed = self._stream.unused_data
-                while not (packed := packed.lstrip(b"\0")):  # zeros may pad a stream
+                while not (packed := packed.lstrip(self._padding)):
                     if not (packed := self._raw.read(_PIECE)):
                         return 0
                 self._stream = self._start()
             elif not self._stream.needs_input:
                 packed = b""
-            elif not (packed := self._raw.read(_PIECE)):
+            elif not (packed := self._raw.read(max(len(buffer) // 2, _PIECE))):
                 raise EOFError("it ends inside a compressed stream")
             data = self._stream.decompress(packed, len(buffer))
         buffer[: len(data)] = data
@@ -282,13 +290,10 @@ class Decompressed(_Unpacking):
                 refused.enter_context(raw)
                 self._stream = _open_only_member(raw, path)
                 refused.pop_all()
-        elif compression in ("bz2", "lzma"):
-            self._stream = Joined(raw, compression)
+        elif compression == "gzip":
+            self._stream = codec(compression).open(raw)
         else:
-            module, options = codec(compression), {}
-            if compression == "zstd":  # files made with --long need the largest window
-                options["options"] = {module.DecompressionParameter.window_log_max: 31}
-            self._stream = module.open(raw, "rb", **options)
+            self._stream = Joined(raw, compression)
 
     def readinto(self, buffer: Any) -> int:
         try:

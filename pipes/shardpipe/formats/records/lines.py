@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardpipe.core.block import Block, Columns, Ints, Objects
+from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
 from shardpipe.formats.line_ends import open_lines
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
@@ -25,9 +24,9 @@ _SHORT_LINE = 256  # bytes; longer ones are quicker to copy one by one
 Each = Callable[[Callable[[bytes], Any]], list[Any]]  # calls a parser on each of some lines
 
 
-def _lines(file: File, start: int) -> Iterator[tuple[int, NDArray[np.uint8], Ints]]:
-    """Runs of whole lines: where each run starts, its bytes, and the borders of lines in it."""
-    buffer = np.empty(_CHUNK_BYTES, np.uint8)
+def whole_lines(file: File, nbytes: int, start: int = 0) -> Iterator[tuple[int, memoryview]]:
+    """Runs of about so many bytes, each with its offset. The next run overwrites them."""
+    buffer = bytearray(nbytes)
     with open_lines(file) as stream:
         check_unpacked(file.path, stream.peek())  # type: ignore[attr-defined]
         head = stream.read(3)
@@ -36,50 +35,40 @@ def _lines(file: File, start: int) -> Iterator[tuple[int, NDArray[np.uint8], Int
         at, kept = (3, 0) if head == BOM_UTF8 else (0, len(head))
         if start > at:
             at, kept = stream.seek(start), 0
-        buffer[:kept] = list(head[:kept])
+        buffer[:kept] = head[:kept]
         while True:
-            size = kept + stream.readinto(buffer[kept:])  # type: ignore[attr-defined]
-            borders = np.append(0, np.flatnonzero(buffer[:size] == ord("\n")) + 1)
+            size = kept + stream.readinto(memoryview(buffer)[kept:])  # type: ignore[attr-defined]
+            used = buffer.rfind(b"\n", 0, size) + 1
             if size < len(buffer):
-                if at <= 3 and len(borders) == 1 and ord("\r") in buffer[:size][:-1]:
+                if at <= 3 and not used and b"\r" in buffer[:size][:-1]:
                     raise ValueError(f"{file.path} ends lines with CR alone; save it with LF")
-                yield (
-                    at,
-                    buffer,
-                    np.append(borders, size) if borders[-1] < size else borders,
-                )
+                yield at, memoryview(buffer)[:size]
                 return
-            yield at, buffer, borders
-            used = int(borders[-1])
+            yield at, memoryview(buffer)[:used]
             at, kept = at + used, size - used
             if kept >= MOST_RECORD_BYTES:
                 raise ValueError(f"{file.path} has a line of over {kept} bytes at byte {at}")
-            rest, buffer = buffer[used:], buffer if used else np.empty(2 * size, np.uint8)
+            rest, buffer = buffer[used:], buffer if used else bytearray(2 * size)
             buffer[:kept] = rest
-
-
-def line_spans(
-    file: File, skip_blanks: bool, start: int = 0
-) -> Iterator[tuple[int, NDArray[np.uint8], Ints, Ints, NDArray[np.bool_]]]:
-    """Each run's offset and bytes, its rows without their line ends, and the lines left out."""
-    for at, data, borders in _lines(file, start):
-        low, high = borders[:-1], borders[1:]
-        for end in b"\n\r":
-            high = high - ((data[high - 1] == end) & (high > low))
-        blank = (low == high) & skip_blanks
-        if skip_blanks:
-            if ((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).any():
-                blank = ~np.logical_or.reduceat(_SOLID[data[: borders[-1]]], low)
-            low, high = low[~blank], high[~blank]
-        yield at, data, low, high, blank
 
 
 def scan_lines(file: File, *, skip_blanks: bool) -> Scanned:
     """Spans without their line ends. "blanks" has the number of rows before each skipped line."""
     starts, stops, skipped, count = [], [], [], 0
-    for at, _, low, high, blank in line_spans(file, skip_blanks):
-        skipped.append(np.flatnonzero(blank) + count)
-        count += len(blank)
+    for at, run in whole_lines(file, _CHUNK_BYTES):
+        data = np.frombuffer(run, np.uint8)
+        borders = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
+        borders = np.append(borders, len(data)) if borders[-1] < len(data) else borders
+        low, high = borders[:-1], borders[1:]
+        for end in b"\n\r":
+            high = high - ((data[high - 1] == end) & (high > low))
+        if skip_blanks:
+            blank = low == high
+            if ((data[low] <= 32) & (data[high - 1] <= 32) & ~blank).any():
+                blank = ~np.logical_or.reduceat(_SOLID[data], low)
+            low, high = low[~blank], high[~blank]
+            skipped.append(np.flatnonzero(blank) + count)
+            count += len(blank)
         starts.append(low + at)
         stops.append(high + at)
     lines = np.concatenate([np.empty(0, np.int64), *skipped])

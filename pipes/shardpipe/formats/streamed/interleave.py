@@ -19,8 +19,8 @@ from shardpipe.core.info import Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Traits, format_call, stage
 from shardpipe.core.protocols import ENDED, Merger, Reading, StreamContext, readers_of
-from shardpipe.execution.cores import IO
-from shardpipe.execution.threads import Threads, pause
+from shardpipe.execution.cores import COMPUTE, single_threaded
+from shardpipe.execution.threads import Call, Pool, Threads, pause
 from shardpipe.formats.streamed.shares import Share, Stripe
 from shardpipe.index.hashing import combine, extend
 from shardpipe.index.permutation import permute
@@ -28,7 +28,7 @@ from shardpipe.plan.sharding import WHOLE, FileStream, ShardSpec
 from shardpipe.plan.split import Shard, WorkerShard, shares_of
 from shardpipe.storage.files import File, check_local
 
-_FILES_AHEAD = 8  # opened before their turn
+_FILES_AHEAD, _MOST_THREADS = 16, 32  # the former are opened before their turn
 
 
 class Run(NamedTuple):
@@ -36,12 +36,15 @@ class Run(NamedTuple):
 
     block: Block
     mark: list[int]  # a row's number, at or before the first here; then how to find that row
-    lines: Ints | None = None  # each row's, for errors
+    lines: Sequence[int] | None = None  # each row's, for errors
 
 
 class Format(Protocol):
-    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
-        """The rows of the listing's file `number`, from the row of an earlier run's `mark`."""
+    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run | None]:
+        """The rows of the listing's file `number`, from the row of an earlier run's `mark`.
+
+        None says that the next run is fetched, and needs only a core.
+        """
 
 
 class _Piece(NamedTuple):
@@ -55,15 +58,15 @@ class _Piece(NamedTuple):
 class _Lane:
     """One open file. Its next piece is being read while this one is used."""
 
-    def __init__(self, stripe: Stripe, number: int, pieces: Iterator[_Piece], threads: Threads):
+    def __init__(self, stripe: Stripe, number: int, read: Callable[[], Call[Any]]) -> None:
         self.number, self.left = number, 0
         self.piece = _Piece(Objects([]), stripe, str)
-        self._read = partial(threads.submit, next, pieces, None)
-        self._coming = self._read()
+        self._read, self._coming = read, read()
 
     def ready(self) -> bool:
-        if not self.left and (piece := self._coming.result()):
-            self.piece, self.left, self._coming = piece, len(piece.block), self._read()
+        while not self.left and (found := self._coming.result()):
+            self.piece = found.get() if isinstance(found, Call) else found
+            self.left, self._coming = len(self.piece.block), self._read()
         return self.left > 0
 
     @property
@@ -73,6 +76,13 @@ class _Lane:
     def take(self, count: int) -> Block:
         start, self.left = len(self.piece.block) - self.left, self.left - count
         return self.piece.block.cut(start, start + count)
+
+
+def _pull(pieces: Iterator[_Piece | None], compute: Threads) -> _Piece | Call[Any] | None:
+    """Few threads decode, since each would keep memory of its own and take the loop's core."""
+    for piece in pieces:
+        return piece or compute.submit(next, pieces)
+    return None
 
 
 def _advance(stripe: Stripe, rows: int) -> Stripe:
@@ -140,11 +150,14 @@ class Interleave(FileStream):
     def stream(self, context: StreamContext, cursor: Cursor) -> Iterator[Chunk]:
         splits = [node.share for node in self.walk() if isinstance(node, Shard | WorkerShard)]
         rest, order = self._share(cursor, splits), self._order(context.epoch)
-        with Threads(IO) as threads:
+        # These wait for downloads, which would queue behind them in `IO`.
+        pool = Pool("shardpipe-files", lambda: _MOST_THREADS, around=single_threaded)
+        with Threads(COMPUTE) as compute, Threads(pool) as threads:
 
             def begin(stripe: Stripe) -> _Lane:
                 number = int(order[stripe.position])
-                return _Lane(stripe, number, self._pieces(stripe, number), threads)
+                pieces = self._pieces(stripe, number)
+                return _Lane(stripe, number, partial(threads.submit, _pull, pieces, compute))
 
             lanes, unopened = deque[_Lane](), map(begin, rest.in_order())
             opened = deque(islice(unopened, self.lanes + _FILES_AHEAD))
@@ -164,7 +177,7 @@ class Interleave(FileStream):
         key = combine(self.seed, 0 if self.pinned else epoch)
         return permute(torch.arange(self._count, device="cpu"), self._count, key).numpy()
 
-    def _pieces(self, stripe: Stripe, number: int) -> Iterator[_Piece]:
+    def _pieces(self, stripe: Stripe, number: int) -> Iterator[_Piece | None]:
         try:
             file = self._reader.files[number]
             if stripe.size not in (None, file.size):
@@ -173,16 +186,19 @@ class Interleave(FileStream):
                     f"has {file.size}. Start afresh with set_epoch()"
                 )
             first = stripe.mark[0] if stripe.mark else 0
-            for block, mark, lines in self.format.runs(file, number, stripe.mark):
+            for run in self.format.runs(file, number, stripe.mark):
+                if not run:
+                    yield None
+                    continue
+                block, mark, lines = run
                 pause()
                 check_local([file])
                 rows = np.arange(stripe.row - first, len(block), stripe.step)
                 where = partial(_where, self._reader.name, file.path, first, lines)
                 first += len(block)
-                if len(rows):
-                    own = block if len(rows) == len(block) else block.take(rows)
-                    yield _Piece(own, stripe._replace(size=file.size, mark=mark), where)
-                    stripe = _advance(stripe, len(rows))
+                own = block if len(rows) == len(block) else block.take(rows)
+                yield _Piece(own, stripe._replace(size=file.size, mark=mark), where)
+                stripe = _advance(stripe, len(rows))
         except Exception as error:
             add_context(error, f"in {self._reader!r} at {self._reader.site}")
             raise
@@ -216,6 +232,6 @@ class Interleave(FileStream):
         return Chunk(block, cursor, where, keys)
 
 
-def _where(reader: str, path: str, first: int, lines: Ints | None, row: int) -> str:
+def _where(reader: str, path: str, first: int, lines: Sequence[int] | None, row: int) -> str:
     place = f"row {row}" if lines is None else f"line {lines[row - first]}"
     return Where.of(f"{path}, {place}", reader, path, row)

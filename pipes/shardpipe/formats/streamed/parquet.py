@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self, final
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from shardpipe.core.block import Block, Columns, Ints, Mixed, Objects
 from shardpipe.core.errors import Interrupted
+from shardpipe.core.node import stage
+from shardpipe.core.protocols import Context, RowStage
 from shardpipe.formats.hive import Folders
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.formats.tables import parquet
-from shardpipe.formats.tables.arrow_columns import common_schema, conformed
+from shardpipe.formats.tables.arrow_columns import common_schema, conformed, to_block
 from shardpipe.formats.tables.base import Partition, partition_of
 from shardpipe.formats.tables.packed import Packing
 from shardpipe.formats.tables.parquet_files import footer, opened
@@ -46,7 +53,7 @@ class Groups:
         own = {name: value for name, value in own.items() if name not in schema.names}
         return pa.schema([*schema, *((name, value.type) for name, value in own.items())]), own
 
-    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
+    def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run | None]:
         own, partition = self._schema(file, number)
         # A file with no rows has whatever types its writer fell back on.
         if not (metadata := footer(file)).num_rows:
@@ -63,26 +70,104 @@ class Groups:
                 f"column {times['wide']!r} of {file.path} has INT96 times outside the years 1677 "
                 "to 2262; leave out index=False, or that column"
             )
-        sizes = [metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)]
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        sizes, counts = [own.total_byte_size for own in groups], [own.num_rows for own in groups]
         step = int(np.clip(_RUN_BYTES * metadata.num_rows // max(sum(sizes), 1), 1, _RUN_ROWS))
-        packing, (row, group) = Packing(schema, gathered=False), mark or (0, 0)
+        row, group = mark or (0, 0)
         while group < len(sizes):
             mark, total, stop = [row, group], sizes[group], group + 1
             while stop < len(sizes) and total + sizes[stop] <= _RUN_BYTES:
                 total, stop = total + sizes[stop], stop + 1
-            where = (metadata, 0), stop - group, total <= _FETCHED_BYTES
-            for batch in parquet.read_batches(file, group, step, needed, partition, "ns", *where):
+            whole, left = total <= _FETCHED_BYTES, sum(counts[group:stop])
+            where = (metadata, 0), stop - group, whole
+            batches = parquet.read_batches(file, group, step, needed, partition, "ns", *where)
+            while left > 0:
+                if whole or not file.remote:
+                    yield None
+                # Reading on to the end frees the reader's buffers, which outweigh a batch.
+                found = list(islice(batches, 1 if left > step else None))
+                left -= sum(map(len, found)) or left
                 file.check()
-                for part in (
-                    [batch]
-                    if self.filter is None
-                    else parquet.filtered(batch, self.filter).to_batches()
-                ):
-                    try:
-                        yield Run(packing.unpack(conformed(part, schema)), mark)
-                    except Interrupted as failure:
-                        yield Run(failure.done, mark)
-                        failure.cause.add_note(f"  in {file.path}, row {row + len(failure.done)}")
-                        raise failure.cause from None
-                    row += len(part)
+                found = list(parquet.filtered(found, self.filter))
+                try:
+                    block = _unpack(conformed(pa.concat_batches(found) if found[1:] else found[0], schema)) if found else Objects([])
+                except Interrupted as failure:
+                    yield Run(failure.done, mark)
+                    failure.cause.add_note(f"  in {file.path}, row {row + len(failure.done)}")
+                    raise failure.cause from None
+                yield Run(block, mark)
+                row += len(block)
             group = stop
+
+
+def _unpack(batch: pa.RecordBatch) -> Block:
+    def column(array: pa.Array) -> Block:
+        plain = array.type == pa.large_string() and not array.null_count
+        return Encoded(array.cast(pa.binary_view())) if plain else to_block(array)
+
+    with suppress(ValueError, OverflowError, pa.ArrowException):
+        return Columns(dict(zip(batch.schema.names, map(column, batch.columns), strict=True)))
+    return Packing(batch.schema, gathered=False).unpack(batch)  # which finds the bad row
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Encoded(Block):
+    """Texts as views of unchecked bytes, so that a shuffle copies none of them."""
+
+    array: pa.BinaryViewArray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoded, (pa.array(self.rows(), self.array.type),)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def _views(self) -> NDArray[np.int32]:
+        """(rows, 4), of which the first is the length. Arrow cannot `take` them."""
+        views = np.frombuffer(self.array.buffers()[1], np.int32).reshape(-1, 4)
+        return views[self.array.offset :][: len(self)]
+
+    def rows(self) -> list[Any]:
+        return self.array.to_pylist()  # type: ignore[no-any-return]
+
+    def cut(self, start: int, stop: int) -> Block:
+        return Encoded(self.array.slice(start, stop - start))
+
+    def take(self, index: Ints) -> Block:
+        buffers = [None, pa.py_buffer(self._views().take(index, 0)), *self.array.buffers()[2:]]
+        return Encoded(pa.Array.from_buffers(self.array.type, len(index), buffers))
+
+    def nbytes(self) -> int:
+        return int(self._views()[:, 0].sum()) + 48 * len(self)
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Self]) -> Block:
+        return Encoded(pa.concat_arrays([block.array for block in blocks]))
+
+
+@stage
+class DecodeText(RowStage):
+    """A stage of its own, as `ParseLines` is. Making the strings also checks their UTF-8."""
+
+    def describe(self) -> str:
+        return "decode_text()"
+
+    @property
+    def slice_bytes(self) -> int:
+        return 2**20
+
+    def apply(self, blocks: Sequence[Block], context: Context) -> Block:
+        return _decode(blocks[0])
+
+
+def _decode(block: Block) -> Block:
+    match block:
+        case Encoded():
+            texts = block.array.view(pa.string_view()).to_pylist()
+            return Objects(texts, made_of=block.nbytes(), text=True)
+        case Columns():
+            return Columns({name: _decode(own) for name, own in block.columns.items()}, block.kind)
+        case Mixed():
+            return Mixed(list(map(_decode, block.parts)), block.which)
+    return block

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import repeat
+from itertools import compress, filterfalse, repeat
 from typing import Any
-
-import numpy as np
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
@@ -31,16 +30,23 @@ class Lines:
 
     def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
         row, start, line = mark or (0, 0, 1)
-        for at, data, low, high, blank in lines.line_spans(file, self.json, start):
-            text = data.tobytes()
-            items = [text[a:b] for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+        for at, run in lines.whole_lines(file, _RUN_BYTES, start):
+            # Each call into NumPy would let go of the GIL, and then have to wait for it.
+            items = io.BytesIO(run).readlines()
+            numbers: Sequence[int] = range(line, after := line + len(items))
+            if not self.json:
+                for end in b"\n", b"\r":
+                    items = list(map(bytes.removesuffix, items, repeat(end)))
+            elif any(map(bytes.isspace, items)):
+                numbers = list(compress(numbers, map(bytes.strip, items)))
+                items = list(filterfalse(bytes.isspace, items))
             if self.json and not row:
                 json_rows.refuse_document(file, items[:3], first=not number)
-            block: Block = Objects(items, made_of=int((high - low).sum()), text=True)
+            block: Block = Objects(items, made_of=len(run), text=True)
             if self.folders:
                 block = Columns({0: block, 1: Objects([self.folders[number]] * len(items))}, tuple)
-            yield Run(block, [row, at, line], line + np.flatnonzero(~blank))
-            row, line = row + len(items), line + len(blank)
+            yield Run(block, [row, at, line], numbers)
+            row, line = row + len(items), after
 
 
 @stage

@@ -6,7 +6,7 @@ import hashlib
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -31,7 +31,7 @@ from shardpipe.formats.tables.base import (
     with_partition,
 )
 from shardpipe.formats.tables.parquet_files import (
-    chunks_of,
+    fetch_groups,
     footer,
     group_footer,
     opened,
@@ -204,11 +204,8 @@ class Parquet(Tables):
         needed = pa.schema({field.name: field.type for field in [*self.schema, *self._tested]})
         metadata, group = group_footer(self._footers, number, block)
         place = metadata, int(self._footers.summary.part(number, "rows")[:block].sum())
-        for batch in read_batches(file, group, rows, needed, partition, self._unit, place):
-            if self._filter is None:
-                yield batch
-            else:
-                yield from filtered(batch, self._filter).to_batches()
+        batches = read_batches(file, group, rows, needed, partition, self._unit, place)
+        return filtered(batches, self._filter)
 
 
 def _range_index(metadata: pq.FileMetaData) -> tuple[str | None, range]:
@@ -240,23 +237,28 @@ def read_batches(
 ) -> Iterator[pa.RecordBatch]:
     """So many `groups`. `place` has a footer with them in it, and their first row in the file.
 
-    Remote ones are fetched `whole`, or else as they are decoded.
+    Remote ones are fetched `whole` by this call, or else as they are decoded.
     """
     metadata, first = place or (footer(file), None)
     stored = [name for name in schema.names if name not in partition]
-    index, labels = _range_index(metadata)
     numbers = range(group, group + groups)
-    chunks = chunks_of(metadata, numbers, stored) if file.remote and whole else ()
-    with opened(file, metadata, unit, chunks=chunks) as parquet:
-        if ranged := index in stored and index not in parquet.schema_arrow.names:
-            stored = [name for name in stored if name != index]
-            labels = labels[first or sum(metadata.row_group(i).num_rows for i in range(group)) :]
-        for batch in parquet.iter_batches(rows, numbers, stored, use_threads=False):
-            if ranged:
-                own, labels = labels[: len(batch)], labels[len(batch) :]
-                values = pa.array(np.arange(own.start, own.stop, own.step))
-                batch = batch.append_column(index, values)
-            yield conformed(with_partition(batch, partition, schema), schema)
+    fetched = fetch_groups(file, metadata, numbers, stored) if file.remote and whole else None
+
+    def decode() -> Iterator[pa.RecordBatch]:
+        index, labels = _range_index(metadata)
+        with opened(file, metadata, unit, fetched=fetched) as parquet:
+            if ranged := index in stored and index not in parquet.schema_arrow.names:
+                stored.remove(index)
+                before = first or sum(metadata.row_group(i).num_rows for i in range(group))
+                labels = labels[before:]
+            for batch in parquet.iter_batches(rows, numbers, stored, use_threads=False):
+                if ranged:
+                    own, labels = labels[: len(batch)], labels[len(batch) :]
+                    values = pa.array(np.arange(own.start, own.stop, own.step))
+                    batch = batch.append_column(index, values)
+                yield conformed(with_partition(batch, partition, schema), schema)
+
+    return decode()
 
 
 def _scan(unit: str, file: File) -> Scanned:
@@ -292,8 +294,11 @@ def _scan(unit: str, file: File) -> Scanned:
     return Scanned(arrays, {"leaves": leaves, "lists": lists, "schema": schema_text(schema)})
 
 
-def filtered(batch: pa.RecordBatch, test: pc.Expression) -> pa.Table:
-    return pa.Table.from_batches([batch]).filter(test)
+def filtered(
+    batches: Iterable[pa.RecordBatch], test: pc.Expression | None
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield from [batch] if test is None else pa.table(batch).filter(test).to_batches()
 
 
 def parse_filters(
@@ -348,7 +353,7 @@ def judge_partition(test: pc.Expression, tested: pa.Schema, partition: Partition
     if not partition.keys() >= {*tested.names}:
         return None
     row = pa.record_batch({name: pa.repeat(partition[name], 1) for name in tested.names})
-    return len(filtered(conformed(row, tested), test)) > 0
+    return any(map(len, filtered([conformed(row, tested)], test)))
 
 
 def _count(
@@ -366,7 +371,7 @@ def _count(
     for group in np.flatnonzero(rows).tolist():
         batches = read_batches(file, group, step, tested, partition, unit)
         try:
-            rows[group] = sum(len(filtered(batch, test)) for batch in batches)
+            rows[group] = sum(map(len, filtered(batches, test)))
         except pa.ArrowInvalid as error:
             raise ValueError(f"cannot test {file.path} for {test}: {error}") from None
     return Scanned({"rows": rows})
