@@ -204,7 +204,7 @@ def test_two_passes_that_run_ahead_fill_one_memory_cache(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("\n".join(lines := list(map(str, range(200)))))
     pipe, copy = sp.read_text(tmp_path, index=False).in_memory_cache(), memory_cache.typed
     monkeypatch.setattr(memory_cache, "typed", lambda block: time.sleep(0.02) or copy(block))
-    monkeypatch.setattr("shardpipe.formats.records.lines._CHUNK_BYTES", 64)
+    monkeypatch.setattr("shardpipe.formats.streamed.records._LINES_BYTES", 64)
     for pair in zip(training(pipe), pipe, lines, strict=True):
         assert [pair[0]["text"], pair[1]["text"]] == [pair[2]] * 2
     assert [row["text"] for row in pipe] == lines

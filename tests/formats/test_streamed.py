@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from reference import assert_resumes, leaves, saved
-from shardpipe.formats.records import lines
 from shardpipe.formats.streamed import parquet, records
 from shardpipe.storage import remote, streams
 from webserver import serving
@@ -28,7 +27,7 @@ SUFFIXES = ["jsonl", "jsonl.gz", "txt", "tar", "tar.gz", "parquet"]
 
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
-    monkeypatch.setattr(lines, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(records, "_LINES_BYTES", 64)
     monkeypatch.setattr(records, "_RUN_BYTES", 5000)
     monkeypatch.setattr(parquet, "_RUN_BYTES", 300)
     monkeypatch.setattr(streams, "_FIRST_BYTES", 4000)
@@ -232,6 +231,20 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)bad JSON.*a\.jsonl, line 41"):
         rows.extend(pipe)
     assert len(rows) == 20 and len(list(pipe.shuffle().skip_errors(1))) == 21
+
+
+def test_texts_of_parquet_pass_a_shuffle_and_a_bad_one_is_named(tmp_path):
+    texts = [f"{i} {'é' * i}".encode() for i in range(40)]
+    texts[9], texts[30] = None, b"\xff" * 20
+    table = pa.table({"text": pa.array(texts, pa.binary()).view(pa.string())})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=4)
+    pipe, rows = sp.read(tmp_path, index=False), []
+    with pytest.raises(UnicodeDecodeError, match=r"a\.parquet, row 30"):
+        rows.extend(row["text"] for row in pipe)
+    good = [text and text.decode() for text in texts[:30] + texts[31:]]
+    assert rows == good[:30]
+    rest = pipe.shuffle(buffer_size=16).skip_errors(1)
+    assert Counter(row["text"] for row in rest) == Counter(good)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "tar", "parquet"])

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 import tarfile
 
@@ -33,11 +34,12 @@ def test_joined_streams_are_read_whole_past_their_padding(tmp_path, suffix, way)
     assert way(path) == LINES * 3
 
 
-@pytest.mark.parametrize("way", [read, opened])
-@pytest.mark.parametrize("suffix", [".bz2", ".xz"])
+@pytest.mark.parametrize(
+    ("suffix", "way"), [*itertools.product([".bz2", ".xz"], [read, opened]), (".zst", read)]
+)
 def test_a_fault_in_a_later_stream_is_an_error(tmp_path, suffix, way):
     one = PACKERS[suffix].compress(TEXT)
-    for at in 0, 5, len(one) // 2:
+    for at in (0, 3) if suffix == ".zst" else (0, 5, len(one) // 2):  # zstd has no checksum
         flipped = one[:at] + bytes([one[at] ^ 1]) + one[at + 1 :]
         for number, rest in enumerate([flipped + one, one[: at + 1]]):
             (path := tmp_path / f"{at}-{number}.txt{suffix}").write_bytes(one + rest)

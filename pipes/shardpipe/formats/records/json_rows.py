@@ -280,7 +280,7 @@ def parse_json(line: bytes, names: tuple[str, ...] | None = None) -> Any:
     with suppress(ValueError):
         return _decoder(names)(line)
     try:  # Python writes more than JSON allows: NaN, Infinity and lone surrogates
-        row = json.loads(line.decode("utf-8-sig"))
+        row = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{error}; the file is not UTF-8, so pass encoding=") from None
     except json.JSONDecodeError as error:

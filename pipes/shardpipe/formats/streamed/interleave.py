@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ from shardpipe.plan.sharding import WHOLE, FileStream, ShardSpec
 from shardpipe.plan.split import Shard, WorkerShard, shares_of
 from shardpipe.storage.files import File, check_local
 
-_FILES_AHEAD, _MOST_THREADS = 16, 32  # the former are opened before their turn
+_FILES_AHEAD = 8  # opened before their turn, and one more for each two lanes
+_MOST_THREADS = 32
 
 
 class Run(NamedTuple):
@@ -160,7 +161,7 @@ class Interleave(FileStream):
                 return _Lane(stripe, number, partial(threads.submit, _pull, pieces, compute))
 
             lanes, unopened = deque[_Lane](), map(begin, rest.in_order())
-            opened = deque(islice(unopened, self.lanes + _FILES_AHEAD))
+            opened = deque(islice(unopened, self.lanes * 3 // 2 + _FILES_AHEAD))
             while lanes or opened:
                 if opened and len(lanes) < self.lanes:
                     lanes.append(opened.popleft())

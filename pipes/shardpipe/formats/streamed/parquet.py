@@ -41,12 +41,12 @@ class Groups:
         filters: Any,
     ) -> None:
         self._folders, self._columns, self._filters = folders, columns, filters
-        self._first = first.path, self._schema(first, 0)[0]
+        self._first = first.path, self._schema(first, footer(first), 0)[0]
         common_schema([self._first], columns)
         self.filter = None if filters is None else parquet.parse_filters(filters, [self._first])[0]
 
-    def _schema(self, file: File, number: int) -> tuple[pa.Schema, Partition]:
-        with opened(file, footer(file)) as reader:
+    def _schema(self, file: File, metadata: Any, number: int) -> tuple[pa.Schema, Partition]:
+        with opened(file, metadata) as reader:
             schema = parquet.schema_of(reader)
         values, texts = self._folders
         own = partition_of(values[number] if values else {}, texts)
@@ -54,9 +54,9 @@ class Groups:
         return pa.schema([*schema, *((name, value.type) for name, value in own.items())]), own
 
     def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run | None]:
-        own, partition = self._schema(file, number)
+        own, partition = self._schema(file, metadata := footer(file), number)
         # A file with no rows has whatever types its writer fell back on.
-        if not (metadata := footer(file)).num_rows:
+        if not metadata.num_rows:
             return
         schemas = [self._first, (file.path, own)]
         schema, tested = common_schema(schemas, self._columns), pa.schema([])
@@ -81,16 +81,17 @@ class Groups:
             whole, left = total <= _FETCHED_BYTES, sum(counts[group:stop])
             where = (metadata, 0), stop - group, whole
             batches = parquet.read_batches(file, group, step, needed, partition, "ns", *where)
+            file.check()
             while left > 0:
                 if whole or not file.remote:
                     yield None
                 # Reading on to the end frees the reader's buffers, which outweigh a batch.
                 found = list(islice(batches, 1 if left > step else None))
                 left -= sum(map(len, found)) or left
-                file.check()
-                found = list(parquet.filtered(found, self.filter))
+                if not whole:
+                    file.check()
                 try:
-                    block = _unpack(conformed(pa.concat_batches(found) if found[1:] else found[0], schema)) if found else Objects([])
+                    block = _unpack(list(parquet.filtered(found, self.filter)), schema)
                 except Interrupted as failure:
                     yield Run(failure.done, mark)
                     failure.cause.add_note(f"  in {file.path}, row {row + len(failure.done)}")
@@ -100,14 +101,17 @@ class Groups:
             group = stop
 
 
-def _unpack(batch: pa.RecordBatch) -> Block:
+def _unpack(batches: list[pa.RecordBatch], schema: pa.Schema) -> Block:
     def column(array: pa.Array) -> Block:
         plain = array.type == pa.large_string() and not array.null_count
         return Encoded(array.cast(pa.binary_view())) if plain else to_block(array)
 
+    if not batches:
+        return Objects([])
+    batch = conformed(pa.concat_batches(batches) if batches[1:] else batches[0], schema)
     with suppress(ValueError, OverflowError, pa.ArrowException):
-        return Columns(dict(zip(batch.schema.names, map(column, batch.columns), strict=True)))
-    return Packing(batch.schema, gathered=False).unpack(batch)  # which finds the bad row
+        return Columns(dict(zip(schema.names, map(column, batch.columns), strict=True)))
+    return Packing(schema, gathered=False).unpack(batch)  # which finds the bad row
 
 
 @final

@@ -18,7 +18,7 @@ from shardpipe.formats.records import json_rows, lines, tar, tar_headers
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.storage.files import File
 
-_RUN_BYTES = 2**21
+_RUN_BYTES, _LINES_BYTES = 2**21, 2**20
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Lines:
 
     def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
         row, start, line = mark or (0, 0, 1)
-        for at, run in lines.whole_lines(file, _RUN_BYTES, start):
+        for at, run in lines.whole_lines(file, _LINES_BYTES, start):
             # Each call into NumPy would let go of the GIL, and then have to wait for it.
             items = io.BytesIO(run).readlines()
             numbers: Sequence[int] = range(line, after := line + len(items))

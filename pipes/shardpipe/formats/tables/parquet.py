@@ -7,7 +7,7 @@ import json
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from shardpipe.formats.tables.base import (
     with_partition,
 )
 from shardpipe.formats.tables.parquet_files import (
-    fetch_groups,
+    chunks_of,
     footer,
     group_footer,
     opened,
@@ -242,11 +242,12 @@ def read_batches(
     metadata, first = place or (footer(file), None)
     stored = [name for name in schema.names if name not in partition]
     numbers = range(group, group + groups)
-    fetched = fetch_groups(file, metadata, numbers, stored) if file.remote and whole else None
+    chunks = chunks_of(metadata, numbers, stored) if file.remote and whole else ()
+    parquet = (stack := ExitStack()).enter_context(opened(file, metadata, unit, chunks=chunks))
 
     def decode() -> Iterator[pa.RecordBatch]:
         index, labels = _range_index(metadata)
-        with opened(file, metadata, unit, fetched=fetched) as parquet:
+        with stack:
             if ranged := index in stored and index not in parquet.schema_arrow.names:
                 stored.remove(index)
                 before = first or sum(metadata.row_group(i).num_rows for i in range(group))
