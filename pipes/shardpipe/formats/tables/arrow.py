@@ -53,19 +53,16 @@ class Arrow(Tables):
         index = indexed(files, f"arrow 4 {files[0].remote}", _scan, ("rows", "bytes", "batches"))
         held = stored_schemas(index)
         self._partitions, schemas = partitioned(files, given, held)
-        self._partitioned = any(self._partitions)
-        options = self._partitions if self._partitioned else None
+        options = self._partitions if any(self._partitions) else None
         super().__init__(index, common_schema(schemas, columns), options)
         self.mapped = all(info["mapped"] for info in index.info)
         self._batch_starts = offsets_of(index.joined("batches"))
         self._batch_firsts = offsets_of(index.counts("batches"))  # (files + 1,)
         self._open: dict[int, list[pa.RecordBatch]] = {}
         # Where the files agree, one cast after the gather does for all the batches.
-        kinds = [schema for _, schema in distinct(schemas)]
-        stored, *others = ([own.field(name) for name in self.schema.names] for own in kinds)
-        self._alike = all(own == stored for own in others) and not any(
-            word in str(field.type) for field in stored for word in ("dictionary", "_view")
-        )
+        stored, *others = ([*map(own.field, self.schema.names)] for _, own in distinct(schemas))
+        coded = any(word in str(field.type) for field in stored for word in ("dictionary", "_view"))
+        self._alike = all(own == stored for own in others) and not (coded or options)
         self._addresses: Addresses | None = None
         self._folders: dict[str, pa.Array] = {}  # a value for each file, to go with addresses
         if self.mapped:
@@ -144,11 +141,10 @@ class Arrow(Tables):
         files = self._batch_firsts.searchsorted(numbers, "right") - 1
         places = zip(files.tolist(), (numbers - self._batch_firsts[files]).tolist(), strict=True)
         batches = [self._batches(file)[number] for file, number in places]
-        parts = list(map(pick if self._alike else _pick_any, batches, groups.rows()))
-        if self._partitioned:
+        parts = list(map(_pick_any, batches, groups.rows()))
+        if not self._alike:
             pairs = zip(parts, files.tolist(), strict=True)
             parts = [with_partition(part, self._partitions[n], self.schema) for part, n in pairs]
-        if self._partitioned or not self._alike:
             parts = [conformed(part, self.schema) for part in parts]
         return self.packing.unpack(conformed(groups.restored(parts), self.schema))
 
