@@ -46,7 +46,7 @@ class ImageTransform(Checked):
 
     draws: ClassVar[int] = 0  # the uniform numbers that it takes for each row
     edits_masks: ClassVar[bool] = True
-    ends_pass: ClassVar[bool] = False  # its work is in `store`
+    gives_planes: ClassVar[bool] = False  # `store` puts the channels first, which ends a pass
 
     def __post_init__(self) -> None:
         self._settle(images=integer(self.images, self._label("images"), 0), random=self.draws > 0)
@@ -72,9 +72,6 @@ class ImageTransform(Checked):
     def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
         """Many samples, with their channels last, on any device."""
         raise NotImplementedError
-
-    def output_layout(self, layout: Layout) -> Layout:
-        return layout
 
     def store(self, pixels: Pixels, layout: Layout, results: Results, row: int) -> None:
         _store(pixels, layout, results, row)
@@ -168,7 +165,7 @@ def _edit_stacks(
         image = _check_size(stack.shape[1:], image)
         for own, given in zip(chain, draws, strict=True):
             if own.touches(number):
-                stack, layout = own.edit_stack(stack, given), own.output_layout(layout)
+                stack, layout = own.edit_stack(stack, given), "chw" if own.gives_planes else layout
         results.append(laid_out(stack, layout).contiguous())
     return tuple(results)
 

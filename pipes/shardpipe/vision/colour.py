@@ -42,7 +42,7 @@ class Normalize(ImageTransform):
     std: Any
     dtype: torch.dtype = field(default=torch.float32, kw_only=True)
 
-    edits_masks, ends_pass = False, True
+    edits_masks, gives_planes = False, True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,9 +62,6 @@ class Normalize(ImageTransform):
             line = np.array([np.full(len(self.std), 1 / _white(dtype)), np.negative(self.mean)])
             lines[dtype, channels] = (line / self.std * np.ones(channels)).astype(np.float32)
         return lines[dtype, channels]
-
-    def output_layout(self, layout: Layout) -> Layout:
-        return "chw"
 
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
         return pixels

@@ -49,7 +49,7 @@ class LoadAudio(Loader):
         if whole and self.fetcher.any_remote([file]):
             return as_file(self.fetcher.read(file))
         found = self.fetcher.find(file)
-        return Handle(found.read, found.size).lend() if found.remote else found.open()
+        return Handle(found).lend() if found.remote else found.open()
 
 
 def _seconds(value: Any, option: str) -> float | None:

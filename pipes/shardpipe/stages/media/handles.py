@@ -14,6 +14,7 @@ from shardpipe.core.transform import Transform
 from shardpipe.execution.cores import ThreadPool, for_each
 from shardpipe.stages.apply import Apply, build_apply
 from shardpipe.storage.fetch import Fetcher
+from shardpipe.storage.files import File
 from shardpipe.storage.remote import redacted
 from shardpipe.storage.streams import Ranges
 
@@ -97,27 +98,32 @@ def bytes_or_path(value: Any) -> Any:
 
 
 class Handle:
-    """Buffers `fetch(start, stop)`, and fetches more at a time while reads go forward."""
+    """A file of which `head` is in memory. With no `file`, that is all of it."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size = fetch, size
+    def __init__(self, file: File | None, head: bytes = b"") -> None:
+        self._file, self._head, self.size = file, head, file.size if file else len(head)
         self._start, self._data, self._blank = 0, b"", range(0)
         self._error: BaseException | None = None
 
+    def read(self, start: int, stop: int) -> bytes:
+        rest = self._file.read(max(start, len(self._head)), stop) if self._file else b""
+        return self._head[start:stop] + rest
+
     def blank(self, start: int, stop: int) -> None:
-        """Give zeros for these bytes from now on."""
+        """Let a decoder have zeros for these bytes from now on."""
         self._blank = range(start, stop)
 
     @contextmanager
     def lend(self) -> Iterator[BinaryIO]:
         """A file for a decoder. A failure to fetch is raised afterwards, before any other."""
         try:
-            yield cast(BinaryIO, Ranges(self._read, self._size))
+            yield cast(BinaryIO, Ranges(self._read_buffered, self.size))
         finally:
             if self._error:
                 raise self._error from None
 
-    def _read(self, at: int, stop: int) -> bytes:
+    def _read_buffered(self, at: int, stop: int) -> bytes:
+        """It fetches more at a time while reads go forward."""
         if at < 0 or self._error:
             return b""
         if at in self._blank:
@@ -128,7 +134,7 @@ class Handle:
             onward = self._start <= at <= end + _FIRST_READ
             ahead = min(max(2 * len(self._data) * onward, _FIRST_READ), _LARGEST_READ)
             try:
-                self._data = held + self._fetch(at + len(held), max(stop, at + ahead))
+                self._data = held + self.read(at + len(held), max(stop, at + ahead))
             except BaseException as error:  # a C library would lose it, and blame the file
                 self._error = error
                 return b""

@@ -48,7 +48,7 @@ class ApplyToImages(Apply):
             return names == self.outputs and before.layout == "hwc" and not self.info.batch_axes
         return (
             isinstance(before, ApplyToImages)
-            and not (before.fn.ends_pass or before.target)
+            and not (before.fn.gives_planes or before.target)
             and before.outputs == names == self.outputs
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import cachetools
 import msgspec
@@ -43,36 +43,21 @@ os.register_at_fork(
 )
 
 
-class _Held(NamedTuple):
-    """A file whose first bytes, or all, are in memory. It is read as a `File` is."""
-
-    data: bytes
-    file: File | None = None
-
-    @property
-    def size(self) -> int:
-        return self.file.size if self.file else len(self.data)
-
-    def read(self, start: int, stop: int) -> bytes:
-        rest = self.file.read(max(start, len(self.data)), stop) if self.file else b""
-        return self.data[start:stop] + rest
+def _scan(handle: Handle) -> VideoIndex:
+    with handle.lend() as lent:
+        return scan_video(lent, handle.size, handle.blank)
 
 
-def _scan(file: _Held) -> VideoIndex:
-    with (handle := Handle(file.read, file.size)).lend() as lent:
-        return scan_video(lent, file.size, handle.blank)
-
-
-def _find_index(file: File) -> tuple[VideoIndex, _Held]:
-    held = _Held(b"", file)
+def _find_index(file: File) -> tuple[VideoIndex, Handle]:
+    handle = Handle(file)
 
     def scan() -> VideoIndex:
-        nonlocal held
-        return _scan(held := _Held(file.read(0, _HEAD_BYTES), file))
+        nonlocal handle
+        return _scan(handle := Handle(file, file.read(0, _HEAD_BYTES)))
 
     with _lock:
         if index := _indexes.get(file):
-            return index, held
+            return index, handle
     if file.remote or file.size >= _STORED_FROM:
         key = f"video {INDEX_FORMAT} {version_of([file])}"
         stored = shared(key, lambda out: out.write(msgspec.msgpack.encode(scan())))
@@ -82,7 +67,7 @@ def _find_index(file: File) -> tuple[VideoIndex, _Held]:
     if _indexes.getsizeof(index) <= _indexes.maxsize:
         with _lock:
             _indexes[file] = index
-    return index, held
+    return index, handle
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,41 +95,41 @@ class LoadVideo(Loader):
                     return int(draws[row] * count) if self.random else (count - 1) // 2
                 return integer(starts[row], f"a start in column {self.start!r}", 0)
 
-            index, file, start = self._find_clip(files[row], pick)
+            index, handle, start = self._find_clip(files[row], pick)
             numbers = self.sampling.choose(index, start)
             out = clips.reserve(row, self._shape(index), np.uint8)
 
             def put(places: slice, pixels: NDArray[np.uint8]) -> None:
                 out[places] = self.resize.edit(pixels, [], False) if self.resize else pixels
 
-            with Handle(file.read, file.size).lend() as handle:
-                decode_frames(handle, file.read, index, numbers, put)
+            with handle.lend() as lent:
+                decode_frames(lent, handle.read, index, numbers, put)
 
         self.for_each_file(load, files)
         return clips.finish()
 
-    def _find_clip(self, value: Any, pick: Callable[[int], int]) -> tuple[VideoIndex, _Held, int]:
+    def _find_clip(self, value: Any, pick: Callable[[int], int]) -> tuple[VideoIndex, Handle, int]:
         """`pick` chooses one of so many starts."""
         if isinstance(value, bytes):
-            index = _scan(held := _Held(value))
+            index = _scan(handle := Handle(None, value))
         elif part := self._find_part(file := self.fetcher.find(value), pick):
             return part
         else:
-            index, held = _find_index(file)
-        return index, held, pick(max(self.sampling.count_starts(index), 1))
+            index, handle = _find_index(file)
+        return index, handle, pick(max(self.sampling.count_starts(index), 1))
 
     def _find_part(
         self, file: File, pick: Callable[[int], int]
-    ) -> tuple[VideoIndex, _Held, int] | None:
+    ) -> tuple[VideoIndex, Handle, int] | None:
         """A clip that needs no frame's number spares a large Matroska file its index."""
         large = file.size >= _PARTS_FROM and split_extension(file.path)[0] in ("mkv", "webm")
         if not large or self.start not in (0, *_PLACES):
             return None
         # What is amiss will show again in the whole file, if it matters.
-        with Handle(file.read, file.size).lend() as handle, suppress(ValueError):
-            part = scan_part(handle, file.size, self.sampling.steps, self.sampling.fps, pick)
+        with Handle(file).lend() as lent, suppress(ValueError):
+            part = scan_part(lent, file.size, self.sampling.steps, self.sampling.fps, pick)
             if part and (count := self.sampling.count_starts(part[0])):
-                return part[0], _Held(part[1]), min(part[2], count - 1)
+                return part[0], Handle(None, part[1]), min(part[2], count - 1)
         return None
 
     def _shape(self, index: VideoIndex) -> tuple[int, ...]:
