@@ -44,3 +44,16 @@ def transpose(columns: Ints, sizes: Ints, records: Ints, into_records: bool) -> 
             else:
                 _move(column, tile, field, np.uint8, into_records)
             field += size
+
+
+@kernel
+def take(arrays: Ints, which: Ints, rows: Ints, result: NDArray[Any]) -> None:
+    """Item `rows[i]` of the array at the address `arrays[which[i]]`, for each i."""
+    if len(arrays) == 1:  # with so few instructions, twice as many cache misses overlap
+        values = carray(pointer_at(arrays[0]), 1, result.dtype)
+        for i in range(len(result)):
+            result[i] = values[np.uint64(rows[i])]
+        return
+    for i in range(len(result)):
+        values = carray(pointer_at(arrays[np.uint64(which[i])]), 1, result.dtype)
+        result[i] = values[np.uint64(rows[i])]

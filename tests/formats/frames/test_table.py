@@ -99,6 +99,17 @@ def test_gathering_from_many_batches_gives_what_one_batch_does():
     assert repr(many) == repr(one)
 
 
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_large_table_of_few_batches(batches):
+    ids = np.arange(2**17 + 5)
+    kinds = ["u1", "i2", "f2", "u4", "f4", "u8", "f8", "?"] * 4
+    columns = {f"{n}": pa.array((ids % (101 + n)).astype(kind)) for n, kind in enumerate(kinds)}
+    holed, text = pa.array(ids, mask=ids % 9 == 0), pa.array(ids).cast(pa.string())
+    table = pa.table({"id": ids, "holed": holed, "text": text, **columns})[5:]
+    rows = sp.from_table(in_batches(table, 2**17 // batches + 1)).shuffle().batch(99)[0]
+    assert rows == table.take([row["id"] - 5 for row in rows]).to_pylist()
+
+
 def test_workers_and_resume():
     def make():
         return sp.from_table(in_batches(TABLE[:20]), columns=["id"]).shuffle().batch(6)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardpipe.core import buffers
 from shardpipe.core.block import Ints, offsets_of
+from shardpipe.core.lazy import cached_property
 from shardpipe.formats.custom.arrow import plain_batch
 from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.frames.scattered import Scattered, is_addressable
@@ -17,7 +20,7 @@ from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.arrow_columns import is_list, is_number, list_lengths
 from shardpipe.formats.tables.gathering import Groups, is_scan, pick
 
-_FEW_BATCHES = 16
+_FEW_BATCHES, _FEW_CELLS = 16, 2**22
 
 
 class TableRows(BuiltIn):
@@ -42,40 +45,34 @@ class TableRows(BuiltIn):
     def open(self) -> None:
         self._parts = self._batches()
         self._starts = offsets_of(np.array(list(map(len, self._parts)), np.int64))[:-1]
-        self._scattered: dict[str, Scattered] = {}
-        # NumPy gathers these straight into the memory that a batch will have.
-        columns = zip(self.names, self._parts[0].columns, strict=True) if self._parts else ()
-        numbers = {k: own for k, own in columns if is_number(own.type) and not own.null_count}
-        alone = len(self._parts) == 1
-        self._numbers = {
-            k: a.to_numpy() for k, a in numbers.items() if alone and a.type.bit_width > 1
-        }
+
+    @cached_property
+    def _scattered(self) -> dict[str, Scattered]:
+        """The columns that are worth loading a kernel for."""
+        many, schema = len(self._parts) > _FEW_BATCHES, self._parts[0].schema
+        if not many and len(self) * len(schema) < _FEW_CELLS:
+            return {}
+        names = (f.name for f in schema if is_addressable(f.type) and (many or is_number(f.type)))
+        return {name: Scattered([part[name] for part in self._parts]) for name in names}
 
     def read(self, rows: Ints) -> Any:
-        """Arrow's own `take` would first join all the batches."""
         rows = rows if self.indices is None else self.indices[rows]
-        if len(self._parts) == 1:
-            (part,), numbers = self._parts, self._numbers
-            return {k: (numbers[k] if k in numbers else part[k]).take(rows) for k in self.names}
-        names = self.names
-        if len(self._parts) > _FEW_BATCHES and len(rows) > _FEW_BATCHES and not is_scan(rows):
-            schema = self._parts[0].schema
-            names = [field.name for field in schema if not is_addressable(field.type)]
-        if len(names) == len(self.names):
+        if len(rows) <= _FEW_BATCHES or is_scan(rows) or not (scattered := self._scattered):
             return self._read_by_batch(rows, self._parts.__getitem__)
-        found = self._read_by_batch(rows, lambda n: self._parts[n].select(names)) if names else {}
+        rest = [name for name in self.names if name not in scattered]
+        found = self._read_by_batch(rows, lambda n: self._parts[n].select(rest)) if rest else {}
+        columns: dict[str, Any] = {name: found[name] for name in rest}
         which = self._starts.searchsorted(rows, "right") - 1
-        rows = rows - self._starts[which]
-        return pa.record_batch(
-            {k: found[k] if k in names else self._column(k).take(which, rows) for k in self.names}
-        )
-
-    def _column(self, name: str) -> Scattered:
-        if name not in self._scattered:
-            self._scattered.setdefault(name, Scattered([part[name] for part in self._parts]))
-        return self._scattered[name]
+        rows, memory = rows - self._starts[which], buffers.empty((len(scattered), len(rows)), "i8")
+        for (name, own), room in zip(scattered.items(), memory, strict=True):
+            take = partial(own.take_numbers, memory=room) if own.is_numeric else own.take
+            columns[name] = take(which, rows)
+        return {name: columns[name] for name in self.names}
 
     def _read_by_batch(self, rows: Ints, batch: Callable[[int], pa.RecordBatch]) -> pa.RecordBatch:
+        """Arrow's own `take` would first join all the batches."""
+        if len(self._parts) == 1:
+            return pick(batch(0), rows)
         groups = Groups(self._starts, rows)
         parts = list(map(pick, map(batch, groups.counts()), groups.rows()))
         # Joining parts with dictionaries would take as long as their whole dictionaries.
