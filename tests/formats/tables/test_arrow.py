@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import shardpipe as sp
-from shardpipe.formats.tables import addresses, arrow
+from shardpipe.formats.tables import arrow
 from webserver import serving
 
 WORDS = pa.array([f"w{i % 7}" for i in range(60)])
@@ -67,7 +67,6 @@ FLAT = [
 
 @pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
 def test_flat_columns_are_gathered_without_opening_a_batch(tmp_path, monkeypatch, new):
-    monkeypatch.setattr(addresses, "_WINDOW_BITS", 12)
     rng = np.random.default_rng(0)
     table = pa.table({str(k): pa.array([drawn(k, rng) for _ in range(99)], k) for k in FLAT})
     for number, (start, stop) in enumerate([(0, 41), (41, 41), (41, 99)]):

@@ -13,16 +13,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from shardpipe.core.block import Block, Columns, Ints, Objects, Ragged, offsets_of, spans
+from shardpipe.core.block import Block, Columns, Ints, Objects, Ragged, offsets_of
 from shardpipe.core.blocks.views import Store, Views
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.tables.arrow_columns import Texts, leaf_of
 from shardpipe.storage.indexes import Indexes
-from shardpipe.storage.mapped import MappedFiles, gather
+from shardpipe.storage.mapped import MappedFiles
 
 _UNPLACED = -1, -1
-_WINDOW_BITS = 30  # one of Arrow's views has 31 bits for its place in a buffer
-_INLINE = 12  # bytes that a view holds itself
 _TEXTS = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
 
 
@@ -84,27 +82,16 @@ class Addresses:
         if not (width or lend):
             return block_of(mapped.gather(starts, size).view(dtype).reshape(-1, *shape))
         mapped.approach(starts, starts + (sizes := counts * size))
+        store = Store.of(np.frombuffer(mapped.memory(), dtype))
+        views = Views([store], 0 * rows, starts // dtype.itemsize, sizes // dtype.itemsize)
         if lend:
-            store = Store.of(np.frombuffer(mapped.memory(), dtype))
-            return Views([store], 0 * rows, starts // dtype.itemsize, sizes // dtype.itemsize)
-        if kind in (pa.string(), pa.large_string()):  # which the scan has checked
-            return Texts(self._copied(starts, sizes).view(pa.large_string()))
-        copied = self._copied(starts, sizes)
-        if kind in _TEXTS:
-            return Objects(Texts(copied).rows())
-        values = np.frombuffer(copied.buffers()[2], dtype, counts.sum() * math.prod(shape))
-        return Ragged(block_of(values.reshape(-1, *shape).copy()), offsets_of(counts), stacked=True)
-
-    def _copied(self, starts: Ints, sizes: Ints) -> pa.Array:
-        """Spans as large binaries. Arrow copies its own views 20 times as fast as Python slices."""
-        memory, short = self._mapped.memory(), sizes <= _INLINE
-        views = np.empty((len(starts), 4), np.int32)  # size, first bytes, buffer, place there
-        views[:, 0], views[:, 1] = sizes, gather(memory, starts * ~short, 4).view(np.int32)[:, 0]
-        views[:, 2], views[:, 3] = starts >> _WINDOW_BITS, starts & (1 << _WINDOW_BITS) - 1
-        if len(few := np.flatnonzero(short)):
-            views[few, 1:], offsets = 0, offsets_of(sizes[few])
-            cells = np.frombuffer(memory, np.uint8)[spans(starts[few], offsets)]
-            views.view(np.uint8).ravel()[spans(16 * few + 4, offsets)] = cells
-        windows = map(pa.py_buffer(memory).slice, range(0, len(memory), 1 << _WINDOW_BITS))
-        buffers = [None, pa.py_buffer(views), *windows]
-        return pa.Array.from_buffers(pa.binary_view(), len(views), buffers).cast(pa.large_binary())
+            return views
+        values, offsets = views.laid(dtype), offsets_of(counts)
+        if kind not in _TEXTS:
+            return Ragged(block_of(values.reshape(-1, *shape)), offsets, stacked=True)
+        text = kind in (pa.string(), pa.large_string())  # which the scan has checked
+        parts = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+        made = pa.Array.from_buffers(
+            pa.large_string() if text else pa.large_binary(), len(rows), parts
+        )
+        return Texts(made) if text else Objects(Texts(made).rows())
