@@ -27,6 +27,7 @@ from shardpipe.core.node import Node
 from shardpipe.core.protocols import Remembering, positions
 from shardpipe.core.transfer import deliver
 from shardpipe.execution.next_epoch import NextEpoch
+from shardpipe.execution.overlap import Timing
 from shardpipe.execution.processes import transport
 from shardpipe.execution.processes.pickling import Portable
 from shardpipe.execution.progress import counted, progress_bar
@@ -83,6 +84,7 @@ class Session(PlanHolder):
         self._parents_ranks, self._opening, self._pid = parents_ranks, opening, os.getpid()
         self._agreement, self._content = Agreement(plan, trail), Content(plan, sample_content)
         self._saved, self._next_epoch, self._stats = False, NextEpoch(), Stats()
+        self._timing = Timing()
         self._usage: Usage | None = None
         self.kept_from_accelerate = False  # by a trainer that will not have it split again
         self.saved_length: int | None = None  # a stream's, when Lightning saved it
@@ -200,6 +202,7 @@ class Session(PlanHolder):
     ) -> Pass:
         run = Pass(self.plan, start, self.find_ranks, worker, rows)
         run.stats, run.witness = self._stats, self._agreement.witness(self.epochs.among_workers())
+        run.timing = self._timing
         return run
 
     def _outputs(

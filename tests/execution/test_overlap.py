@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.execution import read_ahead
+from shardpipe.execution.threads import Pool, Threads
 from shardpipe.formats.arrays.fixed import Records
 from shardpipe.stages import memory_cache
 
@@ -49,7 +50,7 @@ def ids(outputs):
 
 def training(pipe):
     for batch in pipe:
-        time.sleep(0.003)
+        time.sleep(0.005)
         yield batch
 
 
@@ -96,6 +97,27 @@ def test_the_next_epoch_is_ready_before_it_is_asked_for(path, reads):
     assert ids(second := islice(iter(pipe), 24)) == expected[1] and second
     assert rows_read(reads) <= 3 * ROWS
     assert [rows for _, rows in reads].count(expected[1][0]) == 1
+
+
+def test_a_later_pass_is_made_ahead_from_its_first_step():
+    outputs = sp.from_sequence(list(range(2**16))).batch(2**12)
+    assert len(list(training(outputs))) == 16
+    next(later := iter(outputs))
+    assert eventually(lambda: outputs.stats()["queued_outputs"]) and len(list(later)) == 15
+
+
+def test_a_loop_with_batches_in_hand_keeps_a_core():
+    pool, release, begun = Pool("test", lambda: 3), threading.Event(), []
+    with Threads(pool) as threads:
+        pool.spare_core(0, True)
+        calls = [threads.submit(lambda: begun.append(0) or release.wait(20)) for _ in range(4)]
+        assert eventually(lambda: len(begun) == 2)
+        time.sleep(0.05)
+        assert len(begun) == 2
+        pool.spare_core(0, False)
+        assert eventually(lambda: len(begun) == 3)
+        release.set()
+        assert all(call.result() for call in calls)
 
 
 def rewrite(path):

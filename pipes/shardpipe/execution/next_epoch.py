@@ -14,7 +14,10 @@ from shardpipe.core.protocols import readers_of
 from shardpipe.execution.run import Pass, prepare
 from shardpipe.state.format import layout_of
 
-_LEAST_STEP = 5e-4  # seconds; a quicker loop is seldom one that trains for epochs
+_LEAST_STEP, _LEAST_TOTAL = (
+    5e-4,
+    0.1,
+)  # seconds; a quicker loop is seldom one that trains for epochs
 
 
 class NextEpoch:
@@ -28,6 +31,8 @@ class NextEpoch:
         """Begin the pass after `run`, once that has made all its outputs."""
         if self._tried or not (own := run.overlap) or own.timing.step < _LEAST_STEP:
             return
+        if own.timing.total < _LEAST_TOTAL:
+            return
         if not run.plan.info.indexed or not (own.ended or own.made == run.plan.info.size):
             return
         self._tried = True
@@ -38,7 +43,7 @@ class NextEpoch:
             guess = make_pass()
             if all(source.version for source in readers_of(guess.plan)):
                 facts = _collect_facts(guess)
-                guess.begin(timing=own.timing)
+                guess.begin()
                 assert guess.overlap
                 self._guess = guess, facts, weakref.finalize(self, guess.overlap.close)
 

@@ -30,6 +30,7 @@ class Timing:
     """What is known of the loop and the pipe, in seconds. It decides no output."""
 
     step: float = 0  # that the loop spends on an output; 0 if it leaves no time to work in
+    total: float = 0  # of all such steps
     worst: float = 0  # that a chunk has taken to make
 
 
@@ -48,7 +49,7 @@ class Overlap:
         self.made = self.outputs = self.nbytes = 0  # the last two are in the queue
         self.ended = False
         self.error: BaseException | None = None
-        weakref.finalize(self, leave_budget, id(self))
+        weakref.finalize(self, _leave, id(self))
 
     def __iter__(self) -> Generator[Chunk, None, None]:
         try:
@@ -59,14 +60,16 @@ class Overlap:
                 away = perf_counter() - left
                 works = away > max(_LEAST_AWAY, min(self._latest, count * _LEAST_STEP))
                 self.timing.step = away / count if works and on_default_stream() else 0
+                self.timing.total += self.timing.step * count
         finally:
             self.close()
 
     def top_up(self) -> None:
-        if not (timing := self.timing).step:
-            return
+        timing = self.timing
         with self._lock:
-            if self._making or self.ended:
+            # A loop that launches kernels is slowed far more by a busy core than by the GIL.
+            COMPUTE.spare_core(id(self), bool(timing.step and self._ready))
+            if self._making or self.ended or not timing.step:
                 return
             short = len(self._ready) < 2 or self.outputs * timing.step < _MARGIN * timing.worst
             if (has_room(self, self.nbytes) and short) or not self._ready:
@@ -80,7 +83,7 @@ class Overlap:
             self._chunks.close()
         self._ready.clear()
         self.outputs = self.nbytes = 0
-        leave_budget(id(self))
+        _leave(id(self))
 
     def _take(self) -> Chunk | None:
         while True:
@@ -128,3 +131,8 @@ class Overlap:
                 self.nbytes += nbytes
             self._making, self.ended = None, chunk is None
         self.top_up()
+
+
+def _leave(key: int) -> None:
+    leave_budget(key)
+    COMPUTE.spare_core(key, False)

@@ -73,7 +73,7 @@ class Pass:
         self.ended = False
         self.jump: Callable[[int], None] | None = None  # passes over outputs, while it is running
         self.overlap: Overlap | None = None
-        self.stats = Stats()
+        self.stats, self.timing = Stats(), Timing()  # a session's passes share these
         self.witness: Witness = lambda *seen: None
         self._nested = NESTED.get()  # in another pass, which is watched
         # As they are now: a resume may run one from its start, though this pass has finished it.
@@ -128,25 +128,23 @@ class Pass:
             chunks = self._evener.run(made, filler) if self._evener else made
             yield from chunks if self._nested else watched(chunks)
 
-    def begin(
-        self, share: bool = True, timing: Timing | None = None
-    ) -> Generator[Chunk, None, None]:
-        """Prepare the plan. With the `timing` of an earlier pass, begin to make chunks at once."""
-        next(made := self._make_chunks(share, timing := timing or Timing()))
+    def begin(self, share: bool = True) -> Generator[Chunk, None, None]:
+        """Prepare the plan. If earlier passes fed a training loop, begin to make chunks at once."""
+        next(made := self._make_chunks(share))
         nodes, alone = list(self.plan.walk()), not (self._nested or get_worker_info())
         if not (share and alone and may_share(nodes) and all(map(is_movable, nodes))):
             return made
-        self.overlap = Overlap(made, timing)
+        self.overlap = Overlap(made, self.timing)
         self.overlap.top_up()
         return iter(self.overlap)
 
-    def _make_chunks(self, share: bool, timing: Timing) -> Generator[Any, None, None]:
+    def _make_chunks(self, share: bool) -> Generator[Any, None, None]:
         """It first yields None, once the plan is prepared."""
         skips = Skips(keep_step=self.plan.info.indexed and self.plan.info.strict)
         with run(self.plan, self.start.epoch, share) as runner:
             yield None
             own = replace(runner, in_worker=bool(self.worker), skips=skips)
-            own = replace(own, stats=self.stats, witness=self.witness, timing=timing)
+            own = replace(own, stats=self.stats, witness=self.witness, timing=self.timing)
             yield from own.open(self.plan, self.start.worker and self.start.worker["mark"])
 
     def reach(self, ahead: int = 0) -> ResumePoint:

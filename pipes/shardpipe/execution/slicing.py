@@ -149,7 +149,7 @@ class Slicer:
         if self.sizer.nbytes < _SHARED_BYTES:
             return True
         # When a user's function is called must not depend on the machine: it may draw numbers.
-        most = 2 if self._attended else self._threads
+        most = 2 if self._attended else self._threads + 1  # no thread waits for the caller's cut
         return len(counts) >= min(most, max(AHEAD_BYTES // self.sizer.nbytes, 1))
 
     def _enough(self, counts: list[int]) -> bool:

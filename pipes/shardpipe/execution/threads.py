@@ -107,6 +107,7 @@ class Pool:
         self._idle: dict[_Worker, None] = {}
         self._holds: list[None] = []
         self._guests: set[int] = set()
+        self._loops: set[int] = set()
 
     def end_idle_threads(self) -> None:
         Threads(self).shutdown()
@@ -151,10 +152,21 @@ class Pool:
         finally:
             self._guests.discard(threading.get_ident())
 
+    def spare_core(self, loop: int, spare: bool) -> None:
+        """Leave a core to the loop with this id, or take it back. It needs no lock to leave one."""
+        if spare:
+            self._loops.add(loop)
+        elif loop in self._loops:
+            self._loops.discard(loop)
+            if self._calls:
+                self._wake()
+
+    def _is_full(self, working: int) -> bool:
+        return working > 0 and working + max(len(self._guests), bool(self._loops)) >= self._size()
+
     def _wake(self) -> None:
         with self._lock:
-            working = len(self._workers) - len(self._idle)
-            if self._holds or (working and working + len(self._guests) >= self._size()):
+            if self._holds or self._is_full(len(self._workers) - len(self._idle)):
                 return
             with suppress(KeyError):
                 return self._idle.popitem()[0].alarm.put(None)
@@ -179,14 +191,14 @@ class Pool:
         with self._lock:
             if worker not in self._workers:
                 return None
-            try:
-                call = self._calls.popleft()
-            except IndexError:
-                worker.owner = self._idle[worker] = None
-                return None
             self._idle.pop(worker, None)
-            worker.owner, worker.began = call.owner, time.monotonic()
-            return call
+            if not (self._loops and self._is_full(len(self._workers) - len(self._idle) - 1)):
+                with suppress(IndexError):
+                    call = self._calls.popleft()
+                    worker.owner, worker.began = call.owner, time.monotonic()
+                    return call
+            worker.owner = self._idle[worker] = None
+            return None
 
     def _retire(self, worker: _Worker) -> None:
         self._workers.discard(worker)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import shardpipe as sp
+from shardpipe.formats.arrays import fixed
 
 GRID = np.arange(60).reshape(10, 3, 2)
 
@@ -278,3 +279,20 @@ def test_bare_bytes_are_not_taken_for_uint16(tmp_path):
     for tokens in text, words, words * (np.arange(4096) % 64 < 12), *uniform:
         tokens.astype(np.uint16).tofile(path)
         assert sp.read_tokens(path, 8)[0]["input_ids"].tolist() == tokens[:8].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i4", ">u2", "u8"])
+def test_windows_of_a_large_corpus_equal_those_of_a_small_one(tmp_path, monkeypatch, dtype):
+    for number in range(2):
+        np.save(tmp_path / f"{number}.npy", (np.arange(1000 + number) * 37 % 251).astype(dtype))
+
+    def outputs():
+        pipe = sp.read_tokens(tmp_path, 16, stride=5).shuffle()
+        plans = pipe, pipe.to("cpu"), pipe.pack(40), pipe.concat(pipe).pack(7).batch(3).collate()
+        return [row["input_ids"].tolist() for plan in plans for row in plan], pipe[3]["input_ids"]
+
+    expected, _ = outputs()
+    monkeypatch.setattr(fixed, "_FEWEST_LENT", 1)
+    monkeypatch.setattr(fixed, "_FEWEST_IN_ALL", 1)
+    found, row = outputs()
+    assert found == expected and row.dtype == torch.int64
