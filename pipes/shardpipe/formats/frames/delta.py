@@ -91,7 +91,8 @@ class Delta(BuiltIn):
         file, partition = self._files[number], self._partitions[number]
         stored = {f.name: _stored(f) for f in self._fields if f.name not in partition}
         with opened(file, footer(file), "us") as parquet:
-            names = [own.name for own in stored.values() if own.name in parquet.schema_arrow.names]
+            present = set(parquet.schema_arrow.names)
+            names = [own.name for own in stored.values() if own.name in present]
             table = parquet.read_row_group(within, names, use_threads=False)
         rows = rows + (gone - np.arange(len(gone))).searchsorted(rows, "right")
         batch, columns = names and pick(plain_batch(table), rows), {}
