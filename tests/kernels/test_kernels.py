@@ -24,12 +24,14 @@ def test_look_up(channels):
     assert (planes == tables[np.arange(channels)[:, None], pixels.transpose(0, 2, 1)]).all()
 
 
-@pytest.mark.parametrize("dtype", ["u2", "i4"])
-def test_copy_runs(dtype):
-    runs = [RNG.integers(-9, 2**16, count).astype(dtype) for count in (3, 0, 1000, 1)]
-    counts, result = np.array(list(map(len, runs))), np.empty(1004, np.int64)
-    kernels.packs.copy_runs(addresses(runs), counts, np.empty(0, dtype), result)
-    assert (result == np.concatenate(runs)).all()
+@pytest.mark.parametrize("longest", [1000, 2**23 + 5])  # a large result passes the caches by
+@pytest.mark.parametrize(("dtype", "wide"), [("u2", "i8"), ("i4", "i8"), ("i1", "i1")])
+def test_copy_runs(dtype, wide, longest):
+    counts = np.array([3, 0, longest, 1, 7, 8, 64, 65, 130])
+    runs = [np.resize(RNG.integers(-9, 2**16, 999).astype(dtype), count) for count in counts]
+    result = np.zeros(counts.sum() + 2, wide)
+    kernels.packs.copy_runs(addresses(runs), counts, np.empty(0, dtype), result[1:-1])
+    assert (result[1:-1] == np.concatenate(runs)).all() and result[0] == result[-1] == 0
 
 
 def test_number_tokens():

@@ -27,6 +27,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
             _spare.appendleft(spare)
     if memory is None:
         memory = np.empty(size + size // 8, np.uint8)  # the next may be somewhat larger
+        memory = memory[-memory.ctypes.data % 64 :]  # wide stores must not straddle cache lines
     # Through a memoryview, every view that NumPy makes of the array keeps `whole` alive.
     whole = np.frombuffer(memory.data[:size], dtype)
     weakref.finalize(whole, _keep, memory).atexit = False

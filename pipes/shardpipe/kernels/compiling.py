@@ -11,8 +11,6 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from filelock import FileLock
-from llvmlite import ir
-from numba.extending import intrinsic
 
 from shardpipe.kernels import LOADING
 
@@ -50,30 +48,3 @@ def _compile(fn: Callable[..., None], types: tuple[Any, ...]) -> Any:
         dispatcher = numba.njit(nogil=True)(fn)
         dispatcher.compile(types)
     return dispatcher
-
-
-def _pointer_at(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
-
-    return numba.types.voidptr(address), generate
-
-
-# For `numba.carray`, so that one call can read from any number of separate arrays.
-pointer_at: Any = intrinsic(_pointer_at)
-
-
-def _prefetch(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = context.get_value_type(numba.types.voidptr), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        to_read, to_keep, of_data = map(number, (0, 3, 1))
-        builder.call(hint, [builder.inttoptr(arguments[0], pointer), to_read, to_keep, of_data])
-
-    return numba.types.void(address), generate
-
-
-# Asks for the cache line at an address, and does not wait for it. No address is wrong.
-prefetch: Any = intrinsic(_prefetch)
-LINE_BYTES = 64

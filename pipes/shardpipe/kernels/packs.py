@@ -6,23 +6,33 @@ import numpy as np
 from numba import carray  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from shardpipe.kernels.compiling import LINE_BYTES, kernel, pointer_at, prefetch
+from shardpipe.kernels.compiling import kernel
+from shardpipe.kernels.memory import LINE_BYTES, pointer_at, prefetch, stream_line
 
 Ints = NDArray[np.int64]
+_STREAMED_BYTES = 2**23  # a result this large would only push everything else out of the cache
 
 
 @kernel
 def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray[Any]) -> None:
-    """Put runs of items, which have the dtype of `like`, end to end."""
-    start = 0
-    for run in range(len(counts)):
-        for line in range(8):
-            prefetch(addresses[min(run + 1, len(counts) - 1)] + line * LINE_BYTES)
-        source = carray(pointer_at(addresses[run]), counts[run], like.dtype)
-        target = result[start : start + counts[run]]
-        for item in range(len(target)):
+    """Put runs of integers, which have the dtype of `like`, end to end."""
+    start, line = 0, LINE_BYTES // result.itemsize
+    for run, count in enumerate(counts):
+        source = carray(pointer_at(addresses[run]), count, like.dtype)
+        target, coming = result[start : start + count], addresses[min(run + 1, len(counts) - 1)]
+        prefetch(coming)
+        head = count
+        if result.nbytes >= _STREAMED_BYTES:
+            head = min(-np.int64(target.ctypes.data) % LINE_BYTES // result.itemsize, count)
+        tail = count - (count - head) % line
+        for item in range(head):
             target[item] = source[item]
-        start += counts[run]
+        for item in range(head, tail, line):
+            prefetch(coming + item * like.itemsize)
+            stream_line(source, target, item)
+        for item in range(tail, count):
+            target[item] = source[item]
+        start += count
 
 
 @kernel

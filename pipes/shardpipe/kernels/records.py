@@ -7,7 +7,8 @@ from numba import carray  # type: ignore[attr-defined]
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from shardpipe.kernels.compiling import LINE_BYTES, kernel, pointer_at, prefetch
+from shardpipe.kernels.compiling import kernel
+from shardpipe.kernels.memory import LINE_BYTES, pointer_at, prefetch
 
 Ints = NDArray[np.int64]
 _TILE = 64
