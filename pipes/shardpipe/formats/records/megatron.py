@@ -93,8 +93,10 @@ class MegatronSource(SpanSource):
         if column != "input_ids":
             return None
         numbers, rows = self.spans.place(rows)
-        starts, stops = (self.spans.index.gather(k, numbers, rows) for k in ("starts", "stops"))
-        return (stops - starts) // self._widths[numbers]  # type: ignore[no-any-return]
+        # Documents adjoin, so one array tells, and scattered rows touch half as many pages.
+        before = np.maximum(rows - 1, 0)
+        starts, stops = (self.spans.index.gather("stops", numbers, n) for n in (before, rows))
+        return (stops - starts * (rows > 0)) // self._widths[numbers]  # type: ignore[no-any-return]
 
     def block_totals(self, column: str) -> Ints | None:
         blocks, infos = self.spans.ranges, self.spans.index.summary.infos
