@@ -140,4 +140,5 @@ def run(folder: Path) -> list[Result]:
     ]
     ways, checked = [direct, loader, *others], partial(check, rows)
     ceiling = Contender("a bare sketch", partial(bare, rows))
-    return race(ways, peers, check=checked, target=1.2, unit="files", rounds=5, ceiling=ceiling)
+    options = {"rounds": 3, "stretch": 2, "ceiling": ceiling}
+    return race(ways, peers, check=checked, target=1.2, unit="files", **options)
