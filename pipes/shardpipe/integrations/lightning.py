@@ -99,7 +99,10 @@ def catch_up(session: Session) -> str | None:
     if not run:
         # `estimated_stepping_batches` opens the loaders too early to be given a state.
         if _has_checkpoint():
-            _reopen_before_run(loop, tracker.bookmark())
+            _add_callback(
+                loop, "on_train_start", "set up", partial(_set_up_again, loop), first=True
+            )
+            _add_callback(loop, "on_train_start", session, tracker.bookmark(), first=True)
     elif setup and loop.restarting:
         objection = _resume(loop, session, key, loader)
     elif tracker.untouched and (epoch := loop.epoch_progress.current.processed):
@@ -255,14 +258,10 @@ def _call_held(held: Transient, trainer: Any, module: Any, *arguments: Any) -> N
         action(*arguments)
 
 
-def _reopen_before_run(loop: Any, rewind: Callable[[], None]) -> None:
-    """The one patch of the loop: the estimate may be asked for in the last hook before it runs."""
-    run = loop.run
-
-    def reopen() -> None:
-        vars(loop).pop("run", None)
-        rewind()
-        loop._combined_loader = None
-        run()
-
-    loop.run = reopen
+def _set_up_again(loop: Any) -> None:
+    """The callbacks that this adds are too late for the hook that is running, so it calls them."""
+    loop._combined_loader = None
+    loop.setup_data()
+    for callback in loop.trainer.callbacks:
+        if hasattr(callback, "shardpipe"):
+            callback.on_train_start(loop.trainer, None)
