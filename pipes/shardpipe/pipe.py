@@ -752,15 +752,15 @@ class Pipe(IterableDataset[T]):
 
     def to_node(self) -> Any:
         """This pipe as a node of `torchdata.nodes`."""
-        from shardpipe.integrations.nodes import to_node
+        from shardpipe.integrations.nodes import PipeNode
 
-        return to_node(self)
+        return PipeNode(self)
 
     def as_dataset(self) -> Dataset[T]:
         """A map-style view, for trainers that sample and shard by themselves."""
-        from shardpipe.integrations.dataset import as_dataset
+        from shardpipe.integrations.dataset import View
 
-        return as_dataset(self)
+        return View(self._node, self._session.epochs.peek().epoch)
 
     # The rest of what DataPipes programs use, with the arguments that it has there
 

@@ -161,7 +161,7 @@ def test_the_digest_of_the_rows_is_part_of_the_format():
         25,
         0,
         None,
-        1704538146,
+        3150851393,
     ]
 
 

@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from shardpipe.core.node import Node
 from shardpipe.integrations.callers import DCP, LIGHTNING, locals_of
-from shardpipe.plan.sharding import ShardSpec
-from shardpipe.state.agreement import rank_filters
+from shardpipe.plan.sharding import ShardSpec, rank_filters
 from shardpipe.state.format import Record
 from shardpipe.state.resize import is_shared
 

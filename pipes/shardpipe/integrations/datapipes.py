@@ -16,7 +16,7 @@ from shardpipe.core.block import Block, Dense, Ints
 from shardpipe.core.chunk import Cursor
 from shardpipe.core.info import ENDLESS, Size, Sizing
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Node, Traits, rewrite, stage
+from shardpipe.core.node import Node, Traits, rewrite, skip_maps, stage
 from shardpipe.core.protocols import (
     ENDED,
     Choice,
@@ -197,9 +197,7 @@ def synced(node: Node) -> Node:
         raise ValueError(
             "fullsync cannot even an unsharded() stream; split it with sharding_filter()"
         )
-    last = node
-    while last.traits.one_to_one:
-        last = last.input
+    last = skip_maps(node)
     evens = node.info.indexed and isinstance(last, Batch) and last.rows > 1
 
     def visit(node: Node) -> Node:

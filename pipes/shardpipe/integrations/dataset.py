@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 from weakref import ref
 
 import torch
@@ -14,7 +13,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from shardpipe.core.errors import integer
 from shardpipe.core.info import ENDLESS
-from shardpipe.core.node import Node, rewrite
+from shardpipe.core.node import Node
 from shardpipe.core.protocols import Positions
 from shardpipe.core.transfer import deliver
 from shardpipe.execution.processes.pickling import Portable
@@ -25,12 +24,10 @@ from shardpipe.integrations.callers import find_fetcher, samplers_epoch
 from shardpipe.integrations.lightning import Opening, find_opening
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.sharding import WHOLE, ShardSpec
+from shardpipe.stages.memory_cache import MemoryCache
 from shardpipe.stages.rows import KeyedMap
 from shardpipe.state.epochs import EpochTracker
 from shardpipe.state.format import ResumePoint
-
-if TYPE_CHECKING:
-    from shardpipe.pipe import Pipe
 
 T = TypeVar("T", covariant=True)
 
@@ -53,11 +50,12 @@ class View(Dataset[T]):
     def __init__(
         self,
         plan: Node,
-        epoch: torch.Tensor,
+        epoch: int | torch.Tensor,
         passes: _Passes | None = None,
         opening: Opening | None = None,
     ) -> None:
         # The epoch, and whether it has heard of one. Persistent workers see them change.
+        epoch = torch.tensor([epoch, 0], device="cpu") if isinstance(epoch, int) else epoch
         self._source, self._epoch = plan, epoch.share_memory_()
         self._plan = self._drawing = Binding(plan, simulate_rank(WHOLE), None).plan
         self._passes, self._opening = passes or _Passes(ResumePoint()), opening
@@ -115,7 +113,7 @@ class View(Dataset[T]):
             if opening := self._opening or find_opening():
                 self._passes.begin_at(opening.epoch)
             self._fetcher, number = ref(fetcher), self._passes.take(self._passes.open()).epoch
-            self._drawing = rewrite(self._plan, partial(_reseed, number)) if number else self._plan
+            self._drawing = _reseed(self._plan, number) if number else self._plan
         return self._drawing
 
     def set_epoch(self, epoch: int) -> None:
@@ -130,9 +128,7 @@ def _draws(node: Node) -> TypeGuard[KeyedMap]:
     return isinstance(node, KeyedMap) and node.traits.random
 
 
-def _reseed(number: int, node: Node) -> Node:
+def _reseed(node: Node, number: int) -> Node:
+    if not isinstance(node, MemoryCache):  # whose input always runs as in epoch 0
+        node = node.on(*(_reseed(source, number) for source in node.inputs))
     return replace(node, seed=combine(node.seed, number)) if _draws(node) else node
-
-
-def as_dataset(pipe: Pipe[T]) -> View[T]:
-    return View(pipe._node, torch.tensor([pipe._session.epochs.peek().epoch, 0], device="cpu"))

@@ -13,7 +13,6 @@ import codecs
 import hashlib
 import json
 import sys
-from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -21,8 +20,6 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.integrations.callers import DCP, called_from, locals_of
 from shardpipe.state import agreement
-
-_saves = Counter[Any]()
 
 
 class Guarded(str):
@@ -42,13 +39,12 @@ class Guarded(str):
         return [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)]
 
     def _compare(self, key: str, group: Any, writer: Any) -> None:
-        name = key, str(getattr(writer, "checkpoint_id", None))
-        _saves[group and group.group_name, name] += 1
-        number = _saves[group and group.group_name, name]
+        checkpoint = str(getattr(writer, "checkpoint_id", None))
+        name = agreement.numbered(key, checkpoint, group and group.group_name)
         place = json.loads(self, object_hook=_without_sources if self.one_order else None)
         place.pop("content", None)  # which a rank whose store fails leaves out
         mine = [self.where, hashlib.sha256(repr(place).encode()).hexdigest()]
-        rank, theirs = agreement.first_post((name, number), mine, group, self.since)
+        rank, theirs = agreement.first_post(name, mine, group, self.since)
         if theirs != mine:
             raise ValueError(
                 f"the checkpoint would keep one value of {key!r}, and the ranks' differ: rank "

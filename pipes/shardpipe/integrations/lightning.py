@@ -50,8 +50,7 @@ def find_opening() -> Opening | None:
     loop, _, run = _find_loop()
     if not (loop and locals_of(_COMBINED, "__iter__", "__next__")):
         return None
-    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
-    within, over = epochs.started > epochs.processed, batches.is_last_batch
+    batches, epoch, within, over = _find_progress(loop)
     stateful = any(hasattr(loader, "state_dict") for loader in loop._combined_loader.flattened)
     if not run and _has_checkpoint():
         cause = "estimated_stepping_batches has started the workers before the checkpoint's load"
@@ -65,7 +64,7 @@ def find_opening() -> Opening | None:
     else:
         # After a batch's last hook, the loop opens the old epoch once more before it ends that.
         ended = within and over and batches.total.completed < batches.total.processed
-        return Opening(epochs.processed + ended)
+        return Opening(epoch + ended)
     return Opening(
         0,
         f"{cause}, and a pipe within your own dataset has been given no state, so rows would be "
@@ -79,6 +78,12 @@ def _find_loop() -> tuple[Any, bool, bool]:
     setup, run = (locals_of(f"{LIGHTNING}.loops.fit_loop", name) for name in ("setup_data", "run"))
     loop = (call := setup or run) and call["self"]
     return loop and not loop.trainer.validating and loop, bool(setup), bool(run)
+
+
+def _find_progress(loop: Any) -> tuple[Any, int, bool, bool]:
+    """Its counts of batches, its epoch, and whether that has begun, and has had its last batch."""
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+    return batches, epochs.processed, epochs.started > epochs.processed, batches.is_last_batch
 
 
 def _has_checkpoint() -> bool:
@@ -105,8 +110,8 @@ def catch_up(session: Session) -> str | None:
             _add_callback(loop, "on_train_start", session, tracker.bookmark(), first=True)
     elif setup and loop.restarting:
         objection = _resume(loop, session, key, loader)
-    elif tracker.untouched and (epoch := loop.epoch_progress.current.processed):
-        tracker.put(ResumePoint(epoch))
+    else:
+        tracker.begin_at(loop.epoch_progress.current.processed)
     if loader is not None and not hasattr(loader, "state_dict"):
         _add_to_checkpoints(loop, session, key, loader)
     return objection or _check_read_ahead(loop, session, loader, setup and run and loop.restarting)
@@ -114,12 +119,11 @@ def catch_up(session: Session) -> str | None:
 
 def _resume(loop: Any, session: Session, key: str, loader: Any) -> str | None:
     tracker, combined = session.epochs, loop._combined_loader
-    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
-    within, over = epochs.started > epochs.processed, batches.is_last_batch
+    batches, epoch, within, over = _find_progress(loop)
     if unloaded := tracker.untouched:
         if over or loader is None:
-            tracker.put(ResumePoint(epochs.processed + (within and over)))
-        elif objection := _restore(batches.current, epochs, session, key, loader):
+            tracker.put(ResumePoint(epoch + (within and over)))
+        elif objection := _restore(loop, session, key, loader):
             return objection
     if length_hint(loader, -1) != (min if combined._mode == "min_size" else max)(combined.limits):
         loader = None  # something else decides where the loop's epochs end
@@ -156,16 +160,17 @@ def _recount(batches: Any, loader: Any, session: Session) -> str | None:
     return None
 
 
-def _restore(counts: Any, epochs: Any, session: Session, key: str, loader: Any) -> str | None:
+def _restore(loop: Any, session: Session, key: str, loader: Any) -> str | None:
     """Go on inside an epoch, of which no loader has given the pipe a state."""
-    steps, noted = counts.processed * (epochs.started > epochs.processed), hasattr(counts, key)
+    batches, epoch, within, _ = _find_progress(loop)
+    steps, noted = batches.current.processed * within, hasattr(batches.current, key)
     try:
-        if state := vars(counts).pop(key, None):
+        if state := vars(batches.current).pop(key, None):
             session.load_state_dict(state)
         elif not steps or (hasattr(loader, "state_dict") and not noted):
-            session.epochs.put(ResumePoint(epochs.processed))
+            session.epochs.put(ResumePoint(epoch))
         elif not noted and _in_order(session, loader):  # the count is all that was saved
-            session.epochs.put(ResumePoint(epochs.processed, steps=steps * _rows(loader)))
+            session.epochs.put(ResumePoint(epoch, steps=steps * _rows(loader)))
         else:
             return (
                 f"this checkpoint is from step {steps} of an epoch, and its DataLoader could not "
@@ -206,7 +211,7 @@ def _in_order(session: Session, loader: Any) -> bool:
 
 def _check_read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) -> str | None:
     """The loop reads a batch ahead of a loader with no `len`, which torchdata's counts as used."""
-    fetcher, epochs = loop._data_fetcher, loop.epoch_progress.current
+    fetcher, (_, epoch, within, over) = loop._data_fetcher, _find_progress(loop)
     hidden = getattr(loader, "num_workers", 0) or _rows(loader) > 1  # the pipe cannot take it back
     ahead = hidden and getattr(fetcher, "prefetch_batches", 0) and called_from("torchdata")
     if not ahead or length_hint(loader, -1) >= 0:
@@ -218,10 +223,9 @@ def _check_read_ahead(loop: Any, session: Session, loader: Any, resuming: bool) 
         "Lightning reads a batch ahead of a StatefulDataLoader that has no len(), so a resume "
         "inside an epoch would lose that batch. Give it pipe.loader(...), with the same arguments"
     )
-    over = loop.epoch_loop.batch_progress.is_last_batch
-    if resuming and epochs.started > epochs.processed and not over:
+    if resuming and within and not over:
         return f"{problem}, and start from the end of an epoch"
-    if not epochs.processed and loop.trainer.checkpoint_callbacks:
+    if not epoch and loop.trainer.checkpoint_callbacks:
         logging.getLogger("shardpipe").warning("%s", problem)
     return None
 

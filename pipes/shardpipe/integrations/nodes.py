@@ -29,7 +29,3 @@ class PipeNode(BaseNode):  # type: ignore[misc]
     def get_state(self) -> dict[str, Any]:
         # A node stays at its end until it is reset: those after it may still hold its outputs.
         return self._pipe._session.state_dict(linger=True)
-
-
-def to_node(pipe: Pipe[Any]) -> PipeNode:
-    return PipeNode(pipe)

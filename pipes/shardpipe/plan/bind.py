@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Batching
-from shardpipe.plan.changes import Ramping, phases_of
+from shardpipe.plan.changes import Ramping, phases_of, skip_prefixes
 from shardpipe.plan.filler import Filler
 from shardpipe.plan.sharding import (
     DEFAULT,
@@ -21,6 +21,7 @@ from shardpipe.plan.sharding import (
     ShardingFilter,
     ShardSpec,
     Unsharded,
+    rank_filters,
 )
 from shardpipe.plan.split import FlagPadding, Shard, WorkerShard, share_evenly
 from shardpipe.plan.topology import NESTED, Ranks
@@ -74,8 +75,8 @@ class Binding:
         if not node.inputs and path.ranks is None and not self._looking:
             self._check_alone(node)
         if isinstance(node, Batching):
-            filters = [n for n in node.walk() if isinstance(n, ShardingFilter) and n.splits_ranks]
             if node.divided:
+                filters = rank_filters(node)
                 node = _divided(node, self._rank(filters[0]).total if filters else path.ranks or 1)
             path = replace(path, batches=(*path.batches, node))
         elif not node.traits.one_to_one:
@@ -98,7 +99,8 @@ class Binding:
         share = self._rank(node)
         source = _flagged(self._bind(node.input, replace(path, ranks=share.total, batches=())))
         groups = {group for group in by_hand if node.group in (None, group)}
-        if path.worker_filter or any(_is_worker_filter(n) for n in node.walk()):
+        filters = (own for own in node.walk() if isinstance(own, ShardingFilter))
+        if path.worker_filter or not all(own.splits_ranks for own in filters):
             groups.discard(MULTIPROCESSING)
         if MULTIPROCESSING in groups:
             share = by_hand[MULTIPROCESSING].within(share)
@@ -184,10 +186,6 @@ def _check_holes(node: Node) -> None:
         )
 
 
-def _is_worker_filter(node: Node) -> bool:
-    return isinstance(node, ShardingFilter) and not node.splits_ranks
-
-
 def _divided(batch: Batching, ranks: int) -> Batching:
     if batch.rows % ranks:
         raise ValueError(
@@ -208,12 +206,9 @@ def _flagged(node: Node) -> Node:
 
 def _filled(node: Node, site: str, batch: int = 1) -> Node:
     """Pad a stream before its last batches, so that they are full, but after their maps."""
-    below = node
-    while below.traits.one_to_one or below.traits.prefix:
-        below = below.input
     if isinstance(node, Batching):
         return node.on(_filled(node.input, site, batch * node.rows))
-    if node is not below and below.traits.kind == "batch":
+    if node is not (below := skip_prefixes(node)) and below.traits.kind == "batch":
         return node.on(_filled(node.input, site, batch))
     return Filler((node,), batch, site=site)
 

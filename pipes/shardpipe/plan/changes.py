@@ -96,6 +96,11 @@ def chain_of(node: Node) -> list[Node]:
     return [node, *chain_of(node.input)] if len(node.inputs) == 1 else [node]
 
 
+def skip_prefixes(node: Node) -> Node:
+    """`skip_maps`, which also passes stages that only end their input early."""
+    return skip_prefixes(node.input) if node.traits.one_to_one or node.traits.prefix else node
+
+
 def find_cutting(plan: Node) -> Cutting | None:
     return next((node for node in chain_of(plan) if isinstance(node, Cutting)), None)
 

@@ -102,6 +102,10 @@ class FileStream(Resizable):
     """The rows of the files that its input lists. It is split by splitting that list."""
 
 
+def rank_filters(plan: Node) -> list[ShardingFilter]:
+    return [node for node in plan.walk() if isinstance(node, ShardingFilter) and node.splits_ranks]
+
+
 def leads_to_files(node: Node) -> bool:
     """Whether a split or a shuffle of its outputs can be passed on towards a `FileStream`."""
     passes = node.traits.one_to_one or node.traits.divisible

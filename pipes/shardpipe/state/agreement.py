@@ -20,17 +20,19 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Witness
-from shardpipe.plan.sharding import ShardingFilter
+from shardpipe.plan.sharding import ShardingFilter, rank_filters
 from shardpipe.state.format import ResumePoint
 from shardpipe.state.iterables import SAME_ORDER, iterables_of
 
 T = TypeVar("T")
 STARTED = time.time()
-_built = Counter[Any]()
+_uses = Counter[Hashable]()
 
 
-def rank_filters(plan: Node) -> list[ShardingFilter]:
-    return [node for node in plan.walk() if isinstance(node, ShardingFilter) and node.splits_ranks]
+def numbered(*name: Hashable) -> Hashable:
+    """The name, and how often this process has used it. Ranks that keep step agree on both."""
+    _uses[name] += 1
+    return name, _uses[name]
 
 
 class Agreement:
@@ -39,10 +41,8 @@ class Agreement:
     def __init__(self, plan: Node, trail: Callable[[], object]) -> None:
         self._plan, self._filters, self._trail = plan, rank_filters(plan), trail
         self._passes: dict[Any, dict[tuple[int, int], int]] = {}
-        self._witnessed = Counter[Any]()
         if self._filters:
-            _built[lines := trail()] += 1
-            self._name = lines, _built[lines]
+            self._name = numbered(trail())
 
     def _compared(self) -> Iterator[tuple[int, ShardingFilter]]:
         """The filters whose peers are known and can be reached."""
@@ -80,11 +80,10 @@ class Agreement:
             if (name := (iterables_of(self._plan).index(source.passes), rows)) in done:
                 return
             done.add(name)
-            self._witnessed[key := (name, epoch)] += 1
-            others = {"another worker": first_workers(key, digest)}
+            others = {"another worker": first_workers((name, epoch), digest)}
             for _, node in self._compared():
                 if source.passes in iterables_of(node):
-                    own = self._name, key, self._witnessed[key], node.peers
+                    own = numbered(self._name, name, epoch, node.peers)
                     rank, others[f"rank {rank}"] = first_post(own, digest, None, STARTED)
             for other in (other for other in others if others[other] != digest):
                 raise RuntimeError(

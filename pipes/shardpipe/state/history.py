@@ -23,6 +23,7 @@ from shardpipe.plan.changes import (
     find_old_length,
     phases_of,
     shared_order,
+    skip_prefixes,
 )
 from shardpipe.plan.split import reads_shared_order, shares_of
 from shardpipe.state.format import Record, ResumePoint, parse
@@ -100,9 +101,7 @@ def restore_histories(
 
 def last_batch(plan: Node) -> Ramping | None:
     """The batch whose outputs are an indexed plan's steps, if each is a run of the shared order."""
-    indexed = plan.info.indexed
-    while plan.traits.one_to_one or plan.traits.prefix:
-        plan = plan.input
+    indexed, plan = plan.info.indexed, skip_prefixes(plan)
     return plan if indexed and isinstance(plan, Ramping) and reads_shared_order(plan) else None
 
 

@@ -30,7 +30,7 @@ SAME_ORDER = (
 )
 # The places of the rows that tell one order from another: four in each doubling.
 _SAMPLED = sorted({first << shift for first in range(8) for shift in range(60)})
-_SAMPLED_VALUES = 64  # of a list or an array
+_SAMPLED_VALUES, _MOST_VALUES = 8, 64  # of a list or an array; of a row
 _PLACE = re.compile(r"/|\w{2,8}://")
 
 
@@ -42,7 +42,7 @@ class Trace:
 
     def add(self, first: int, rows: list[Any]) -> None:
         while (place := _SAMPLED[len(self._digests) - 1]) < first + len(rows):
-            values = list(islice(_plain_values(rows[place - first]), 4 * _SAMPLED_VALUES))
+            values = list(islice(_plain_values(rows[place - first]), _MOST_VALUES))
             # Floats and images may have random noise in a row that is still the same one.
             values = [value for value in values if not isinstance(value, float)] or values
             self._digests.append(zlib.crc32(ascii(values).encode(), self._digests[-1]))
@@ -54,22 +54,23 @@ class Trace:
 
 def _plain_values(value: Any, depth: int = 4) -> Iterator[Any]:
     """Some of a row's numbers and texts. Other objects may differ between processes."""
-    if isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
+    if isinstance(value, int | float) and not isinstance(value, np.generic):
+        yield value
+    elif isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
         table = value if isinstance(value, Mapping) else vars(value)
-        value = [table[key] for key in sorted(islice(table, _SAMPLED_VALUES), key=str)]
+        for key in sorted(islice(table, _MOST_VALUES * depth), key=str):
+            yield from _plain_values(table[key], depth - 1)
     elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
         with suppress(RuntimeError, TypeError, ValueError):  # it is sparse, or holds no numbers
             some = (flat := value.reshape(-1))[:: len(flat) // _SAMPLED_VALUES + 1].tolist()
-            value = list(map(float, some)) if value.ndim > 1 else some
-    if isinstance(value, list | tuple) and depth:
-        for item in value[:: len(value) // (_SAMPLED_VALUES + 1) + 1]:
+            yield from map(float, some) if value.ndim > 1 else _plain_values(some, depth)
+    elif isinstance(value, list | tuple) and depth:
+        for item in value[:: len(value) // _SAMPLED_VALUES or 1]:
             yield from _plain_values(item, depth - 1)
     elif isinstance(value, PurePath) or (isinstance(value, str) and _PLACE.match(value)):
         yield PurePath(str(value).partition("?")[0]).name  # data may move, and be signed anew
     elif isinstance(value, str | bytes):
         yield value[:: len(value) // 1024 + 1]
-    elif isinstance(value, int | float):
-        yield value
 
 
 @dataclass(eq=False)

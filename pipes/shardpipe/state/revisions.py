@@ -14,12 +14,9 @@ class Revised(Node):
         raise NotImplementedError
 
 
-def is_revised(plan: Node) -> bool:
-    return any(isinstance(n, Revised) and n.at_revision(FIRST) is not n for n in plan.walk())
-
-
 def at_revision(plan: Node, revision: int | None) -> Node:
     """The plan with the orders of that revision. It is built with the latest."""
-    if revision is None or revision == LATEST or not is_revised(plan):
+    revised = (isinstance(n, Revised) and n.at_revision(FIRST) is not n for n in plan.walk())
+    if revision is None or revision == LATEST or not any(revised):
         return plan
     return rewrite(plan, lambda n: n.at_revision(revision) if isinstance(n, Revised) else n)
