@@ -38,13 +38,13 @@ from shardpipe.integrations.callers import split_by_accelerate, trail
 from shardpipe.integrations.guard import guard
 from shardpipe.plan.bind import Binding
 from shardpipe.plan.resume import restore_position
-from shardpipe.plan.sharding import WHOLE, ShardSpec
+from shardpipe.plan.sharding import WHOLE, ShardSpec, rank_filters
 from shardpipe.plan.split import shares_of
 from shardpipe.plan.topology import NESTED, WORKER_POSES, Ranks, find_ranks, find_worker, nested
 from shardpipe.stages.mixing.usage import Usage
 from shardpipe.state import format as state
 from shardpipe.state import saving
-from shardpipe.state.agreement import Agreement, rank_filters
+from shardpipe.state.agreement import Agreement
 from shardpipe.state.content import Content
 from shardpipe.state.epochs import BEFORE_BIRTH, EpochTracker, Launch, LaunchId
 from shardpipe.state.format import Record, ResumePoint
@@ -165,7 +165,8 @@ class Session(PlanHolder):
         objection = self._catch_up()
         with suppress(ValueError):  # the workers will meet it too
             objection = objection or self._objection(self.epochs.peek())
-        self.epochs.hand_over(claim, launch._replace(objection=objection))
+        job = self._agreement.find_job(self.epochs.peek().epoch)
+        self.epochs.hand_over(claim, launch._replace(objection=objection, job=job))
 
     def _catch_up(self) -> str | None:
         if not _is_inner():
@@ -201,7 +202,13 @@ class Session(PlanHolder):
         self, start: ResumePoint, worker: ShardSpec | None = None, rows: int = 1
     ) -> Pass:
         run = Pass(self.plan, start, self.find_ranks, worker, rows)
-        run.stats, run.witness = self._stats, self._agreement.witness(self.epochs.among_workers())
+        job = (
+            self.epochs.launch.job if worker and not worker.id else None
+        )  # the first speaks for all
+        run.stats, run.witness = (
+            self._stats,
+            self._agreement.witness(self.epochs.among_workers(), job),
+        )
         run.timing = self._timing
         return run
 

@@ -23,7 +23,8 @@ def check_disagreements(seen):
         "later": "epoch 3 where rank 0 has epoch 2",
         "load": "position 2 where rank 0 has position 0",
     }
-    assert "first rows differ from those of rank 0" in seen["caught"][1].pop("iterable")
+    for name in "iterable", "iterable in workers":
+        assert "first rows differ from those of rank 0" in seen["caught"][1].pop(name)
     for name, error in seen["caught"][1].items():
         assert re.search(f"rank 1 has {differences[name.split()[0]]}", error), name
     for results in seen["caught"][0], *seen["fine"]:

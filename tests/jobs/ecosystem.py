@@ -61,6 +61,7 @@ def disagreements(folder, rank):
         "look in workers": peeked(workers(rows())),
         "load": begun,
         "iterable": sp.from_iterable(range(12)[:: 1 - 2 * rank]).sharding_filter(),
+        "iterable in workers": workers(sp.from_iterable(range(rank, rank + 12)).sharding_filter()),
     }
     if rank == 0:
         for seed in 5, 6:
@@ -72,6 +73,7 @@ def disagreements(folder, rank):
         "shuffled afterwards": peeked(sp.arange(12).sharding_filter().shuffle(seed=rank)),
         "reset": reset,
         "one iterable": sp.from_iterable(range(12)).sharding_filter(),
+        "one iterable in workers": workers(sp.from_iterable(range(12)).sharding_filter()),
         "own iterables": sp.from_iterable(range(rank, 12)).unsharded(),
         "indexing": looked,
     }

@@ -12,8 +12,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from datetime import timedelta
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -35,6 +36,19 @@ def numbered(*name: Hashable) -> Hashable:
     return name, _uses[name]
 
 
+class Job(NamedTuple):
+    """How a DataLoader's worker reaches the other ranks. It cannot share its rank's connection."""
+
+    host: str
+    port: int
+    rank: int
+    since: float
+    name: Hashable  # of the pass
+
+    def connect(self) -> Any:
+        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=10))  # type: ignore[attr-defined]
+
+
 class Agreement:
     """One pipe's part in the check. `trail` gives the lines of the program that led to a call."""
 
@@ -44,12 +58,23 @@ class Agreement:
         if self._filters:
             self._name = numbered(trail())
 
-    def _compared(self) -> Iterator[tuple[int, ShardingFilter]]:
+    def _compared(self, job: Job | None = None) -> Iterator[tuple[int, ShardingFilter]]:
         """The filters whose peers are known and can be reached."""
-        if dist.is_available() and dist.is_initialized() and not get_worker_info():
+        if job or (dist.is_available() and dist.is_initialized() and not get_worker_info()):
             for index, node in enumerate(self._filters):
                 if not node.by_hand.groups and (node.peers or not node.given):
                     yield index, node
+
+    def find_job(self, epoch: int) -> Job | None:
+        """For workers that are about to begin a pass."""
+        if not any(self._compared()):
+            return None
+        store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        if not hasattr(store, "port"):  # it is a file
+            return None
+        return Job(store.host, store.port, dist.get_rank(), STARTED, numbered(self._name, epoch))
 
     def objection(self, start: ResumePoint) -> str | None:
         """How a pass from `start` would differ from another rank's, if one has begun it."""
@@ -72,7 +97,7 @@ class Agreement:
                         )
         return None
 
-    def witness(self, first_workers: Callable[[Hashable, int], int]) -> Witness:
+    def witness(self, first_workers: Callable[[Hashable, int], int], job: Job | None) -> Witness:
         """For one pass. It compares only an iterable's first round, as a cycle may have many."""
         done: set[Hashable] = set()
 
@@ -81,10 +106,17 @@ class Agreement:
                 return
             done.add(name)
             others = {"another worker": first_workers((name, epoch), digest)}
-            for _, node in self._compared():
+            for _, node in self._compared(job):
                 if source.passes in iterables_of(node):
-                    own = numbered(self._name, name, epoch, node.peers)
-                    rank, others[f"rank {rank}"] = first_post(own, digest, None, STARTED)
+                    own = (
+                        (job.name if job else numbered(self._name, name, epoch)),
+                        name,
+                        epoch,
+                        node.peers,
+                    )
+                    rank, others[f"rank {rank}"] = first_post(
+                        own, digest, job, job.since if job else STARTED
+                    )
             for other in (other for other in others if others[other] != digest):
                 raise RuntimeError(
                     f"the iterable's {rows} differ from those of {other}. Each runs it and keeps "
@@ -115,9 +147,10 @@ _REMEDIES = {
 def first_post(name: object, facts: T, group: Any, since: float) -> tuple[int, T]:
     """The first rank of `group` to post under `name` after the time `since`, and its facts."""
     key = f"shardpipe/{hashlib.sha256(repr(name).encode()).hexdigest()[:32]}"
-    mine = json.dumps([time.time(), dist.get_rank(), facts])
+    job = group if isinstance(group, Job) else None
+    mine = json.dumps([time.time(), job.rank if job else dist.get_rank(), facts])
     try:
-        store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
+        store = job.connect() if job else (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
         first = store.compare_set(key, "", mine).decode()
         if json.loads(first)[0] < since:  # torchrun keeps its store when it restarts a job
             first = store.compare_set(key, first, mine).decode()

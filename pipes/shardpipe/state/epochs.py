@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from shardpipe.plan.topology import find_worker
+from shardpipe.state.agreement import Job
 from shardpipe.state.format import ResumePoint
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Launch(NamedTuple):
     rows: int = 1  # the DataLoader's batch size
     as_is: bool = False  # whether the pipe's outputs leave the workers, unseen by a user's code
     objection: str | None = None
+    job: Job | None = None
 
 
 @dataclass
@@ -48,6 +50,7 @@ class _Entry:
     by_workers: bool = False  # whether workers began the latest pass
     begun: ResumePoint | None = None  # where the latest pass started, unless a place was set since
     claims: dict[tuple[int, ...], ResumePoint] = field(default_factory=dict)
+    launches: dict[tuple[int, ...], Launch] = field(default_factory=dict)
     posts: dict[Hashable, Any] = field(default_factory=dict)  # what workers are to agree on
 
     def advance(self, claim: tuple[int, ...] | None) -> ResumePoint:
@@ -212,13 +215,12 @@ class EpochTracker:
         with self._edit() as entry:
             entry.by_workers = True
             entry.advance(claim)
-            _keep(entry.posts, claim[:2], launch)
+            _keep(entry.launches, claim[:2], launch)
 
     @property
     def launch(self) -> Launch:
         with self._edit() as entry:
-            launch: Launch = entry.posts.get((self._claim(0) or ())[:2], Launch())
-            return launch
+            return entry.launches.get((self._claim(0) or ())[:2], Launch())
 
     def among_workers(self) -> Callable[[Hashable, Any], Any]:
         """A function that gives what the first worker of the latest pass posted under a name."""
