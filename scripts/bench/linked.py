@@ -13,10 +13,11 @@ from shardpipe.storage.indexes.entries import Summary
 from shardpipe.storage.indexes.portable import LISTED, entry_name
 
 
-def link(folder: Path, files: list[str], count: int, suffix: str) -> tuple[str, str]:
-    """The pattern of so many links to these files, and their index, from the folder above.
+def link(folder: Path, files: list[str], count: int, suffix: str, url: str) -> list[str]:
+    """The URLs of so many links to these files, and of their index. `url` serves the folder above.
 
-    Each link gets an entry of its own, so that no reader gains by their being alike.
+    Each link gets an entry of its own, so that no reader gains by their being alike. The index is
+    as if it had been built from `url`.
     """
     pattern, index = streaming.link(folder, files, count, suffix), folder / "index"
     with building(str(index)) as builds:
@@ -25,6 +26,8 @@ def link(folder: Path, files: list[str], count: int, suffix: str) -> tuple[str, 
     arrays = build.catalog.arrays
     arrays |= {name: arrays[name][numbers] for name in LISTED}
     arrays["names"] = np.array([f"{number:06}.{suffix}".encode() for number in range(count)])
+    arrays["versions"] = np.array([b'"%s"' % own for own in arrays["versions"].tolist()])
+    arrays["inodes"][:], build.catalog.facts["root"] = 0, f"{url}/{folder.name}/"
     for name in [name for name in arrays if name.startswith("summary")]:
         summary = Summary.loads(arrays[name].tobytes())
         briefs = list(map(summary.brief, range(len(files))))
@@ -36,4 +39,4 @@ def link(folder: Path, files: list[str], count: int, suffix: str) -> tuple[str, 
         arrays[name] = np.frombuffer(summary.dumps(), np.uint8)
     build.save()
     cache.clear()
-    return pattern, f"{folder.name}/index"
+    return [f"{url}/{pattern}", f"{url}/{folder.name}/index"]

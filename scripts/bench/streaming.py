@@ -1,4 +1,4 @@
-"""What the workloads with `index=False` share: shards behind a store with 20 ms of delay."""
+"""What the remote workloads share: shards behind a store with 20 ms of delay."""
 
 import json
 import os
@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.harness import Batches, Contender
+from bench.report import Result
+from shardpipe import Pipe
 from shardpipe.storage.streams import codec
 from webserver import Server, serving_apart
 
-DELAY, GROUP_ROWS, WARM_BATCHES = 0.02, 1000, 300
+DELAY, GROUP_ROWS, WARM_BATCHES, WASTE = 0.02, 1000, 300, 1.25
 
 
 def write_texts(folder: Path, suffix: str, texts: list[str], files: int, rows: int) -> list[str]:
@@ -51,6 +53,16 @@ def warmed(contenders: list[Contender]) -> list[Contender]:
             yield from islice(batches, WARM_BATCHES, None)
 
     return [replace(contender, start=partial(start, contender)) for contender in contenders]
+
+
+def measure_waste(server: Server, rows: Pipe, ranks: int, files: list[str], count: int) -> Result:
+    """Over a pass of one of the ranks. The shards lead to `files`, which have `count` rows."""
+    server.take_counts()
+    own = rows.sharding_filter(rank=3, world_size=ranks, uneven="allow")
+    used = sum(map(len, own.batch(1000))) * sum(map(os.path.getsize, files)) / count
+    fetched = server.take_counts()[1] / used
+    name = f"bytes fetched for each used, on {ranks} ranks"
+    return Result(name, f"{fetched:.2f}x", target=f"{WASTE}x", met=fetched <= WASTE)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import gzip
 import multiprocessing
 import os
 import pickle
+import random
 import re
 import signal
 import threading
@@ -20,6 +21,7 @@ from shardpipe.formats.records.lines import TextSource
 from shardpipe.storage import cache, indexes
 from shardpipe.storage.indexes import cached, scanning
 from shardpipe.storage.paths import find_files
+from webserver import serving
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 FORK = multiprocessing.get_context("fork")
@@ -187,6 +189,17 @@ def test_blocks_make_room_for_new_ones_oldest_first(monkeypatch):
         assert cache.usage()["blocks"] <= 10 * 1024
     assert cache.entry("blocks", "29").exists() and not cache.entry("blocks", "1").exists()
     assert [block[:] for block in held] == [bytes([number]) * 1000 for number in range(30)]
+
+
+@pytest.mark.parametrize(("suffix", "left"), [("jsonl", 2), ("parquet", 0)])
+def test_data_that_cannot_fit_does_not_fill_the_cache(tmp_path, monkeypatch, suffix, left):
+    rows = [{"text": random.Random(number).randbytes(500).hex()} for number in range(400)]
+    sp.from_sequence(rows).write(tmp_path / f"a.{suffix}", rows_per_file=10)
+    monkeypatch.setenv("SHARDPIPE_CACHE_LIMIT", "180K")
+    monkeypatch.setattr(cache, "_PASSING_ENTRIES", 2)
+    with serving(tmp_path) as server:
+        assert list(sp.read(f"{server.url}/a-{{00000..00039}}.{suffix}")) == rows
+    assert len([p for p in cache.folder().glob("blocks/*") if p.stat().st_size > 9000]) == left
 
 
 def test_data_larger_than_the_limit_is_still_read(data, monkeypatch):

@@ -115,7 +115,7 @@ def _find_root(given: list[str], files: Sequence[File], options: Options) -> tup
     """The folder that holds the classes, and whether all of it was asked for."""
     common = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071
     if "://" in (folder := given[0]):
-        folder = Store(folder, options)._own_path.rstrip("/")
+        folder = Store(folder, options).path.rstrip("/")
     else:
         folder = os.path.abspath(os.path.expanduser(folder))
     whole = len(given) == 1 and f"{common}/".startswith(f"{folder}/")

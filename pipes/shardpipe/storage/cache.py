@@ -13,8 +13,9 @@ import os
 import re
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, TypeAlias
 
@@ -27,6 +28,7 @@ Buffer: TypeAlias = mmap.mmap | bytes
 SECTIONS = "indexes", "files", "blocks"
 PRIVATE = 0o600  # an entry may hold data that others cannot read at its source
 _FORMAT = 1
+_PASSING_ENTRIES = 128
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -64,12 +66,16 @@ def cached(key: str, build: Callable[[Path], object]) -> Path:
 
 
 def shared(
-    key: str, build: Callable[[BinaryIO], object], mapper: Callable[[Any, int], Any] = map_file
+    key: str,
+    build: Callable[[BinaryIO], object],
+    mapper: Callable[[Any, int], Any] = map_file,
+    passing: deque[Path] | None = None,
 ) -> Buffer:
     """The bytes for `key`, mapped, which `build(handle)` writes unless someone has.
 
     The entries least recently asked for make room for new ones. A mapping holds no descriptor,
     and stays good after its entry has gone. `mapper(handle, size)` makes it.
+    See `passing_for` for the last argument.
     """
     path = entry("blocks", key)
     if (found := _mapped(path, mapper)) is not None:
@@ -83,7 +89,19 @@ def shared(
                 handle.flush()
                 found = mapper(handle, size)
                 _make_room(path.parent, size + 8)
+            if passing is not None:
+                passing.append(path)
+                if len(passing) > _PASSING_ENTRIES:
+                    passing.popleft().unlink(missing_ok=True)
     return found
+
+
+def passing_for(nbytes: int) -> deque[Path] | None:
+    """A list for a reader's latest entries, if its data is too large for a later epoch to find.
+
+    Those stay just long enough for the machine's other processes, and seldom reach the disk.
+    """
+    return deque() if nbytes > limit() else None
 
 
 def _mapped(path: Path, mapper: Callable[[Any, int], Buffer]) -> Buffer | None:
@@ -99,7 +117,7 @@ def _mapped(path: Path, mapper: Callable[[Any, int], Buffer]) -> Buffer | None:
 def _make_room(blocks: Path, added: int) -> None:
     """A running total spares most calls the listing. A kill can only leave it too high."""
     tally, most = blocks / "total", limit()
-    with locked(tally), _descriptor(tally, os.O_RDWR | os.O_CREAT) as descriptor:
+    with _flocked(tally) as descriptor:
         before = os.pread(descriptor, 8, 0)
         total = int.from_bytes(before) + added
         if total > most or not before:
@@ -152,25 +170,17 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
         path.parent.mkdir(exist_ok=True)
         while True:
             left = lock.exists()
-            with _descriptor(lock, os.O_RDWR | os.O_CREAT) as descriptor:
+            with ExitStack() as stack:
                 try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                    descriptor = stack.enter_context(_flocked(lock, wait))
                 except BlockingIOError:
                     break
-                except OSError:  # some cluster file systems have no locks
+                if _is_at(descriptor, lock):  # or else its last holder removed it
+                    if left:  # by a holder that was killed
+                        remove_stale_temps(path.parent)
+                    stack.callback(lock.unlink, missing_ok=True)
                     yield True
                     return
-                try:
-                    if _is_at(descriptor, lock):  # or else its last holder removed it
-                        if left:  # by a holder that was killed
-                            remove_stale_temps(path.parent)
-                        try:
-                            yield True
-                        finally:
-                            lock.unlink(missing_ok=True)
-                        return
-                finally:
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share it
     yield False
 
 
@@ -182,12 +192,17 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 
 @contextmanager
-def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
+def _flocked(path: Path, wait: bool = True) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share it
+        except OSError as error:  # some cluster file systems have no locks
+            if isinstance(error, BlockingIOError):
+                raise
         yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

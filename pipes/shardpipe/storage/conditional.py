@@ -22,8 +22,8 @@ def size_in(content_range: str | None) -> int | None:
     return int(total) if total.isdecimal() else None
 
 
-async def read_http(system: Any, url: str, span: str, version: str) -> Reply:
-    headers = {**system.kwargs.get("headers", {}), "Range": span}
+async def read_http(system: Any, url: str, span: range, version: str) -> Reply:
+    headers = {**system.kwargs.get("headers", {}), "Range": _header(span)}
     headers |= {"If-Match": version} if is_etag(version) else {}
     session, options = await system.set_session(), {**system.kwargs, "headers": headers}
     async with session.get(system.encode_url(url), **options) as reply:
@@ -32,9 +32,9 @@ async def read_http(system: Any, url: str, span: str, version: str) -> Reply:
         return await reply.read(), {**info, "size": size_in(reply.headers.get("Content-Range"))}
 
 
-async def read_s3(system: Any, name: str, span: str, version: str) -> Reply:
+async def read_s3(system: Any, name: str, span: range, version: str) -> Reply:
     bucket, key, version_id = system.split_path(name)
-    request = {"Bucket": bucket, "Key": key, "Range": span, **system.req_kw}
+    request = {"Bucket": bucket, "Key": key, "Range": _header(span), **system.req_kw}
     request |= {"VersionId": version_id} if version_id else {}
     request |= {"IfMatch": version} if is_etag(version) else {}
     reply = await system._call_s3("get_object", **request)  # fsspec's spelling of "async"
@@ -44,4 +44,29 @@ async def read_s3(system: Any, name: str, span: str, version: str) -> Reply:
         reply["Body"].close()
 
 
-READS = {"http": read_http, "https": read_http, "s3": read_s3, "s3a": read_s3}
+async def read_azure(system: Any, name: str, span: range, version: str) -> Reply:
+    from azure.core import MatchConditions
+
+    container, blob, version_id = system.split_path(name)
+    request = {"version_id": version_id, "max_concurrency": 1}
+    if is_etag(version):
+        request |= {"etag": version, "match_condition": MatchConditions.IfNotModified}
+    client = system.service_client.get_blob_client(container, blob)
+    reply = await client.download_blob(span.start, len(span), **request)
+    return await reply.readall(), {"etag": reply.properties.etag}
+
+
+def read_gcs(system: Any, name: str, span: range, generation: str) -> Reply:
+    request = {"headers": {"Range": _header(span)}, "ifGenerationMatch": generation}
+    return system.call("GET", system.url(name), **request)[1], {}
+
+
+def _header(span: range) -> str:
+    return f"bytes={span.start}-{span.stop - 1}"
+
+
+READS = {
+    **dict.fromkeys(["http", "https"], read_http),
+    **dict.fromkeys(["s3", "s3a"], read_s3),
+    **dict.fromkeys(["az", "abfs", "abfss"], read_azure),
+}

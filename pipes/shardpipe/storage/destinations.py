@@ -208,4 +208,4 @@ def find_destination(path: str | os.PathLike[str], options: Options) -> Destinat
             f"{redacted(text)} is on a web server or in an archive, which have no folders to write "
             "in; give a path, or a URL such as s3://bucket/folder"
         )
-    return RemoteFolder(store.call(text, lambda system: system._strip_protocol(store.url)), store)
+    return RemoteFolder(store.name, store)

@@ -59,8 +59,8 @@ class Fetcher:
         with _blaming_the_row(place := self.resolve(path)):
             if "://" not in place:
                 return local_file(place)
-            store, name = self._store(place)
-            return remote_file(store, name, store.info(name))
+            store = Store(place, self.options)
+            return remote_file(store, store.name, store.info(store.name))
 
     def read(self, path: Any) -> bytes:
         """All its bytes, as stored. A remote one costs one request."""
@@ -68,8 +68,8 @@ class Fetcher:
             if "://" not in place:
                 with open(place, "rb", buffering=0) as handle:
                     return handle.readall()
-            store, name = self._store(place)
-            return store.call(name, lambda system: bytes(system.cat_file(name)))
+            store = Store(place, self.options)
+            return bytes(store.call(store.name, methodcaller("cat_file", store.name)))
 
     def any_remote(self, paths: Sequence[Any]) -> bool:
         return any("://" in self.resolve(path) for path in paths)
@@ -90,7 +90,7 @@ class Fetcher:
             with suppress(FileNotFoundError):
                 if "://" not in place:
                     return version_of([self.find(place)])
-                store, name = self._store(place)
+                name = (store := Store(place, self.options)).name
                 info = listed.get(place.rpartition("/")[0], {}).get(name)
                 file = remote_file(store, name, info) if info else self.find(place)
                 return f"{file.size} " + file.version.partition("|")[0].replace('"', "")
@@ -101,7 +101,7 @@ class Fetcher:
             for folder in (own.rpartition("/")[0] for own in places if "://" in own):
                 asked[folder] += 1
                 if asked[folder] == _WORTH_LISTING and not folder.startswith(_WEB):
-                    store, name = self._store(folder)
+                    name = (store := Store(folder, self.options)).name
                     store.system().invalidate_cache()
                     with suppress(PermissionError, FileNotFoundError):
                         infos = store.call(name, methodcaller("ls", name, detail=True))
@@ -109,10 +109,6 @@ class Fetcher:
             return for_each(find, places, self.any_remote(places))
 
         return find_all
-
-    def _store(self, url: str) -> tuple[Store, str]:
-        store = Store(url, self.options)
-        return store, store._own_name()
 
 
 def _absolute(path: str) -> str:

@@ -10,6 +10,7 @@ import stat
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, BinaryIO, cast
@@ -61,6 +62,9 @@ class File(Waited):
     encoding: str | None = field(default=None, repr=False)  # of text, if not UTF-8
     # Set for a file that an index lists. It finds the file, and raises if that is another one.
     resolve: Callable[[], File] | None = field(default=None, repr=False, compare=False)
+    # Set instead if its reads check it. After one has failed, this may raise a better error.
+    explain: Callable[[], object] | None = field(default=None, repr=False, compare=False)
+    generation: str = field(default="", repr=False, compare=False)  # see `Store.generation`
 
     def pinned(self) -> File:
         """The file with the version that is being read."""
@@ -101,11 +105,18 @@ class File(Waited):
         stop = min(stop, self.size)
         if stop <= start:
             return b""
-        if self.store:
-            return self.store.read(self.address, start, stop, self.size, self.pinned().version)
-        with self.open() as handle:
-            handle.seek(start)
-            return handle.read(stop - start)
+        if not self.store:
+            with self.open() as handle:
+                handle.seek(start)
+                return handle.read(stop - start)
+        own, data = self.pinned(), None
+        with suppress(FileNotFoundError) if self.explain else nullcontext():
+            data = self.store.read(own.address, start, stop, own.size, own.version, own.generation)
+        if data is not None:
+            return data
+        if self.explain:
+            self.explain()
+        raise changed(self.path)
 
     def download(self) -> Download:
         """A remote file's bytes as stored, for reading forward."""
@@ -148,7 +159,7 @@ class File(Waited):
         """Raise if it has been written since it was found, unless each read does that."""
         if self.resolve:
             return self.resolve().check()
-        if self.store and self.store.checks_reads:
+        if self.generation or (self.store and self.store.checks_reads):
             return
         if self.store:
             now = self.current()
@@ -235,6 +246,7 @@ def remote_file(store: Store, address: str, info: Mapping[str, Any]) -> File:
     if info.get("size") is None:
         raise OSError(f"the server gives no size for {store.shown(address)}; download it first")
     remote = {"store": store, "address": address, "link": store.link(address)}
+    remote["generation"] = store.generation(info)
     return _file(store.shown(address), info["size"], store.version(info), **remote)
 
 

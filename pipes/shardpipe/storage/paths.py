@@ -114,7 +114,7 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     url = store.url
     if store.web:  # which has no folders, and where ? starts a query
         return [remote_file(store, url, store.info(url))]
-    name = store.call(url, lambda system: system._strip_protocol(url.split("::")[0]))
+    name = store.name
     literal = "[" in name and store.call(url, lambda system: system.exists(name))
     if glob.has_magic(name) and not literal:
         store.system().invalidate_cache()

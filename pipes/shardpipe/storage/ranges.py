@@ -44,6 +44,7 @@ class RangeCache:
     def __init__(self, files: Sequence[File], numbers: Ints, starts: Ints, stops: Ints) -> None:
         self.files, self.numbers, self.starts, self.stops = files, numbers, starts, stops
         self.largest = int((stops - starts).max(initial=0))
+        self._passing = cache.passing_for(int((stops - starts).sum()))
         self._passes: dict[int, ReadAhead[Buffer]] = {}  # by pid
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,7 +90,9 @@ class RangeCache:
         number, start, stop = (int(each[block]) for each in (self.numbers, self.starts, self.stops))
         key = f"range 1 {version_of([self.files[number]])} {start} {stop}"
         try:
-            return cache.shared(key, partial(self._copy, number, start, stop))
+            return cache.shared(
+                key, partial(self._copy, number, start, stop), passing=self._passing
+            )
         except Exception as error:
             store_fault(error)
             raise

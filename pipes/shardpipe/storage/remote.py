@@ -21,7 +21,7 @@ from shardpipe.core.faults import changed, store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.execution.cores import REQUESTS
 from shardpipe.execution.threads import pause
-from shardpipe.storage.conditional import READS, Reply
+from shardpipe.storage.conditional import READS, Reply, is_etag, read_gcs
 
 T = TypeVar("T")
 
@@ -138,10 +138,12 @@ class Store:
         return self._key, self._archive._own_version() if self._archive else ""
 
     def _own_version(self) -> str:
-        info = self.info(self._own_name())
+        info = self.info(self.name)
         return f"{info.get('size')} {self.version(info)}"
 
-    def _own_name(self) -> str:
+    @cached_property
+    def name(self) -> str:
+        """What its file system calls the URL."""
         link = self.url.partition("::")[0]
         return self.url if self.web else self.call(link, lambda fs: fs._strip_protocol(link))
 
@@ -181,11 +183,12 @@ class Store:
 
     def shown(self, name: str) -> str:
         """A member comes after its archive, as in "s3://b/x.zip/a.txt", so its suffix is last."""
-        return f"{self._archive._own_path}/{name.lstrip('/')}" if self._archive else self.link(name)
+        return f"{self._archive.path}/{name.lstrip('/')}" if self._archive else self.link(name)
 
     @cached_property
-    def _own_path(self) -> str:
-        return self.shown(self._own_name()).removeprefix("file://")
+    def path(self) -> str:
+        """The URL as errors and origins show it."""
+        return self.shown(self.name).removeprefix("file://")
 
     def link(self, name: str) -> str:
         """The URL of `name`, without secrets and without the archive that it may be in."""
@@ -210,17 +213,34 @@ class Store:
         known = _protocol(self.url) in READS or _HUB.match(self.url)
         return bool(known and not self._archive)
 
-    def _ask(self, system: Any, name: str, start: int, stop: int, version: str) -> Reply:
-        if self._archive or not (read := READS.get(_protocol(self.url))):
-            return system.cat_file(name, start=start, end=stop), {}
+    def generation(self, info: Mapping[str, Any]) -> str:
+        """What GCS takes as the condition of a read. Its zonal buckets have another interface."""
+        plain = _protocol(self.url) in ("gs", "gcs") and not self._archive
+        return str(info.get("generation") or "") * (plain and info.get("storageClass") != "RAPID")
+
+    def checks_etags(self, version: str) -> bool:
+        """Whether a read fails if the object is of another version than this, however old."""
+        return self.checks_reads and _protocol(self.url) in READS and is_etag(version)
+
+    def _ask(self, system: Any, name: str, span: range, version: str, generation: str) -> Reply:
         from fsspec.asyn import sync
 
-        return sync(system.loop, read, system, name, f"bytes={start}-{stop - 1}", version)  # type: ignore[no-any-return]
+        if generation:
+            return read_gcs(system, name, span, generation)
+        if self._archive or not (read := READS.get(_protocol(self.url))):
+            return system.cat_file(name, start=span.start, end=span.stop), {}
+        return sync(system.loop, read, system, name, span, version)  # type: ignore[no-any-return]
 
-    def read(self, name: str, start: int, stop: int, size: int, version: str = "") -> bytes:
+    def read(
+        self, name: str, start: int, stop: int, size: int, version: str, generation: str
+    ) -> bytes | None:
+        """None if the object has another size, version or generation."""
+
         def whole(system: Any) -> bytes | None:
             try:
-                data, info = self._ask(system, name, start, stop, version)
+                data, info = self._ask(system, name, range(start, stop), version, generation)
+            except FileExistsError:  # gcsfs's word for 412
+                return None
             except Exception as error:
                 if _status(_root(error)) in (412, 416):  # another version, or a shorter one
                     return None
@@ -235,9 +255,7 @@ class Store:
                 raise OSError(f"got {len(data)} bytes for the range from {start} to {stop}")
             return data
 
-        if (data := self.call(name, whole)) is None:
-            raise changed(self.shown(name))
-        return data
+        return self.call(name, whole)
 
     def call(self, name: str, request: Callable[[Any], T], verb: str = "read") -> T:
         """`request(file system)`, tried again while the failure may pass."""

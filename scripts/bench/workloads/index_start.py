@@ -75,10 +75,11 @@ def run(folder: Path) -> list[Result]:
         for number, (name, (file, count, ranks)) in enumerate(cases.items()):
             if (file, count) not in made:
                 suffix = file.rpartition(".")[2]
-                made[file, count] = linked.link(folder / str(number), [file], count, suffix)
-            urls = [f"{server.url}/{each}" for each in made[file, count]]
+                made[file, count] = linked.link(
+                    folder / str(number), [file], count, suffix, server.url
+                )
             cache.clear()
-            command = [sys.executable, "-m", __name__, *urls, str(ranks)]
+            command = [sys.executable, "-m", __name__, *made[file, count], str(ranks)]
             found = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
             results += [
                 at_most(name, found["seconds"], 2 if file == tar else 3, "s"),

@@ -8,7 +8,6 @@ from bench import streaming
 from bench.harness import our_ways, race, with_workers
 from bench.report import Result
 from bench.workloads import jpeg, tar
-from bench.workloads.start import at_most
 
 SHARDS = 64
 
@@ -23,11 +22,7 @@ def run(folder: Path) -> list[Result]:
     with streaming.store(folder) as server:
         urls = [f"{server.url}/shards/{number:06}.tar" for number in range(SHARDS)]
         rows = sp.read_tar(urls, index=False).shuffle()
-        used = sum(1 for _ in rows.sharding_filter(rank=3, world_size=8, uneven="allow"))
-        stored = sum(Path(file).stat().st_size for file in files) / tar.ROWS
-        fetched = at_most(
-            "bytes fetched for each used", server.take_counts()[1] / used / stored, 1.25, "x"
-        )
+        fetched = streaming.measure_waste(server, rows, 8, files, tar.ROWS)
         ours = streaming.warmed(our_ways(partial(plan, urls), tar.ours))
         peers = streaming.warmed(with_workers("WebDataset", partial(tar.web, urls)))
         check = partial(tar.check, jpegs)

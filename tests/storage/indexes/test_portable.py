@@ -5,6 +5,9 @@ import pickle
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import fsspec
@@ -116,16 +119,36 @@ def test_only_new_and_rewritten_files_are_scanned_again(tmp_path):
     assert list(sp.read(data, index=index)) == list(sp.read(data))
 
 
-def test_a_build_that_failed_goes_on(tmp_path):
+def test_a_build_that_was_killed_goes_on(tmp_path):
+    def finished():
+        return len(list(index.glob("entries/[!.]*")))
+
     data, index = write(tmp_path / "data", "tar"), tmp_path / "index"
-    (data / f"{FILES}.tar").write_bytes(b"?" * 2000)
-    with pytest.raises(AssertionError, match=rf"{FILES}\.tar"):
-        build(data, index)
-    with pytest.raises(FileNotFoundError, match=r"no finished index .* run `shardpipe index"):
-        sp.read(data, index=index)
-    finished = len([name for name in os.listdir(index / "entries") if name[0] != "."])
-    write(data, "tar", [FILES])
-    assert finished and build(data, index) == FILES + 1 - finished
+    with serving(tmp_path) as server:
+        url = f"{server.url}/data/{{0..{FILES - 1}}}.tar"
+        server.faults = ["stall"]  # so one file is never done
+        command = [sys.executable, "-m", "shardpipe", "index", url, "--to", index]
+        with subprocess.Popen(command) as builder:
+            while finished() < FILES - 1 and builder.poll() is None:
+                time.sleep(0.01)
+            builder.kill()
+        with pytest.raises(FileNotFoundError, match=r"no finished index .* run `shardpipe index"):
+            sp.read(url, index=index)
+        assert (builder.returncode, finished(), build(url, index)) == (-9, FILES - 1, 1)
+        assert list(sp.read(url, index=index)) == list(sp.read(data))
+
+
+@pytest.mark.parametrize("change", ["is missing", "has been written since"])
+def test_a_store_with_etags_is_checked_by_the_reads_alone(tmp_path, change):
+    path = write(tmp_path / "data", "jsonl") / "4.jsonl"
+    with serving(tmp_path) as server:
+        build(url := f"{server.url}/data/{{0..4}}.jsonl", tmp_path / "index")
+        server.requests.clear()
+        rows = sp.read(url, index=tmp_path / "index")
+        assert rows[0]["__key__"] == "0000" and len(server.requests) == 1
+        path.unlink() if "missing" in change else os.utime(path, (1, 1))
+        with pytest.raises(OSError, match=rf"does not fit the data: .*4\.jsonl {change}"):
+            rows[4 * ROWS]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

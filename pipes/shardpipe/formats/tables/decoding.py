@@ -9,11 +9,13 @@ import multiprocessing
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache as once
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import pyarrow as pa
@@ -26,7 +28,7 @@ from shardpipe.execution.read_ahead import ReadAhead
 from shardpipe.formats.tables.packed import Piece
 from shardpipe.plan.row_groups import BUDGET
 from shardpipe.storage import cache
-from shardpipe.storage.files import File
+from shardpipe.storage.files import File, sizes_of
 
 if TYPE_CHECKING:
     from shardpipe.formats.tables.base import Tables
@@ -60,6 +62,8 @@ def _unchanged(file: File) -> Iterator[None]:
 class Decoder:
     """Decodes a piece when asked, in the caller's thread."""
 
+    _passing: deque[Path] | None = None
+
     def __init__(self, tables: Tables) -> None:
         self.tables, self._decodes = tables, tables.decodes
 
@@ -85,10 +89,12 @@ class Decoder:
         first, stop = tables.pieces_of(block)
         last, count = self._decodes.get(piece, (epoch, 0))
         self._decodes[piece] = epoch, (count := 1 + count * (last == epoch))
+        kept = self._passing is None
         # An order that keeps coming back to a block is served from the disk too.
-        if mapped := share or count > 2 or tables.file_of(block).remote:
+        if mapped := share or count > 2 or (kept and tables.file_of(block).remote):
             with blaming_the_store():
-                data = cache.shared(f"table 5 {tables.form} {block}", partial(self._write, block))
+                name, write = f"table 5 {tables.form} {block}", partial(self._write, block)
+                data = cache.shared(name, write, passing=self._passing)
             batch = pa.ipc.open_file(pa.py_buffer(data)).get_batch(piece - first)
         else:
             at, cursor = cursors.pop(block, (stop, iter(())))
@@ -100,7 +106,7 @@ class Decoder:
                 cursors[block] = piece + 1, cursor
         found, size = Piece(batch), batch.get_total_buffer_size()
         with lock:
-            recent[key] = found, 2**14 + size // (_MAPPED_DISCOUNT if mapped else 1)
+            recent[key] = found, 2**14 + size // (_MAPPED_DISCOUNT if mapped and kept else 1)
         if tables.lends:
             _ = found.lists  # here, on a thread, and not when the rows are due
         return found
@@ -121,6 +127,7 @@ class Schedule(Decoder):
         super().__init__(tables)
         self._decodes = {}  # a new pass over the same epoch does not count as a repeated decode
         self.pool = IO if any(file.remote for file in tables.files) else COMPUTE
+        self._passing = cache.passing_for(int(sizes_of(tables.files).sum()))
         self._pieces = ReadAhead(self._decode, tables.weigh, self.pool, _AHEAD_PIECES)
         # Workers take batches in turn, so each would decode all the rank's blocks.
         self._share = (worker := get_worker_info()) is not None and worker.num_workers > 1

@@ -51,7 +51,9 @@ class TableSource(BlockSource):
 
     def slice_bytes(self) -> int:
         # Each slice costs Python for every column and every open block.
-        return min(max(len(self.tables.schema) * 2**18, 2**21), 2**23)
+        return min(
+            max(len(self.tables.schema) * 2**18, self.tables.row_bytes * 2**12, 2**21), 2**23
+        )
 
     def lengths(self, column: str) -> Ints | None:
         return self.tables.lengths(column)

@@ -133,7 +133,9 @@ class Indexes:
             found = self._range = _Range(reserve(int(self._starts[-1])), missing)
         due = np.unique(pages[found.missing[pages]]).tolist()
         with blaming_the_store():
-            for_each(lambda page: self._place(found, page), due, self._entries.remote)
+            for_each(
+                lambda page: self._place(found, page), due, self._entries.remote and len(due) > 1
+            )
         found.whole = found.placed >= parts and not found.missing.any()
         return found.memory
 

@@ -55,14 +55,10 @@ class Location(NamedTuple):
     def of(cls, url: str, options: Options) -> Location:
         if "://" not in url:
             return cls(path := os.path.join(os.path.abspath(os.path.expanduser(url)), ""), path)
-        store, query = Store(url := pin_revisions([url], options)[0], options), ""
-        if store.web:
-            url, mark, query = url.partition("?")
-            query = mark + query
-        else:
-            url = store.call(url, lambda system: system._strip_protocol(url))
-        address = url.rstrip("/") + "/"
-        return cls(store.shown(address + "_")[:-1], address, store, query)
+        store = Store(pin_revisions([url], options)[0], options)
+        name, *query = store.name.partition("?") if store.web else [store.name]
+        address = name.rstrip("/") + "/"
+        return cls(store.shown(address + "_")[:-1], address, store, "".join(query))
 
     @classmethod
     def above(cls, file: File) -> Location:
@@ -179,18 +175,24 @@ class IndexedFiles(FileList):
         self.sizes, self.remote = catalog.arrays["sizes"][numbers], root.store is not None
         packed = (catalog.arrays["compressions"][numbers] != b"").any() or catalog.facts["encoding"]
         self.mappable = not (self.remote or packed)
+        self._original = root.path == catalog.facts["root"]
         self._pinned: dict[int, File] = {}
 
     def __getitem__(self, at: Any) -> Any:
         number, arrays = self.numbers[at], self.catalog.arrays
+        version, store = os.fsdecode(arrays["versions"][number]), self._root.store
+        check: dict[str, Any] = {"version": version, "explain": partial(self._pin, at)}
+        # A look-up before the first read would be a third of a shuffle's requests.
+        if not (self._original and store and store.checks_etags(version)):
+            version = f"|{version} {arrays['samples'][number]}"
+            check = {"version": version, "resolve": partial(self._pin, at)}
         return self._root.file(
             os.fsdecode(arrays["names"][number]),
             int(self.sizes[at]),
             self._queries[at % len(self._queries)],
-            version=f"|{os.fsdecode(arrays['versions'][number])} {arrays['samples'][number]}",
             compression=arrays["compressions"][number].decode() or None,
             encoding=self.catalog.facts["encoding"],
-            resolve=partial(self._pin, at),
+            **check,
         )
 
     def paths(self) -> Iterator[str]:
