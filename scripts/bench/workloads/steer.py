@@ -1,5 +1,6 @@
 """What it costs to steer a run over 10^8 shuffled, packed and mixed documents."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -36,6 +37,7 @@ def tokens(pipe: sp.Pipe) -> int:
 
 def steer(prefixes: list[Path], steps: int) -> list[float]:
     """New pipes each time, so that only the cache folder is warm. Each time is to a batch."""
+    gc.collect()  # or unmapping the last round's indexes would be timed
     pipe, longer = plan(prefixes, 2048), plan(prefixes, 8192)
     next(batches := iter(pipe))
     advance = timed(lambda: (pipe.advance(steps), next(batches)))

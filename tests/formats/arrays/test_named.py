@@ -17,7 +17,6 @@ import safetensors.torch
 import torch
 import xarray as xr
 import zarr
-from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from jobs.parts import drain, loader
@@ -300,8 +299,14 @@ def test_a_shuffle_decodes_each_chunk_once_over_all_ranks(tmp_path, chunks_read)
     assert chunks_read == {f"x/c/{n}/0": 1 for n in range(32)}
 
 
-@pytest.mark.parametrize("kind", ["gzip.hdf5", "v2.zarr", "v3.zarr"])
-def test_workers_decode_each_group_once_and_see_a_new_chunk(tmp_path, monkeypatch, kind):
+def in_processes(pipe):
+    return pipe.loader(num_workers=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"), [("gzip.hdf5", loader), ("v2.zarr", loader), ("v3.zarr", in_processes)]
+)
+def test_workers_decode_each_group_once_and_see_a_new_chunk(tmp_path, monkeypatch, kind, run):
     values = np.arange(2**18, dtype="i4").reshape(-1, 2**10) + 1
     FORMATS[kind](path := tmp_path / kind, {"x": values})
     read, log = NamedArrays.read, tmp_path / "log"
@@ -313,7 +318,7 @@ def test_workers_decode_each_group_once_and_see_a_new_chunk(tmp_path, monkeypatc
 
     def firsts():
         batches = sp.read(path).shuffle().batch(16).collate()
-        return sorted(int(x[0]) for b in DataLoader(batches, None, num_workers=2) for x in b["x"])
+        return sorted(int(x[0]) for b in run(batches) for x in b["x"])
 
     monkeypatch.setattr(NamedArrays, "read", logged)
     assert firsts() == values[:, 0].tolist()
@@ -328,7 +333,7 @@ def test_workers_see_new_values_behind_a_link(tmp_path):
         file["id"] = h5py.ExternalLink("b.h5", "id")
     for start in 0, 20:
         save_hdf5(tmp_path / "b.h5", arrays(start, start + 20), 8)
-        rows = DataLoader(sp.read(tmp_path / "a.h5"), None, num_workers=2)
+        rows = loader(sp.read(tmp_path / "a.h5"))
         assert [row["id"] for row in rows] == list(range(start, start + 20))
 
 

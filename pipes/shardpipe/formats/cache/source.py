@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,8 +18,7 @@ from shardpipe.core.blocks.typed import interleaved
 from shardpipe.core.blocks.views import Views
 from shardpipe.core.faults import store_fault
 from shardpipe.core.info import PlanInfo
-from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import Transient, stage
+from shardpipe.core.node import stage
 from shardpipe.core.protocols import Positions, RowGroups
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.cache.manifest import Manifest
@@ -28,8 +28,6 @@ from shardpipe.storage.cache import Buffer
 from shardpipe.storage.destinations import Destination, RemoteFolder
 from shardpipe.storage.files import File, version_of
 from shardpipe.storage.ranges import RangeCache, fetching
-
-_MOST_OPEN = 256  # pieces whose origins stay at hand
 
 
 class FetchedPieces:
@@ -178,18 +176,16 @@ class RemoteCache(CacheSource):
         for piece in map(self.pieces.piece, numbers):
             yield decoded(piece.array, json.loads(piece.form))
 
-    @cached_property
-    def _known_origins(self) -> dict[int, Origins | None]:
-        return Transient()
-
     def _origins(self, piece: int) -> Origins | None:
-        known = self._known_origins
-        if (origins := known.get(piece)) is None and piece not in known:
-            if len(known) > _MOST_OPEN:
-                known.clear()
-            with suppress(OSError):  # the error that says so asks for a row's origin
-                origins = known[piece] = self.pieces.piece(piece).origins
-        return origins
+        with suppress(OSError):  # the error that says so asks for a row's origin
+            return _fetch_origins(self.pieces, piece)
+        return None
+
+
+@lru_cache(maxsize=256)
+def _fetch_origins(pieces: FetchedPieces, number: int) -> Origins | None:
+    """A copy, so that it keeps no piece mapped."""
+    return deepcopy(pieces.piece(number).origins)
 
 
 def open_cache(folder: Destination, name: str, manifest: Manifest) -> CacheSource:

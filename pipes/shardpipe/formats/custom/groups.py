@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 from cachetools import LRUCache
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from shardpipe.core import buffers
 from shardpipe.core.block import Block, Columns, Dense, Ints, join
@@ -29,12 +30,11 @@ from shardpipe.formats.custom.calls import as_block
 from shardpipe.formats.tables.base import schema_text
 from shardpipe.formats.tables.gathering import Groups, pick
 from shardpipe.formats.tables.packed import Packing
-from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.storage import cache
 
 Read = Callable[[Ints], Any]  # gives a block, or one of Arrow's record batches
 Key = Callable[[int, int], str | None]  # names the rows from a start to a stop
-_LONG_ROW_BYTES = 2**9
+_LONG_ROW = 2**9  # bytes
 
 
 class _Packed(NamedTuple):
@@ -48,31 +48,14 @@ class _Packed(NamedTuple):
         return self.packing.unpack(pick(self.batch, rows))
 
 
-def _hold(rows: Any, offsets: Ints) -> Block | _Packed:
-    if isinstance(rows, Block):
-        return rows
-    packing = Packing(rows.schema, rows=int(offsets[-1]))
-    return _Packed(rows.schema, packing, packing.pack(rows))
-
-
-def gather(parts: Sequence[Any], rows: Sequence[Ints], groups: Groups) -> Block:
-    """The `rows` of each part, in the order of the positions that `groups` was made of."""
-    first = parts[0]
-    if all(isinstance(part, _Packed) and part.schema == first.schema for part in parts):
-        return first.packing.gather([part.batch for part in parts], groups)  # type: ignore[no-any-return]
-    if len(parts) == 1:
-        return first.take(rows[0])  # type: ignore[no-any-return]
-    return _gather_blocks(parts, rows, groups.spread(np.arange(sum(map(len, rows)))))
-
-
-def _gather_blocks(parts: Sequence[Any], rows: Sequence[Ints], order: Ints) -> Block:
+def _gather(parts: Sequence[Any], rows: Sequence[Ints], order: Ints) -> Block:
+    """The `rows` of each part end to end, and then those of them that `order` names."""
     first = parts[0]
     if all(isinstance(part, Block) and part.form() == first.form() for part in parts):
         if isinstance(first, Columns):
             columns = {name: [part.columns[name] for part in parts] for name in first.columns}
-            return Columns({k: _gather_blocks(own, rows, order) for k, own in columns.items()})
-        tensor = first.tensor if isinstance(first, Dense) else None
-        if tensor is not None and tensor.is_cpu and tensor[0].nbytes >= _LONG_ROW_BYTES:
+            return Columns({k: _gather(own, rows, order) for k, own in columns.items()})
+        if isinstance(first, Dense) and first.tensor.is_cpu and first.tensor[0].nbytes >= _LONG_ROW:
             return Dense(_scatter([part.tensor for part in parts], rows, order.argsort()))
     return join([part.take(own) for part, own in zip(parts, rows, strict=True)]).take(order)
 
@@ -87,28 +70,44 @@ def _scatter(tensors: Sequence[Tensor], rows: Sequence[Ints], places: Ints) -> T
     return torch.from_numpy(target).view(first.dtype).view(-1, *first.shape[1:])
 
 
+class _Unshared(Exception):
+    """The group cannot be read whole, or has values that no piece holds."""
+
+
 class Group:
-    def __init__(self, read: Read, offsets: Ints, number: int) -> None:
-        self._read, self._offsets = read, offsets
+    """With a name from `key`, it is read through the cache folder, where Arrow's rows then stay."""
+
+    def __init__(self, read: Read, offsets: Ints, key: Key | None, number: int) -> None:
+        self._read, self._key, self._total = read, key, int(offsets[-1])
         self.start, self.stop = offsets[number : number + 2].tolist()
 
     @cached_property
     def rows(self) -> Any:
         """None if it cannot be read whole, though some of its rows may be good."""
+        with suppress(_Unshared), blaming_the_store():
+            if name := self._key and self._key(self.start, self.stop):
+                data = cache.shared(f"group 2 {name}", self._write)
+                array, form, _ = next(read_pieces(pa.py_buffer(data)))
+                if (parsed := json.loads(form))[0] != "packed":
+                    return decoded(array, parsed)
+                schema = pa.ipc.read_schema(pa.py_buffer(b64decode(parsed[1])))
+                batch = pa.RecordBatch.from_struct_array(array)
+                return _Packed(schema, Packing(schema, rows=self._total), batch)
+        return self._decode()
+
+    def _decode(self) -> Block | _Packed | None:
         try:
-            return _hold(self._read(np.arange(self.start, self.stop)), self._offsets)
+            if isinstance(rows := self._read(np.arange(self.start, self.stop)), Block):
+                return rows
+            packing = Packing(rows.schema, rows=self._total)
+            return _Packed(rows.schema, packing, packing.pack(rows))
         except Exception as error:
             if is_store_fault(error):
                 raise
             return None
 
-
-def _load(read: Read, offsets: Ints, key: Key | None, number: int) -> Group:
-    """With a name from `key`, through the cache folder, where Arrow's rows then stay."""
-    group = Group(read, offsets, number)
-
-    def write(target: BinaryIO) -> None:
-        if isinstance(rows := group.rows, _Packed):
+    def _write(self, target: BinaryIO) -> None:
+        if isinstance(rows := self._decode(), _Packed):
             form = json.dumps(["packed", schema_text(rows.schema)])
             return write_piece(target, Piece(rows.batch.to_struct_array(), form))
         with suppress(TypeError):
@@ -116,100 +115,71 @@ def _load(read: Read, offsets: Ints, key: Key | None, number: int) -> Group:
                 return write_piece(target, encoded(rows))
         raise _Unshared
 
-    with suppress(_Unshared), blaming_the_store():
-        if name := key and key(group.start, group.stop):
-            array, form, _ = next(read_pieces(pa.py_buffer(cache.shared(f"group 2 {name}", write))))
-            match json.loads(form):
-                case ["packed", text]:
-                    schema = pa.ipc.read_schema(pa.py_buffer(b64decode(text)))
-                    packing = Packing(schema, rows=int(offsets[-1]))
-                    group.rows = _Packed(schema, packing, pa.RecordBatch.from_struct_array(array))
-                case parsed:
-                    group.rows = decoded(array, parsed)
-    _ = group.rows
-    return group
+    def pick(self, rows: Ints) -> tuple[Any, Ints]:
+        """What holds these of its rows, and their numbers there."""
+        if self.rows is None:
+            return as_block(self._read(self.start + rows)), np.arange(len(rows))
+        return self.rows, rows
 
 
-class _Unshared(Exception):
-    """The group cannot be read whole, or has values that no piece holds."""
+class RecentGroups:
+    """Keeps the `most` groups that were used last, for rows that nobody announces."""
 
+    def __init__(self, read: Read, stored: RowGroups, key: Key | None, most: int) -> None:
+        self.offsets, self._make = stored.offsets, partial(Group, read, stored.offsets, key)
+        self._recent: LRUCache[int, Group] = LRUCache(max(most, 1))
+        self._lock = threading.Lock()
 
-class HeldGroups:
-    def __init__(self, read: Read, stored: RowGroups) -> None:
-        self._read, self.offsets = read, stored.offsets
-
-    def get(self, numbers: list[int]) -> Iterator[Group]:
-        raise NotImplementedError
+    def get(self, numbers: Collection[int]) -> list[Group]:
+        with self._lock:
+            return [self._recent.setdefault(number, self._make(number)) for number in numbers]
 
     def used(self, counts: dict[int, int]) -> None:
         """So many rows of each group have been read."""
 
-    def _pick(self, group: Group, rows: Ints) -> tuple[Any, Ints]:
-        """What holds these rows of a group, and their numbers there."""
-        if group.rows is None:
-            return as_block(self._read(group.start + rows)), np.arange(len(rows))
-        return group.rows, rows
-
     def read(self, rows: Ints) -> Block:
         groups = Groups(self.offsets[:-1], rows)
-        counts = groups.counts()
         try:
-            pairs = map(self._pick, self.get(list(counts)), groups.rows())
+            pairs = map(Group.pick, self.get(counts := groups.counts()), groups.rows())
             parts, picks = zip(*pairs, strict=True)
-            block = gather(parts, picks, groups)
+            if all(isinstance(own, _Packed) and own.schema == parts[0].schema for own in parts):
+                block: Block = parts[0].packing.gather([own.batch for own in parts], groups)
+            elif len(parts) == 1:
+                block = parts[0].take(picks[0])
+            else:
+                block = _gather(parts, picks, groups.spread(np.arange(len(rows))))
         except Interrupted as stop:  # it may count the rows of one group, and not those asked for
             raise stop.cause from None
         self.used(counts)
         return block
 
 
-class RecentGroups(HeldGroups):
-    """Keeps the `most` groups that were used last, for rows that nobody announces."""
-
-    def __init__(self, read: Read, stored: RowGroups, most: int) -> None:
-        super().__init__(read, stored)
-        self._recent: LRUCache[int, Group] = LRUCache(max(most, 1))
-        self._lock = threading.Lock()
-
-    def get(self, numbers: list[int]) -> Iterator[Group]:
-        for number in numbers:
-            with self._lock:
-                group = self._recent.setdefault(number, Group(self._read, self.offsets, number))
-            yield group
-
-
-class ScheduledGroups(HeldGroups):
+class ScheduledGroups(RecentGroups):
     """One pass, in which a group is read ahead on a thread, and held while rows of it are due."""
 
     def __init__(
-        self,
-        read: Read,
-        stored: RowGroups,
-        pool: Pool,
-        most: int,
-        key: Key | None,
-        worker: ShardSpec,
+        self, read: Read, stored: RowGroups, key: Key | None, most: int, pool: Pool
     ) -> None:
-        super().__init__(read, stored)
-        load = partial(_load, read, stored.offsets, key)
-        self._ahead = ReadAhead(load, lambda number: stored.nbytes, pool, most)
-        self._worker = worker if key else WHOLE
+        super().__init__(read, stored, key, 0)
+        load = partial(_load, self._make)
+        self.ahead = ReadAhead(load, lambda number: stored.nbytes, pool, most)
+        # Workers that share groups begin with different ones, or all would wait for the same.
+        own = get_worker_info() if key else None
+        self._turn = lambda number: (number - own.id) % own.num_workers if own else 0
 
     def expect(self, rows: Ints) -> None:
         counts = count_rows(self.offsets.searchsorted(rows, "right") - 1)
-        self._ahead.expect({number: counts[number] for number in self._staggered(list(counts))})
+        self.ahead.expect({number: counts[number] for number in sorted(counts, key=self._turn)})
 
-    def _staggered(self, numbers: list[int]) -> list[int]:
-        """Each worker begins with other groups, or all would wait for the same one."""
-        total, id = self._worker
-        return sorted(numbers, key=lambda number: (number - id) % total)
-
-    def get(self, numbers: list[int]) -> Iterator[Group]:
-        order = self._staggered(numbers)
-        return map(dict(zip(order, self._ahead.get(order), strict=True)).__getitem__, numbers)
+    def get(self, numbers: Collection[int]) -> list[Group]:
+        order = sorted(numbers, key=self._turn)
+        found = dict(zip(order, self.ahead.get(order), strict=True))
+        return [found[number] for number in numbers]
 
     def used(self, counts: dict[int, int]) -> None:
-        self._ahead.used(counts)
+        self.ahead.used(counts)
 
-    def close(self) -> None:
-        self._ahead.close()
+
+def _load(make: Callable[[int], Group], number: int) -> Group:
+    _ = (group := make(number)).rows
+    return group

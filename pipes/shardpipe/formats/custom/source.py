@@ -25,11 +25,10 @@ from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.custom.calls import Caller, as_block
 from shardpipe.formats.memory import mapped_paths
 from shardpipe.plan.row_groups import BUDGET, FEWEST_LANES, MOST_LANES, lanes_for
-from shardpipe.plan.sharding import WHOLE, ShardSpec
 from shardpipe.storage.files import File, Patrol, check_local, fingerprint, local_file, version_of
 
 if TYPE_CHECKING:
-    from shardpipe.formats.custom.groups import HeldGroups, RecentGroups, ScheduledGroups
+    from shardpipe.formats.custom.groups import Key, RecentGroups, ScheduledGroups
 
 _GROUP_BYTES = 2**26  # assumed of a row group; it decides the lanes, and so a shuffle's order
 _RECENT_BYTES = 2**26
@@ -139,7 +138,7 @@ class CustomSource(BlockSource):
     def _recents(self) -> dict[int, RecentGroups]:
         return Transient()
 
-    def _held(self) -> HeldGroups | None:
+    def _held(self) -> RecentGroups | None:
         if not (stored := self.about.row_groups):
             return None
         # The processes of a pool each get rows of all the open groups.
@@ -151,7 +150,7 @@ class CustomSource(BlockSource):
 
         if not (found := self._recents.get(pid := os.getpid())):
             fitting = (BUDGET * 5 // 4 if all_lanes else _RECENT_BYTES) // max(stored.nbytes, 1)
-            found = RecentGroups(self.fetch, stored, min(fitting, 3 * MOST_LANES))
+            found = RecentGroups(self.fetch, stored, self._key(), min(fitting, 3 * MOST_LANES))
         return self._recents.setdefault(pid, found)
 
     def prepare(self) -> None:
@@ -164,13 +163,10 @@ class CustomSource(BlockSource):
 
         if (pid := os.getpid()) not in self._passes:
             waits = self.calls_user or any("://" in name for name in self.about.names)
-            most = MOST_LANES if self.caller.thread_safe else 2  # more would only hold threads
-            # Workers take batches in turn, so each would decode all the rank's groups.
-            worker = ShardSpec(info.num_workers, info.id) if (info := get_worker_info()) else WHOLE
-            shared = worker.total > 1 or (self.spills and lanes_for(stored) < FEWEST_LANES)
-            key = self._name_group if shared and self.about.reader else None
             pool = IO if waits else COMPUTE
-            self._passes[pid] = ScheduledGroups(self.fetch, stored, pool, most, key, worker)
+            most = MOST_LANES if self.caller.thread_safe else 2  # more would only hold threads
+            key = self._key(self.spills and lanes_for(stored) < FEWEST_LANES)
+            self._passes[pid] = ScheduledGroups(self.fetch, stored, key, most, pool)
         self._passes[pid].expect(at.positions.numpy())
 
     @property
@@ -178,14 +174,21 @@ class CustomSource(BlockSource):
         """Only the built-in tables are read in place from the cache folder."""
         return bool(self.about.reader and self.about.key)
 
-    def _name_group(self, start: int, stop: int) -> str | None:
-        stamp = self.caller.call("stamp", start, stop)
-        return stamp and digest(self.fingerprint(), self.about.names, stamp, start)
+    def _key(self, spilled: bool = False) -> Key | None:
+        """Workers and a pool's processes take batches in turn, so each would decode all groups."""
+
+        def name(start: int, stop: int) -> str | None:
+            stamp = self.caller.call("stamp", start, stop)
+            return stamp and digest(self.fingerprint(), self.about.names, stamp, start, stop)
+
+        worker = get_worker_info()
+        shared = worker.num_workers > 1 if worker else multiprocessing.current_process().daemon
+        return name if self.about.reader and (shared or spilled) else None
 
     def finish(self) -> None:
         self._recents.pop(os.getpid(), None)
         if scheduled := self._passes.pop(os.getpid(), None):
-            scheduled.close()
+            scheduled.ahead.close()
         if self.about.reader and self.about.names:  # HDF5 lets nobody write to a file that is open
             self.caller.forget()
 

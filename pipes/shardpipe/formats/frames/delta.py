@@ -79,9 +79,6 @@ class Delta(BuiltIn):
         return self._offsets
 
     def read(self, rows: Ints) -> pa.RecordBatch:
-        first, last = self._offsets.searchsorted([rows.min(), rows.max()], "right") - 1
-        if first == last:
-            return self._read_group(first, rows - self._offsets[first])
         groups = Groups(self._offsets[:-1], rows)
         parts = list(map(self._read_group, groups.counts(), groups.rows()))
         return groups.restored(parts)
