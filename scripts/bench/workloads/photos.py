@@ -191,5 +191,5 @@ def run(folder: Path) -> list[Result]:
     ]
     ways = all_our_ways(partial(plan, classes), 1.5)
     ceiling = Contender("a bare sketch", partial(bare, paths))
-    options = {"rounds": 3, "stretch": 2, "ceiling": ceiling}
+    options = {"rounds": 3, "stretch": 4, "ceiling": ceiling}
     return race(ways, peers, check=check, target=1.5, unit="images", **options)
