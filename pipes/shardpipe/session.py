@@ -202,14 +202,10 @@ class Session(PlanHolder):
         self, start: ResumePoint, worker: ShardSpec | None = None, rows: int = 1
     ) -> Pass:
         run = Pass(self.plan, start, self.find_ranks, worker, rows)
-        job = (
-            self.epochs.launch.job if worker and not worker.id else None
-        )  # the first speaks for all
-        run.stats, run.witness = (
-            self._stats,
-            self._agreement.witness(self.epochs.among_workers(), job),
-        )
-        run.timing = self._timing
+        first = worker and not worker.id  # it speaks for all
+        job = self.epochs.launch.job if first else None
+        run.witness = self._agreement.witness(self.epochs.among_workers(), job)
+        run.stats, run.timing = self._stats, self._timing
         return run
 
     def _outputs(

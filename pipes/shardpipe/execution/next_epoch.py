@@ -14,10 +14,8 @@ from shardpipe.core.protocols import readers_of
 from shardpipe.execution.run import Pass, prepare
 from shardpipe.state.format import layout_of
 
-_LEAST_STEP, _LEAST_TOTAL = (
-    5e-4,
-    0.1,
-)  # seconds; a quicker loop is seldom one that trains for epochs
+# In seconds. A quicker loop is seldom one that trains for epochs.
+_LEAST_STEP, _LEAST_TOTAL = 5e-4, 0.1
 
 
 class NextEpoch:
@@ -29,11 +27,10 @@ class NextEpoch:
 
     def consider(self, run: Pass, make_pass: Callable[[], Pass]) -> None:
         """Begin the pass after `run`, once that has made all its outputs."""
-        if self._tried or not (own := run.overlap) or own.timing.step < _LEAST_STEP:
+        if self._tried or run.timing.step < _LEAST_STEP or run.timing.total < _LEAST_TOTAL:
             return
-        if own.timing.total < _LEAST_TOTAL:
-            return
-        if not run.plan.info.indexed or not (own.ended or own.made == run.plan.info.size):
+        own, info = run.overlap, run.plan.info
+        if not (own and info.indexed and (own.ended or own.made == info.size)):
             return
         self._tried = True
         # A user's object, or an array in memory, may be changed between epochs without a sign.

@@ -71,7 +71,7 @@ class TarSource(SpanSource):
         return Scanned({**arrays, "keys": b"\0".join([*keys, b""])}, info)
 
     def slice_bytes(self) -> int:
-        return 2**22  # finding the members costs the same for few samples as for many
+        return 6 * 2**20  # finding the members costs the same for few samples as for many
 
     def __post_init__(self) -> None:
         if not self.spans.firsts[-1]:
