@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardpipe.core.node import Node
 from shardpipe.core.protocols import Reading
-from shardpipe.formats.records.spans import chosen, require_columns
+from shardpipe.formats.records.spans import chosen, require_columns, search_columns
 from shardpipe.formats.streamed.interleave import Format, Interleave
 from shardpipe.formats.streamed.listing import FileNames, LazyFiles
 from shardpipe.storage.names import suffixes
@@ -28,10 +26,8 @@ def stream_files(
     filters: Any = None,
 ) -> Node:
     """The plan that `reader` gives with `index=False` and these arguments."""
-    names, files = (
-        chosen(reader, columns),
-        LazyFiles(path, suffixes(reader), storage_options, encoding),
-    )
+    names = chosen(reader, columns)
+    files = LazyFiles(path, suffixes(reader), storage_options, encoding)
 
     def interleave(format: Format, selection: str = "") -> Node:
         return Interleave((Reading((), FileNames(reader, files, selection)),), format)
@@ -47,33 +43,18 @@ def stream_files(
     from shardpipe.formats.streamed.records import Lines, ParseLines, Samples
 
     if reader == "read_tar":
-        _search_columns(names, Samples(None), files, dict)
+        search_columns(names or (), _read_rows(Samples(None), files), dict, _SEARCHED_ROWS)
         return interleave(Samples(names))
     if reader == "read_text":
         require_columns(names, ["text"], reader)
         return ParseLines((interleave(Lines(False)),), False, names)
     folders = files.folders(path)[0]
-    keys = {key for own in folders for key in own}
-    _search_columns(
-        [name for name in names or () if name not in keys], Lines(True), files, parse_json
-    )
+    stored = [name for name in names or () if not any(name in own for own in folders)]
+    search_columns(stored, _read_rows(Lines(True), files), parse_json, _SEARCHED_ROWS)
     return ParseLines((interleave(Lines(True, folders)),), True, names)
 
 
-def _search_columns(
-    names: Sequence[str] | None, format: Format, files: LazyFiles, parse: Callable[[Any], Any]
-) -> None:
-    """A row may lack a column, but a name that no early row has is taken for a slip."""
-
-    def rows() -> Iterator[Any]:
-        for number, file in enumerate(files):
-            for run in format.runs(file, number, None):
-                yield from run.block.rows() if run else ()
-
-    seen: dict[str, None] = {}
-    for row in islice(rows(), _SEARCHED_ROWS if names else 0):
-        with suppress(ValueError, TypeError):  # raised when the row is due
-            seen |= dict.fromkeys({**parse(row)})
-        if seen.keys() >= {*(names or ())}:
-            return
-    require_columns(seen and names, seen, f"the data, up to row {_SEARCHED_ROWS},")
+def _read_rows(format: Format, files: LazyFiles) -> Iterator[Any]:
+    for number, file in enumerate(files):
+        for run in format.runs(file, number, None):
+            yield from run.block.rows() if run else ()

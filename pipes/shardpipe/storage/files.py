@@ -128,7 +128,7 @@ class File(Waited):
 
         return Download(fetch, self.size)
 
-    def stream(self) -> BinaryIO:
+    def stream(self, has_lines: bool = False) -> BinaryIO:
         """The contents, decompressed, in UTF-8 and buffered, for reading and seeking forward."""
         stream: Any = self.download() if self.store else self.open()
         if self.watch:
@@ -136,7 +136,8 @@ class File(Waited):
         if self.store or self.watch:
             stream = io.BufferedReader(stream, 2**16 if self.store else io.DEFAULT_BUFFER_SIZE)
         if self.compression:
-            stream = io.BufferedReader(Decompressed(stream, self.compression, self.path), 2**16)
+            stream = Decompressed(stream, self.compression, self.path, has_lines)
+            stream = io.BufferedReader(stream, 2**16)
         if self.encoding:
             stream = io.BufferedReader(Recoded(stream, self.encoding, self.path), 2**16)
         return cast(BinaryIO, stream)

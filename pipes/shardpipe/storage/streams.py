@@ -17,6 +17,8 @@ from types import ModuleType
 from typing import IO, Any, BinaryIO, ClassVar
 from weakref import WeakSet
 
+import numpy as np
+
 from shardpipe.core.faults import is_store_fault
 from shardpipe.execution.cores import IO as POOL
 from shardpipe.execution.threads import Call, Threads
@@ -37,6 +39,9 @@ _STREAMED = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".tar", ".tfre
 # A file is refused once it has grown past both of these.
 FREE_BYTES = 2**28
 MOST_GROWTH = 500
+# So is one of lines, since a line costs far more than its bytes.
+_FREE_LINES, _MOST_LINES_PER_BYTE = 2**23, 64
+_USUAL_GROWTH = 8  # up to which the bytes are too few to be worth counting
 
 _FIRST_BYTES, _MOST_BYTES = 2**19, 2**22  # in one request of a download
 _AHEAD_BYTES = 2**27
@@ -282,8 +287,9 @@ def _open_only_member(raw: BinaryIO, path: str) -> IO[bytes]:
 class Decompressed(_Unpacking):
     """The contents of a compressed file. It seeks forward only."""
 
-    def __init__(self, raw: BinaryIO, compression: str, path: str) -> None:
+    def __init__(self, raw: BinaryIO, compression: str, path: str, has_lines: bool = False) -> None:
         self._raw, self._path, self._compression = raw, path, compression
+        self._has_lines, self._lines = has_lines, 0
         self._stream: Any
         if compression == "zip":
             with ExitStack() as refused:
@@ -313,4 +319,14 @@ class Decompressed(_Unpacking):
                 f"{self._path} grows more than {MOST_GROWTH} times when decompressed; "
                 "if that is right, decompress it first"
             )
+        if self._has_lines and self._at > _USUAL_GROWTH * self._raw.tell():
+            self._count_lines(np.frombuffer(buffer, np.uint8, count))
         return count
+
+    def _count_lines(self, data: Any) -> None:
+        self._lines += max(int(np.count_nonzero(data == end)) for end in b"\r\n")
+        if self._lines > max(_FREE_LINES, _MOST_LINES_PER_BYTE * self._raw.tell()):
+            raise ValueError(
+                f"{self._path} has over {_FREE_LINES} lines, and over {_MOST_LINES_PER_BYTE} for "
+                "each compressed byte; if that is right, decompress it first"
+            )

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.core.block import Ints
-from shardpipe.formats.line_ends import open_lines
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES
 from shardpipe.storage.files import File
 
@@ -50,7 +49,7 @@ def _find_marks(data: bytes, depth: int, colons: bool) -> Marks:
 
 def _chunks(file: File, colons: bool) -> Iterator[tuple[int, bytes, Marks]]:
     """Each one's offset, bytes and marks. A chunk starts right after the last mark before it."""
-    with open_lines(file) as stream:
+    with file.stream(has_lines=True) as stream:
         data, at, depth = stream.read(3), 0, 0
         data = b"   " if data == BOM_UTF8 else data
         while len(data) < MOST_RECORD_BYTES:

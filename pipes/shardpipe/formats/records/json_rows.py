@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any, Self, TypedDict, cast
 
 import msgspec
@@ -19,8 +19,8 @@ from shardpipe.core.node import stage
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.hive import Folders, folder_values
 from shardpipe.formats.records.json_items import Outline
-from shardpipe.formats.records.lines import Each, Lines, parse_lines, scan_lines
-from shardpipe.formats.records.spans import Records, Spans, chosen, require_columns
+from shardpipe.formats.records.lines import Lines, copy_lines, scan_lines
+from shardpipe.formats.records.spans import Records, Spans, chosen, search_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.names import reader_for
@@ -92,6 +92,7 @@ class JsonSource(Lines):
 
     reader, kind = "read_jsonl", "json 1"
     scan = staticmethod(_scan)
+    parsed_bytes = 2**21  # all of a line is copied
 
     @classmethod
     def under(cls, files: Sequence[File], columns: Any, field: Any, orient: str | None) -> Self:
@@ -155,16 +156,9 @@ class JsonSource(Lines):
         folders, _ = folder_values(files, given)
         if self.columns:
             folders = [{k: own[k] for k in own if k in self.columns} for own in folders]
-        # A row may lack a column, but a name that no early row has is taken for a slip.
-        if self.columns and len(self):
-            seen = dict.fromkeys(key for own in folders for key in own)
-            with closing(self._records()) as lines:
-                for line in islice(lines, _SEARCHED_LINES):
-                    with suppress(ValueError, TypeError):  # raised when the row is due
-                        seen |= dict.fromkeys({**self._value(line)})
-                    if seen.keys() >= {*self.columns}:
-                        break
-            require_columns(self.columns, seen, f"the data, up to line {_SEARCHED_LINES},")
+            stored = [name for name in self.columns if not any(name in own for own in folders)]
+            with closing(self._records()) as records:
+                search_columns(stored, records, self._value, _SEARCHED_LINES)
         return replace(self, folders=tuple(folders)) if any(folders) else self
 
     def _records(self, first: int = 0) -> Generator[bytes, None, None]:
@@ -184,14 +178,11 @@ class JsonSource(Lines):
         ((key, row),) = pair.items()
         return {"__key__": key, **(row if isinstance(row, dict) else {"value": row})}
 
-    def _values(self, records: Records) -> list[Any]:
-        if self.keyed:
-            return records.parsed(self._value)
-        return parse_values(partial(parse_lines, records), self.columns)
-
     def parse(self, records: Records) -> Block:
         folders = [self.folders[n] for n in records.numbers.tolist()] if self.folders else ()
-        return json_block(self._values(records), self.columns, folders, records.nbytes)
+        lines = copy_lines(records)
+        rows = list(map(self._value, lines)) if self.keyed else parse_values(lines, self.columns)
+        return json_block(rows, self.columns, folders, records.nbytes)
 
     def check_lines(self) -> Self:
         for number, info in enumerate(self.spans.index.info):
@@ -226,11 +217,11 @@ class JsonSource(Lines):
         return f"with the keys {keys[:8]}" if keys else None
 
 
-def parse_values(each: Each, names: tuple[str, ...] | None) -> list[Any]:
+def parse_values(lines: list[bytes], names: tuple[str, ...] | None) -> list[Any]:
     try:
-        return each(_decoder(names))
+        return list(map(_decoder(names), lines))
     except (ValueError, RecursionError):
-        return each(partial(parse_json, names=names))
+        return [parse_json(line, names) for line in lines]
 
 
 def json_block(

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
-from shardpipe.formats.line_ends import open_lines
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
@@ -21,13 +19,11 @@ _CHUNK_BYTES = 2**19  # stays in the processor's cache between the read and the 
 _SOLID = np.array([not bytes([byte]).isspace() for byte in range(256)])
 _SHORT_LINE = 256  # bytes; longer ones are quicker to copy one by one
 
-Each = Callable[[Callable[[bytes], Any]], list[Any]]  # calls a parser on each of some lines
-
 
 def whole_lines(file: File, nbytes: int, start: int = 0) -> Iterator[tuple[int, memoryview]]:
     """Runs of about so many bytes, each with its offset. The next run overwrites them."""
     buffer = bytearray(nbytes)
-    with open_lines(file) as stream:
+    with file.stream(has_lines=True) as stream:
         check_unpacked(file.path, stream.peek())  # type: ignore[attr-defined]
         head = stream.read(3)
         if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
@@ -78,7 +74,7 @@ def scan_lines(file: File, *, skip_blanks: bool) -> Scanned:
     )
 
 
-def parse_lines(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
+def copy_lines(records: Records) -> list[bytes]:
     """Short lines that follow one another are copied together, and split."""
     first, last = records.starts[0] + records.shifts[0], records.stops[-1] + records.shifts[-1]
     if len(records.buffers) == 1 and 0 < last - first < _SHORT_LINE * (len(records) - 1):
@@ -87,8 +83,8 @@ def parse_lines(records: Records, parse: Callable[[bytes], Any]) -> list[Any]:
         if (gaps == len(end)).all():
             lines = records.buffers[0][first:last].split(end)
             if len(lines) == len(records):
-                return list(map(parse, lines))
-    return records.parsed(parse)
+                return lines
+    return records.data()
 
 
 @stage
@@ -108,12 +104,12 @@ class TextSource(Lines):
         require_columns(self.columns, ["text"], "read_text")
 
     def parse(self, records: Records) -> Block:
-        return text_block(partial(parse_lines, records), records.nbytes)
+        return text_block(copy_lines(records), records.nbytes)
 
 
-def text_block(each: Each, nbytes: int) -> Block:
+def text_block(lines: list[bytes], nbytes: int) -> Block:
     try:
-        return Columns({"text": Objects(each(bytes.decode), made_of=nbytes, text=True)})
+        return Columns({"text": Objects(list(map(bytes.decode, lines)), made_of=nbytes, text=True)})
     except UnicodeDecodeError as error:
         error.add_note("  the file is not UTF-8; pass encoding=")
         raise

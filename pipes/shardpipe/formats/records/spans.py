@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import pairwise, repeat
-from typing import Any, ClassVar, Self, TypeVar
+from itertools import islice, pairwise
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -22,9 +23,7 @@ from shardpipe.storage.indexes import Indexes, Scan, Scanned, indexed
 from shardpipe.storage.mapped import MOST_MAPPED, MappedFiles
 from shardpipe.storage.ranges import BLOCK_BYTES, RangeCache, fetching
 
-T = TypeVar("T")
 MOST_RECORD_BYTES = 2**30
-_PARSED_BYTES = 2**23
 _UNMAPPED_ROWS = 2**10  # at a time, since each may need the index of another file
 _BLOCKS = "block_rows", "block_starts", "block_bytes"
 
@@ -64,14 +63,17 @@ class Records:
         """The bytes of each."""
         return self.parts(slice(None), self.starts, self.stops)
 
-    def parsed(self, parse: Callable[[bytes], T]) -> list[T]:
-        """`parse` of each one's bytes, while they are still in the cache."""
-        located = self._located(slice(None), self.starts, self.stops)
-        return [parse(buffer[low:high]) for buffer, low, high in located]
-
     def parts(self, owners: Ints | slice, starts: Ints, stops: Ints) -> list[bytes]:
         """The bytes of spans, flattened. Those at `[..., i]` lie inside record `owners[i]`."""
-        return [buffer[low:high] for buffer, low, high in self._located(owners, starts, stops)]
+        shifts = self.shifts[owners]
+        lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
+        pairs = zip(lows.tolist(), highs.tolist(), strict=True)
+        if self.mapped:
+            self.mapped.approach(lows, highs)
+            (buffer,) = self.buffers
+            return [buffer[low:high] for low, high in pairs]
+        which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
+        return [self.buffers[i][low:high] for i, (low, high) in zip(which, pairs, strict=True)]
 
     def values(self, owners: Ints | slice, starts: Ints, dtype: DTypeLike) -> NDArray[Any]:
         """The same for spans that each hold one value of this type, with no Python for each."""
@@ -82,17 +84,6 @@ class Records:
         else:
             data = bytearray().join(self.parts(owners, starts, starts + item.itemsize))
         return np.ndarray((len(starts), *item.shape), item.base, data)
-
-    def _located(
-        self, owners: Ints | slice, starts: Ints, stops: Ints
-    ) -> Iterator[tuple[Buffer, int, int]]:
-        shifts = self.shifts[owners]
-        lows, highs = (starts + shifts).ravel(), (stops + shifts).ravel()
-        if self.mapped:
-            self.mapped.approach(lows, highs)
-            return zip(repeat(self.buffers[0]), lows.tolist(), highs.tolist())
-        which = np.broadcast_to(self.which[owners], starts.shape).ravel().tolist()
-        return zip(map(self.buffers.__getitem__, which), lows.tolist(), highs.tolist(), strict=True)
 
 
 def _with_blocks(scan: Scan, file: File) -> Scanned:
@@ -179,6 +170,7 @@ class SpanSource(BlockSource):
     kind: ClassVar[str]  # names the scan and its version in the cache: "tar 1"
 
     reads_ahead = True
+    parsed_bytes = 2**23  # of records at a time, if only some columns are kept
 
     @staticmethod
     def scan(file: File) -> Scanned:
@@ -251,9 +243,9 @@ class SpanSource(BlockSource):
             return join(list(map(self._read, parts)))
         records = self.spans.read(positions)
         # A slice is sized by its output, which may be a tiny part of the records.
-        if not self.columns or (sizes := records.stops - records.starts).sum() <= _PARSED_BYTES:
+        if not self.columns or (sizes := records.stops - records.starts).sum() <= self.parsed_bytes:
             return self.parse(records)
-        pieces = offsets_of(sizes)[:-1] // _PARSED_BYTES
+        pieces = offsets_of(sizes)[:-1] // self.parsed_bytes
         cuts = np.flatnonzero(np.diff(pieces, prepend=-1, append=-1))
         return join([self.parse(records.cut(*span)) for span in pairwise(cuts.tolist())])
 
@@ -282,3 +274,17 @@ def require_columns(wanted: Iterable[str] | None, present: Iterable[str], where:
     have = list(present)
     if unknown := [name for name in wanted or () if name not in have]:
         raise ValueError(f"{where} has no column {unknown[0]!r}; it has {have}")
+
+
+def search_columns(
+    wanted: Iterable[str], records: Iterable[Any], parse: Callable[[Any], Any], most: int
+) -> None:
+    """A row may lack a column, but a name that no early row has is taken for a slip."""
+    names, seen, empty = list(wanted), dict[str, None](), True
+    for record in islice(records, most if names else 0):
+        empty = False
+        with suppress(ValueError, TypeError):  # raised when the row is due
+            seen |= dict.fromkeys({**parse(record)})
+        if seen.keys() >= {*names}:
+            return
+    require_columns(() if empty else names, seen, f"the data, up to row {most},")

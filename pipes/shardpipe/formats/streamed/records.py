@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import compress, filterfalse, repeat
 from typing import Any
 
@@ -65,17 +65,12 @@ class ParseLines(RowStage):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         own, *folders = blocks[0].columns.values() if isinstance(blocks[0], Columns) else blocks
-        parse = partial(_parse, own.rows())
         if not self.json:
-            return lines.text_block(parse, own.nbytes())
-        rows = json_rows.parse_values(parse, self.columns)
+            return lines.text_block(own.rows(), own.nbytes())
+        rows = json_rows.parse_values(own.rows(), self.columns)
         return json_rows.json_block(
             rows, self.columns, folders[0].rows() if folders else (), own.nbytes()
         )
-
-
-def _parse(items: list[bytes], parse: Any) -> list[Any]:
-    return list(map(parse, items))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ import pyarrow as pa
 from pyarrow import csv
 
 from shardpipe.core.block import Ints
-from shardpipe.formats.line_ends import open_lines
 from shardpipe.formats.tables.csv.dialect import Dialect
 from shardpipe.storage.files import File
 from shardpipe.storage.streams import check_unpacked
@@ -139,7 +138,7 @@ def texts(file: File, dialect: Dialect, blanks: list[int]) -> Iterator[Text]:
 
     `blanks` gains the number of lines of delimiters alone after that.
     """
-    with open_lines(file) as stream:
+    with file.stream(has_lines=True) as stream:
         reads = iter(partial(stream.read, _BLOCK_BYTES), b"")
         first = list(islice(reads, -(-_SNIFFED_BYTES // _BLOCK_BYTES)))
         check_unpacked(file.path, head := b"".join(first))
