@@ -77,8 +77,10 @@ class _Unshared(Exception):
 class Group:
     """With a name from `key`, it is read through the cache folder, where Arrow's rows then stay."""
 
-    def __init__(self, read: Read, offsets: Ints, key: Key | None, number: int) -> None:
-        self._read, self._key, self._total = read, key, int(offsets[-1])
+    def __init__(
+        self, read: Read, offsets: Ints, key: Key | None, passing: Any, number: int
+    ) -> None:
+        self._read, self._key, self._passing, self._total = read, key, passing, int(offsets[-1])
         self.start, self.stop = offsets[number : number + 2].tolist()
 
     @cached_property
@@ -86,7 +88,7 @@ class Group:
         """None if it cannot be read whole, though some of its rows may be good."""
         with suppress(_Unshared), blaming_the_store():
             if name := self._key and self._key(self.start, self.stop):
-                data = cache.shared(f"group 2 {name}", self._write)
+                data = cache.shared(f"group 2 {name}", self._write, passing=self._passing)
                 array, form, _ = next(read_pieces(pa.py_buffer(data)))
                 if (parsed := json.loads(form))[0] != "packed":
                     return decoded(array, parsed)
@@ -126,7 +128,9 @@ class RecentGroups:
     """Keeps the `most` groups that were used last, for rows that nobody announces."""
 
     def __init__(self, read: Read, stored: RowGroups, key: Key | None, most: int) -> None:
-        self.offsets, self._make = stored.offsets, partial(Group, read, stored.offsets, key)
+        passing = cache.passing_for(stored.nbytes * len(stored.offsets)) if key else None
+        self.offsets = stored.offsets
+        self._make = partial(Group, read, stored.offsets, key, passing)
         self._recent: LRUCache[int, Group] = LRUCache(max(most, 1))
         self._lock = threading.Lock()
 
