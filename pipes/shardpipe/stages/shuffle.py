@@ -150,12 +150,17 @@ class BlockShuffle(Shuffle):
     def _layouts(self) -> dict[int, PermutedBlocks]:
         return {}
 
-    def _rows(self, positions: Ints, epoch: int) -> Ints:
-        if not (layout := self._layouts.get(epoch)):
-            layout = PermutedBlocks(self.stored.offsets, int(self._key(epoch)))
+    def layout(self, epoch: int) -> PermutedBlocks:
+        if (layout := self._layouts.get(epoch)) is None:
+            starts, stops = self.stored.offsets[:-1], self.stored.offsets[1:]
+            key = int(self._key(epoch))
+            layout = PermutedBlocks(partial(_sizes, starts, stops), len(starts), key)
             self._layouts.clear()
             self._layouts[epoch] = layout
-        blocks, rows = layout.find(positions)
+        return layout
+
+    def _rows(self, positions: Ints, epoch: int) -> Ints:
+        blocks, rows = self.layout(epoch).find(positions)
         key = extend(int(self._key(epoch)), _ROWS)
         return within_blocks(rows, blocks, self.stored.offsets, key)
 
@@ -223,6 +228,10 @@ def moved_by_epoch(at: Positions, move: Callable[[Ints, int], Ints]) -> Position
     for epoch in np.unique(epochs).tolist():
         rows[epochs == epoch] = move(positions[epochs == epoch], epoch)
     return at.moved(torch.from_numpy(rows))
+
+
+def _sizes(starts: Ints, stops: Ints, numbers: Ints | slice) -> Ints:
+    return stops[numbers] - starts[numbers]
 
 
 def _block_order(stored: RowGroups, key: int) -> Ints:

@@ -250,3 +250,22 @@ def test_packs_are_not_written_over_their_documents(tmp_path, name):
         sp.from_sequence([{"input_ids": [1, 2]}]).write(path)
     with pytest.raises(FileExistsError, match="is an input"):
         check_not_input(sp.read(path).pack(4)._node, [path])
+
+
+@pytest.mark.parametrize("options", [{}, {"eos": 7}, {"method": "best_fit"}])
+def test_very_many_row_groups_give_the_order_that_whole_tables_give(tmp_path, monkeypatch, options):
+    def run():
+        rows = sp.read(tmp_path / "a.parquet").shuffle(lanes=4)
+        packs = rows.pack(64, **options)
+        found = list(itertools.islice(packs, 100))
+        used, state = packs.consumed(), packs.state_dict()
+        (rest := rows.pack(64 if "method" in options else 200, **options)).load_state_dict(state)
+        return used, [pack["input_ids"].tolist() for pack in [*found, *rest]]
+
+    documents = [[number] * (1 + number % 11) for number in range(2000)]
+    pq.write_table(pa.table({"input_ids": documents}), tmp_path / "a.parquet", 30)
+    expected = run()
+    monkeypatch.setattr("shardpipe.index.blocks._RUN", 3)
+    for module in "index.blocks", "stages.packing.groups":
+        monkeypatch.setattr(f"shardpipe.{module}.TABLED", 2)
+    assert run() == expected

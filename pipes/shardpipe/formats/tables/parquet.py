@@ -192,10 +192,15 @@ class Parquet(Tables):
         kind = self.schema.field(column).type if column in self.schema.names else pa.null()
         if self._filter is not None or not is_number_list(kind):
             return None
-        if not all(column in info["lists"] for info in self._footers.summary.infos):
+        lists, *others = {tuple(info["lists"]) for info in self._footers.summary.infos}
+        if not all(column in own for own in (lists, *others)):
             return None  # a file has it untyped, or lacks it and has no rows
-        totals: Ints = self._by_column(self._footers, "values", "lists", [column])[self.rows > 0]
-        return totals if (totals >= 0).all() else None
+        if others:
+            totals = self._by_column(self._footers, "values", "lists", [column])
+        else:  # a narrow view, since a corpus may have tens of millions of row groups
+            totals = self._footers.summary.early["values"][lists.index(column) :: len(lists)]
+        totals = totals if self.rows.all() else totals[self.rows > 0]
+        return totals if totals.min(initial=0) >= 0 else None
 
     def decode(self, number: int, block: int, rows: int) -> Iterator[pa.RecordBatch]:
         if self._filter is not None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ from shardpipe.core.protocols import (
     readers_of,
 )
 from shardpipe.execution.locate import locate
+from shardpipe.index.blocks import TABLED, PermutedBlocks
 from shardpipe.plan.row_groups import trace_row_groups
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.packing.fitting import Plan
@@ -54,7 +55,8 @@ def _groups(node: Node, rows: int, least: int) -> RowGroups:
         step = min(
             -(-least * count // max(node.info.size or 0, 1)), _MERGED // max(blocks.nbytes, 1)
         )
-        step = max(step, 1)
+        if step <= 1:
+            return blocks
         return RowGroups(
             np.append(blocks.offsets[:-1:step], node.info.size or 0), blocks.nbytes * step
         )
@@ -114,7 +116,10 @@ def shuffle_in_groups(node: Node, rows: int, least: int, whole: int) -> Node:
 
 
 class Order(NamedTuple):
-    """The groups in one epoch's order. A place in that order is a slot."""
+    """The groups in one epoch's order. A place in that order is a slot.
+
+    For very many shuffled groups, `PermutedBlocks` stand for the arrays.
+    """
 
     epoch: int
     key: int | None  # equal for epochs with one order
@@ -222,7 +227,10 @@ class Grouped(Indexed, Applying, Stored):
 
     @cached_property
     def stated(self) -> Ints | None:
-        """The totals, if the groups are a source's blocks and its metadata is enough."""
+        """The totals, if the groups are a source's blocks and its metadata is enough.
+
+        They may be of a narrow type, and lack last columns that would be zeros.
+        """
         return None
 
     @cached_property
@@ -258,7 +266,8 @@ class Grouped(Indexed, Applying, Stored):
 
     @cached_property
     def sums(self) -> list[int]:
-        return self.totals.sum(0).tolist()  # type: ignore[no-any-return]
+        sums = [int(column.sum(dtype=np.int64)) for column in self.totals.T]
+        return sums + [0] * (self.TALLIES - len(sums))
 
     def refuse_longer(self, limit: float, tally: int, error: Callable[[float], str]) -> None:
         """Raise now, not hours into a job, if column `tally` of the totals counts any row."""
@@ -277,8 +286,13 @@ class Grouped(Indexed, Applying, Stored):
     def _order(self, epoch: int) -> Order:
         key = int(self._below._key(epoch)) if isinstance(self._below, Shuffle) else None
         if not (order := self.tables.orders.get(key)):
-            groups, rows = self._arrangement(epoch)
-            order = Order(epoch, key, rows, offsets_of(self.totals[groups, 0]))
+            units = self.totals[:, 0]
+            if isinstance(self._below, BlockShuffle) and len(units) > TABLED:
+                lazy: Any = PermutedBlocks(units.__getitem__, len(units), key or 0)
+                order = Order(epoch, key, cast(Ints, self._below.layout(epoch)), lazy)
+            else:
+                groups, rows = self._arrangement(epoch)
+                order = Order(epoch, key, rows, offsets_of(units[groups]))
             self.tables.orders = {key: order}
         return order._replace(epoch=epoch)
 
@@ -293,7 +307,8 @@ class Grouped(Indexed, Applying, Stored):
         for slot, lengths in zip(missing.tolist(), measured, strict=True):
             plan = self.plan(lengths, int(order.units[slot]))
             plans[slot] = self.placed(plan, int(order.rows[slot]))
-        while len(held) * int(order.rows[-1]) > _HELD * len(self.totals) or len(held) > 2**12:
+        size = self.measured.info.size or 0
+        while len(held) * size > _HELD * len(self.totals) or len(held) > 2**12:
             with suppress(KeyError):  # another thread took the last
                 held.popitem(last=False)
         for (slot, made), entries in zip(

@@ -100,10 +100,12 @@ class Pack(Grouped, Packing, Recutting):
         tokens = own.block_totals(self.rule.column) if isinstance(own, Counted) else None
         if tokens is None or len(tokens) != len(self.groups.offsets) - 1:
             return None
-        tokens = tokens + np.diff(self.groups.offsets) * (
-            self.rule.eos is not None
-        )  # none is empty
-        return np.outer(tokens, (1, 1, 1, 0))
+        if self.rule.eos is not None:  # no document is empty, so this at most doubles them
+            offsets = self.groups.offsets
+            ended = np.empty(len(tokens), np.int64 if tokens.itemsize == 8 else np.uint32)
+            np.subtract(offsets[1:], offsets[:-1], ended, casting="unsafe")
+            tokens = np.add(ended, tokens, ended, casting="unsafe")
+        return np.broadcast_to(tokens[:, None], (len(tokens), 3))
 
     def plan(self, lengths: Ints, before: int) -> Plan:
         return self.rule.plan(self.rule.ended(lengths), before)
@@ -127,7 +129,7 @@ class Pack(Grouped, Packing, Recutting):
             before = np.minimum(ends * self.unit, self._tokens.size)
         else:
             order = self._order(epoch)
-            slots = order.units[:-1].searchsorted(ends, "right") - 1
+            slots = order.units.searchsorted(ends, "right").clip(max=len(self.totals)) - 1
             before = offsets_of(self.totals[self._arrangement(epoch)[0], 1])[slots]
             for slot, own, plan in self.planned(order, slots):
                 before[own] += offsets_of(plan.counts)[plan.offsets[ends[own] - order.units[slot]]]
@@ -184,7 +186,7 @@ class Pack(Grouped, Packing, Recutting):
     def pieces(self, outputs: Ints, order: Order) -> Iterator[tuple[Ints, Ints]]:
         units, unit = order.units, self.unit
         firsts = units.searchsorted(outputs * unit, "right") - 1
-        crossed = units[:-1].searchsorted((outputs + 1) * unit) - firsts
+        crossed = units.searchsorted((outputs + 1) * unit).clip(max=len(units) - 1) - firsts
         slots = spans(firsts, offsets_of(crossed))
         filled = units[slots + 1] > units[slots]
         owners = np.repeat(np.arange(len(outputs)), crossed)[filled]

@@ -68,7 +68,7 @@ class Spans(NamedTuple):
 def split_runs(borders: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Cut runs at the borders of some intervals: each piece's run, interval, and ends in that."""
     firsts = borders.searchsorted(starts, "right") - 1
-    counts = np.maximum(borders[:-1].searchsorted(stops) - firsts, 0)
+    counts = np.maximum(borders.searchsorted(stops).clip(max=len(borders) - 1) - firsts, 0)
     owners, slots = np.repeat(np.arange(len(starts)), counts), spans(firsts, offsets_of(counts))
     lows = np.maximum(starts[owners] - borders[slots], 0)
     highs = np.minimum(stops[owners], borders[slots + 1]) - borders[slots]
