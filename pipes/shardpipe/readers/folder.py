@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from shardpipe.pipe import Pipe
 from shardpipe.readers.records import Names, Rows
 from shardpipe.readers.suffix import read
 from shardpipe.storage.files import File
+from shardpipe.storage.indexes.finding import Index, data_files
 from shardpipe.storage.names import HIDDEN, SOUND, VIDEO
 from shardpipe.storage.paths import Options, Paths, entries, find_files
 from shardpipe.storage.remote import Store
@@ -37,21 +39,28 @@ _RANKS = {extension: rank for rank, extension in enumerate(_KINDS)}
 _ROLE = re.compile(r"(.+)\.([A-Za-z_]+\d?)", re.S)  # the stem of a.mask.png is a's, and a role
 
 
-def read_files(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
+def read_files(
+    path: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Rows:
     """`{"path": str, "data": bytes}` for each file, as stored. A folder gives all below it."""
     wanted = chosen("read_files", columns) or ("path", "data")
-    files = find_files(path, ("",), storage_options)
+    files = _find("read_files", path, index, storage_options)
     numbers, values = np.arange(len(files)), {"path": Objects([file.path for file in files])}
     source = FileSource("read_files", Listing(files), wanted, numbers, {"data": numbers}, values)
     return Pipe(Reading((), source))
 
 
-def read_folder(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
+def read_folder(
+    path: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Rows:
     """A row for each stem: `path`, the bytes of its `image`, `audio` or `video`, and side files.
 
     Subfolders give `label` and `label_name`. A metadata file is joined by its `file_name`.
     """
-    wanted, found = chosen("read_folder", columns), find_files(path, ("",), storage_options)
+    wanted, found = (
+        chosen("read_folder", columns),
+        _find("read_folder", path, index, storage_options),
+    )
     root, whole = _find_root(entries(path), found, storage_options)
     tables = [file for file in found if posixpath.basename(file.path) in _METADATA]
     if not (rows := _group_by_stem([file.path for file in found])):
@@ -74,6 +83,11 @@ def read_folder(path: Paths, *, columns: Names = None, storage_options: Options 
     listing = Listing([*(found[number] for number in used), *tables])
     numbers = np.searchsorted(used, mains)
     return Pipe(Reading((), FileSource("read_folder", listing, wanted, numbers, members, values)))
+
+
+def _find(reader: str, path: Paths, index: Index, options: Options) -> list[File]:
+    find = partial(find_files, suffixes=("",), storage_options=options)
+    return list(data_files(reader, path, index, options, find))
 
 
 def _group_by_stem(names: Sequence[str]) -> list[dict[str, int]]:

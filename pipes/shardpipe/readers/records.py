@@ -31,9 +31,13 @@ Names = Sequence[str] | None
 def read_npy(
     path: Paths | None = None, *, storage_options: Options = None, **columns: Paths
 ) -> Pipe[Any]:
-    """Slices of the first axis of .npy files, read in place; or dicts of them, by column."""
+    """Slices of the first axis of .npy files, read in place; or dicts of them, by column.
+
+    Beside `path`, `index=` names a portable index. Without it, that is a column like any other.
+    """
+    index: Any = None if path is None else columns.pop("index", None)
     paths = by_name("read_npy", path, columns)
-    records = {name: npy_records(each, storage_options) for name, each in paths.items()}
+    records = {name: npy_records(each, storage_options, index) for name, each in paths.items()}
     return Pipe(Reading((), NpySource(records)))
 
 
@@ -140,9 +144,11 @@ def read_megatron(
     return Pipe(Widen((Reading((), source),), "input_ids"))
 
 
-def read_mds(path: Paths, *, columns: Names = None, storage_options: Options = None) -> Rows:
+def read_mds(
+    path: Paths, *, columns: Names = None, index: Index = None, storage_options: Options = None
+) -> Rows:
     """The samples of Mosaic's MDS folders. Images stay bytes until `decode`; no pickles."""
-    return Pipe(Reading((), mds_source(path, columns, storage_options)))
+    return Pipe(Reading((), mds_source(path, columns, index, storage_options)))
 
 
 def read_tfrecord(

@@ -41,7 +41,7 @@ def read(
     reader = pkgutil.resolve_name(called if ":" in called else f"shardpipe:{called}")
     try:
         # It would take them for columns.
-        if called == "read_npy" and (odd := options.keys() - {"storage_options"}):
+        if called == "read_npy" and (odd := options.keys() - {"index", "storage_options"}):
             raise TypeError(f"it has no option {min(odd)!r}")
         inspect.signature(reader).bind(paths, **options)
     except TypeError as error:

@@ -15,6 +15,8 @@ from torch.testing import assert_close
 
 import shardpipe as sp
 from reference import assert_resumes
+from shell import run
+from webserver import serving
 
 COLUMNS = {"id": ("int16", 2), "text": ("str", None)}
 
@@ -60,6 +62,16 @@ def test_shards_read_shuffle_and_resume(tmp_path, packed):
     pipe = pickle.loads(pickle.dumps(sp.read_mds(tmp_path, columns=["id"])))
     assert_close(pipe.batch(5).collate()[0], {"id": torch.arange(5, dtype=torch.int16)})
     assert sorted(assert_resumes(pipe.shuffle, lambda row: row["id"])[0]) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["", "/index.json"])
+def test_a_portable_index_spares_every_request(tmp_path, name):
+    write(tmp_path / "data", [samples(0, 1), samples(2)], packed=True)
+    assert run(f"index {tmp_path}/data{name} --to {tmp_path}/index").code == 0
+    with serving(tmp_path) as server:
+        pipe = sp.read(f"{server.url}/data{name}", index=tmp_path / "index")
+        assert len(pipe) == 3 and not server.requests
+        assert_close([row["id"] for row in pipe], [row["id"] for row in rows(0, 1, 2)])
 
 
 def test_a_download_that_was_decompressed(tmp_path):

@@ -234,6 +234,32 @@ def test_tokens_need_no_request_for_each_header(tmp_path):
         assert torch.equal(rows[21]["input_ids"], torch.arange(12, 22))
 
 
+def test_arrays_have_an_index_beside_a_path_and_else_a_column_of_that_name(tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"{number}.npy", np.arange(6).reshape(3, 2, order="CF"[number]))
+    build(tmp_path / "*.npy", tmp_path / "index")
+    expected = [[0, 1], [2, 3], [4, 5], [0, 3], [1, 4], [2, 5]]
+    rows = sp.read_npy(tmp_path / "*.npy", index=tmp_path / "index")
+    assert [row.tolist() for row in rows] == expected
+    assert sp.read_npy(index=tmp_path / "0.npy")[1]["index"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("reader", ["read_files", "read_folder"])
+def test_whole_files_are_not_listed(tmp_path, reader):
+    for name in "cat/1.jpg", "cat/1.txt", "dog/2.jpg":
+        (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    read, index = getattr(sp, reader), str(tmp_path / "index")
+    text = f"import shardpipe as sp\npipe = sp.{reader}('{tmp_path}/data', index={index!r})"
+    (tmp_path / "plan.py").write_text(text)
+    assert build(f"{tmp_path}/plan.py:pipe", index) == 0
+    plain, pipe = read(tmp_path / "data"), read(tmp_path / "data", index=index)
+    assert list(pipe) == (expected := list(plain)) and pipe.state_dict() == plain.state_dict()
+    with serving(tmp_path) as server:  # which has no folders to list
+        rows = list(read(f"{server.url}/data", index=index))
+    assert [{**row, "path": 0} for row in rows] == [{**row, "path": 0} for row in expected]
+
+
 PLANS = """
 import shardpipe as sp
 

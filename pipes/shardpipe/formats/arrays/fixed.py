@@ -284,25 +284,24 @@ class TokenSource(_ArraySource):
         return Columns({"input_ids": windows.lend(rows) if many else block_of(windows.read(rows))})
 
 
-def npy_records(paths: Paths, options: Options = None) -> Records:
-    files = find_files(paths, (".npy",), options)
-    return Records(files, _regions(files, _npy_region))
+def npy_records(paths: Paths, options: Options = None, index: Index = None) -> Records:
+    files = data_files("read_npy", paths, index, options)
+    return Records(files, _regions(files, _npy_region, "npy 1"))
 
 
-def _regions(
-    files: Sequence[File], region: Callable[[File], Region], kind: str = ""
-) -> list[Region]:
+def _regions(files: Sequence[File], region: Callable[[File], Region], kind: str) -> list[Region]:
     if packed := [file.path for file in files if file.compression]:
         raise ValueError(f"{packed[0]} is compressed, and arrays are read in place; decompress it")
     if not isinstance(files, FileList):
         return for_each(region, files, files[0].remote)
     found = indexed(files, kind, partial(_scan_region, region)).info
-    return [Region(offset, np.dtype(dtype), tuple(shape)) for offset, dtype, shape in found]
+    parse = np.lib.format.descr_to_dtype
+    return [Region(at, parse(dtype), tuple(shape), *rest) for at, dtype, shape, *rest in found]
 
 
 def _scan_region(region: Callable[[File], Region], file: File) -> Scanned:
-    found = region(file)
-    return Scanned({}, [found.offset, found.dtype.str, found.shape])
+    dtype = np.lib.format.dtype_to_descr((found := region(file)).dtype)
+    return Scanned({}, [found.offset, dtype, found.shape, found.fortran])
 
 
 def _npy_region(file: File) -> Region:

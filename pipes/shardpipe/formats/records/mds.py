@@ -23,9 +23,10 @@ from shardpipe.core.node import stage
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import Records, Spans, SpanSource, chosen, require_columns
 from shardpipe.media.decoders import ImageFile, RawPixels
-from shardpipe.storage.files import File
+from shardpipe.storage.files import File, paths_of
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
+from shardpipe.storage.indexes.finding import Index, data_files
+from shardpipe.storage.paths import Options, Paths, find_files, for_each, suffixed
 
 _INDEX = "index.json"
 # By the code that an array of no stated dtype starts with.
@@ -122,7 +123,7 @@ class MdsSource(SpanSource):
     places: Mapping[str, Ints]  # by column, (shards,): its number there
     sizes: Ints  # (columns, shards): -1 where each sample states it, and 0 past the last column
 
-    reader, kind = "read_mds", "mds 1"
+    reader, kind = "read_mds", "mds 2"
 
     def parse(self, records: Records) -> Block:
         bounds, rows, columns = self._bounds(records), np.arange(len(records)), {}
@@ -175,7 +176,7 @@ def _scan(shards: Mapping[str, Shard], file: File) -> Scanned:
     steps = np.diff(offsets, prepend=len(head), append=size)
     if (steps < 0).any() or steps[-1]:
         raise ValueError(f"{damaged}: the offset of sample {steps.argmin()} is out of place")
-    return Scanned({"starts": offsets[:-1], "stops": offsets[1:]})
+    return Scanned({"starts": offsets[:-1], "stops": offsets[1:]}, [shard.encodings, shard.sizes])
 
 
 def _shard(index: File, facts: Mapping[str, Any]) -> Shard:
@@ -235,29 +236,47 @@ def _indexes(entry: str, options: Options) -> list[File]:
     return [f for f in files if folders.isdisjoint(PurePosixPath(f.path).parent.parents)]
 
 
-def mds_source(paths: Paths, columns: Iterable[str] | None, options: Options) -> MdsSource:
-    wanted = chosen("read_mds", columns)
-    indexes = [index for entry in entries(paths) for index in _indexes(entry, options)]
-    shards = [shard for index in indexes for shard in _shards(index)]
-    if not shards:
-        raise ValueError(f"{indexes[0].path} lists no shard")
-    names = wanted or tuple({name: None for shard in shards for name in shard.encodings})
-    for shard in shards:
-        require_columns(names, shard.encodings, shard.file.path)
+def mds_source(
+    paths: Paths, columns: Iterable[str] | None, index: Index, options: Options
+) -> MdsSource:
+    wanted, shards = chosen("read_mds", columns), dict[str, Shard]()
+
+    def find(given: list[str]) -> list[File]:
+        indexes = [own for entry in given for own in _indexes(entry, options)]
+        if not (found := [shard for own in indexes for shard in _shards(own)]):
+            raise ValueError(f"{indexes[0].path} lists no shard")
+        shards.update((shard.file.path, shard) for shard in found)
+        _check_columns(wanted, {path: shard.encodings for path, shard in shards.items()})
+        return [shard.file for shard in found]
+
+    files = data_files("read_mds", paths, index, options, find)
+    spans, places = Spans(files, MdsSource.kind, partial(_scan, shards)), list(paths_of(files))
+    # An `index.json` that was read has the last word, since it may be edited alone.
+    listed = [(shards[path].encodings, shards[path].sizes) for path in places if shards]
+    encodings, sizes = zip(*listed or spans.index.info, strict=True)
+    names = _check_columns(wanted, dict(zip(places, encodings, strict=True)))
+    numbers = {name: np.array([list(own).index(name) for own in encodings]) for name in names}
+    table = np.array([*zip_longest(*sizes, fillvalue=0)], np.int64)
+    return MdsSource(spans, names, encodings[0], numbers, table)
+
+
+def _check_columns(
+    wanted: tuple[str, ...] | None, shards: Mapping[str, Mapping[str, str]]
+) -> tuple[str, ...]:
+    """The columns to read, from each shard's path and encodings."""
+    names = wanted or tuple({name: None for encodings in shards.values() for name in encodings})
+    first = next(iter(shards))
+    for path, encodings in shards.items():
+        require_columns(names, encodings, path)
         for name in names:
-            own, first = shard.encodings[name], shards[0].encodings[name]
-            if own != first:
-                cause = f"but {first} in {shards[0].file.path}"
+            if (own := encodings[name]) != shards[first][name]:
+                cause = f"but {shards[first][name]} in {first}"
             elif _encoding(own) is None:
                 cause = "which could run code" if own == "pkl" else "which is unknown"
             else:
                 continue
             raise ValueError(
-                f"column {name!r} has the encoding {own} in {shard.file.path}, {cause}; "
+                f"column {name!r} has the encoding {own} in {path}, {cause}; "
                 "leave it out with columns="
             )
-    scan = partial(_scan, {shard.file.path: shard for shard in shards})
-    spans = Spans([shard.file for shard in shards], MdsSource.kind, scan)
-    places = {n: np.array([list(shard.encodings).index(n) for shard in shards]) for n in names}
-    sizes = np.array([*zip_longest(*(shard.sizes for shard in shards), fillvalue=0)], np.int64)
-    return MdsSource(spans, names, shards[0].encodings, places, sizes)
+    return names

@@ -140,7 +140,8 @@ class Catalog:
         original = now.path == self.facts["root"] + os.fsdecode(name) and now.inode == inode
         if original and (same := self.has_version(number, now)) is not None:
             return None if same else "has been written since"
-        return None if sample_of(now) == sample else "has other contents"
+        # A list of whole files has no samples, and no offsets that other bytes could spoil.
+        return None if not sample or sample_of(now) == sample else "has other contents"
 
 
 def command(location: Location) -> str:
