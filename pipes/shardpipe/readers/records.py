@@ -58,7 +58,7 @@ def read_tokens(
     length = integer(length, "read_tokens(length)", 1)
     stride = length if stride is None else integer(stride, "read_tokens(stride)", 1)
     windows = token_windows(path, length, dtype, stride, storage_options, index)
-    return Pipe(Widen((Reading((), TokenSource(windows)),), "input_ids"))
+    return Pipe(Widen((Reading((), TokenSource({"input_ids": windows})),), "input_ids"))
 
 
 def read_jsonl(

@@ -48,6 +48,11 @@ class Region:
     shape: tuple[int, ...]
     fortran: bool = False
 
+    def view(self, memory: Any, start: int) -> NDArray[Any]:
+        """The array, if its file lies in `memory` from `start` on."""
+        order: Any = "F" if self.fortran else "C"
+        return np.ndarray(self.shape, self.dtype, memory, start + self.offset, order=order)
+
 
 class Records:
     """Rows of one dtype and shape in several files, end to end or `stride` values apart."""
@@ -141,10 +146,7 @@ class Records:
 
     def array(self, number: int) -> NDArray[Any]:
         """A read-only view of the array in one local .npy file."""
-        region = self.regions[number]
-        start = self.mapped.starts[number] + region.offset
-        order: Any = "F" if region.fortran else "C"
-        return np.ndarray(region.shape, self.dtype, self.mapped.memory(), start, order=order)
+        return self.regions[number].view(self.mapped.memory(), int(self.mapped.starts[number]))
 
     def crop(self, rows: Tensor, starts: Tensor, size: tuple[int, ...]) -> Block:
         files = self.firsts.searchsorted(rows.numpy(), "right") - 1
@@ -161,10 +163,19 @@ class Records:
 
 
 @stage
-class _ArraySource(BlockSource):
-    """A source whose row i is made of row i of each of its `parts`."""
+class NpySource(BlockSource):
+    """Row i is made of row i of each column. There is the one key `...` if rows are bare."""
+
+    columns: Mapping[Hashable, Records]
 
     reads_ahead = True
+
+    def __post_init__(self) -> None:
+        common_length("read_npy", {name: len(records) for name, records in self.columns.items()})
+
+    def fingerprint(self) -> str:
+        parts = sorted(("" if k is ... else k, own.fingerprint) for k, own in self.columns.items())
+        return f"read_npy({'; '.join(f'{name}={files}'.lstrip('=') for name, files in parts)})"
 
     @property
     def releases_gil(self) -> bool:
@@ -172,10 +183,7 @@ class _ArraySource(BlockSource):
 
     @property
     def parts(self) -> list[Records]:
-        raise NotImplementedError
-
-    def _read(self, rows: Ints) -> Block:
-        raise NotImplementedError
+        return list(self.columns.values())
 
     def version(self) -> str:
         current = ([f if f.remote else f.current() for f in part.files] for part in self.parts)
@@ -216,6 +224,11 @@ class _ArraySource(BlockSource):
     def read(self, rows: Ints) -> Block:
         return fetching(self._read, rows)
 
+    def _read(self, rows: Ints) -> Block:
+        numbers, left = Dense(torch.from_numpy(rows)), self.deferred
+        columns = self.columns.items()
+        return named({k: numbers if k in left else block_of(own.read(rows)) for k, own in columns})
+
     def example(self) -> Block:
         self.prepare()
         return self.read(np.zeros(0, np.int64))
@@ -226,29 +239,6 @@ class _ArraySource(BlockSource):
     def where(self, row: int) -> str:
         places = (records.origin(row) for records in self.parts)
         return " and ".join(f"{file}, row {row}" for file, row in places)
-
-
-@stage
-class NpySource(_ArraySource):
-    """`columns` has the one key `...` if rows are bare."""
-
-    columns: Mapping[Hashable, Records]
-
-    def __post_init__(self) -> None:
-        common_length("read_npy", {name: len(records) for name, records in self.columns.items()})
-
-    def fingerprint(self) -> str:
-        parts = sorted(("" if k is ... else k, own.fingerprint) for k, own in self.columns.items())
-        return f"read_npy({'; '.join(f'{name}={files}'.lstrip('=') for name, files in parts)})"
-
-    @property
-    def parts(self) -> list[Records]:
-        return list(self.columns.values())
-
-    def _read(self, rows: Ints) -> Block:
-        numbers, left = Dense(torch.from_numpy(rows)), self.deferred
-        columns = self.columns.items()
-        return named({k: numbers if k in left else block_of(own.read(rows)) for k, own in columns})
 
     def selecting(self, columns: Sequence[Hashable]) -> BlockSource:
         if not self.columns.keys() >= {*columns}:
@@ -266,20 +256,19 @@ class NpySource(_ArraySource):
 
 
 @stage
-class TokenSource(_ArraySource):
-    windows: Records
+class TokenSource(NpySource):
+    """Its one column is "input_ids", whose rows may overlap."""
 
     def fingerprint(self) -> str:
-        windows = self.windows
+        (windows,) = self.parts
         shape = f"length={windows.shape[0]}, stride={windows.step // windows.dtype.itemsize}"
         return f"read_tokens({windows.fingerprint}; {windows.dtype.name}, {shape})"
 
-    @property
-    def parts(self) -> list[Records]:
-        return [self.windows]
+    def deferring(self, sizes: dict[Hashable, tuple[int, ...]]) -> None:
+        return None
 
     def _read(self, rows: Ints) -> Block:
-        windows = self.windows
+        (windows,) = self.parts
         many = len(rows) * windows.shape[0] >= _FEWEST_LENT and windows.lends
         return Columns({"input_ids": windows.lend(rows) if many else block_of(windows.read(rows))})
 

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
-import numpy as np
-
 from shardpipe.formats.arrays.fixed import Region, read_header
 from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.media import npy
@@ -44,9 +42,7 @@ class Npz(NamedArrays):
                     data, start = memory, member.header_offset + _LOCAL_HEADER.size + sum(fields)
                 else:
                     data, start = archive.read(member), 0
-                start += region.offset
-                order: Any = "F" if region.fortran else "C"
-                arrays[name] = np.ndarray(region.shape, region.dtype, data, start, order=order)
+                arrays[name] = region.view(data, start)
         return arrays
 
     def _members(self, archive: ZipFile, names: Any) -> Iterator[tuple[str, ZipInfo, Region]]:
