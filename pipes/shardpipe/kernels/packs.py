@@ -11,6 +11,7 @@ from shardpipe.kernels.memory import LINE_BYTES, pointer_at, prefetch, stream_li
 
 Ints = NDArray[np.int64]
 _STREAMED_BYTES = 2**23  # a result this large would only push everything else out of the cache
+_STREAMED_RUN = 2**13  # bytes; around the ends of a shorter one, that is slower
 
 
 @kernel
@@ -20,9 +21,10 @@ def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray
     for run, count in enumerate(counts):
         source = carray(pointer_at(addresses[run]), count, like.dtype)
         target, coming = result[start : start + count], addresses[min(run + 1, len(counts) - 1)]
-        prefetch(coming)
+        for offset in range(0, 8 * LINE_BYTES, LINE_BYTES):
+            prefetch(coming + offset)
         head = count
-        if result.nbytes >= _STREAMED_BYTES:
+        if result.nbytes >= _STREAMED_BYTES and target.nbytes >= _STREAMED_RUN:
             head = min(-np.int64(target.ctypes.data) % LINE_BYTES // result.itemsize, count)
         tail = count - (count - head) % line
         for item in range(head):

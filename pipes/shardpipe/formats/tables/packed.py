@@ -178,13 +178,8 @@ class Packing:
         return Columns({name: columns[name] for name in self._names})
 
     def _gather_numbers(self, records: Ints) -> dict[str, Block]:
-        # One buffer, in which each column starts on another line of the cache.
-        starts = offsets_of((self._sizes * len(records) // 64 + 1 | 1) * 64).tolist()
-        memory = buffers.empty((starts.pop(),), np.uint8)
-        pairs = zip(self._dtypes, starts, strict=True)
-        found: list[Any] = [
-            np.frombuffer(memory, dtype, len(records), start) for dtype, start in pairs
-        ]
+        # Each has its own memory, or a column that the user keeps would hold all the others.
+        found = [buffers.empty(records.shape, dtype) for dtype in self._dtypes]
         self._transpose(found, records, False)
         words, columns = found[-self._words :], dict[str, Block]()
         present = [int(np.bitwise_or.reduce(own)) for own in words]
