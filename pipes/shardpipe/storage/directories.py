@@ -55,15 +55,13 @@ class Directory:
         with suppress(FileNotFoundError, NotADirectoryError):
             if not self.remote:
                 return set(os.listdir(self.url))
-            self.store.system().invalidate_cache()
-            paths = self.store.call(self.url, lambda system: system.ls(self.url, detail=False))
+            paths = self.store.ask("ls", self.url, detail=False)
             return {posixpath.basename(path.rstrip("/")) for path in paths}
         return set()
 
     def list_versions(self) -> list[tuple[str, str]]:
         """Of all the files below it."""
-        self.store.system().invalidate_cache()
-        found = self.store.call(self.url, lambda system: system.find(self.url, detail=True))
+        found = self.store.ask("find", self.url, detail=True)
         return sorted((path, self.store.version(info)) for path, info in found.items())
 
     def library_options(self) -> dict[str, str] | None:
@@ -86,8 +84,7 @@ def _expand(entry: str, options: Options) -> Iterator[Directory]:
         if os.path.exists(pattern) or not glob.has_magic(pattern):
             yield own
             continue
-        matches = own.store.call(pattern, lambda system, pattern=pattern: system.glob(pattern))  # type: ignore[misc]
-        for match in sorted(matches, key=natural):
+        for match in sorted(own.store.ask("glob", pattern), key=natural):
             if not HIDDEN.match(posixpath.basename(match)):
                 url = own.store.system().unstrip_protocol(match) if own.remote else match
                 yield Directory(url, options)

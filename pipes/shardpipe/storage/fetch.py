@@ -102,9 +102,8 @@ class Fetcher:
                 asked[folder] += 1
                 if asked[folder] == _WORTH_LISTING and not folder.startswith(_WEB):
                     name = (store := Store(folder, self.options)).name
-                    store.system().invalidate_cache()
                     with suppress(PermissionError, FileNotFoundError):
-                        infos = store.call(name, methodcaller("ls", name, detail=True))
+                        infos = store.ask("ls", name, detail=True)
                         listed[folder] = {info["name"]: info for info in infos}
             return for_each(find, places, self.any_remote(places))
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
 from shardpipe.storage.files import File
 from shardpipe.storage.names import HIDDEN, SIDE_JSON, SPLIT, is_side, reader_for
-from shardpipe.storage.shards import check_whole
 from shardpipe.storage.streams import plain_name
 
 # These keep the files of deleted rows, and only their logs say which files count.
@@ -24,6 +25,7 @@ _PRIVATE = re.compile(r"(^|/)_[^/=]*/")  # as Spark and Hadoop name folders of l
 _CACHE = re.compile(r"/[0-9a-f]{32}/((cache(-\w{32})?|\d{5,})\.json|[\w-]+\.part|locks/.*)$")
 _PARTITION = re.compile(r"[^/=]+=[^/]*/")
 _WITH_PARTITIONS = {".parquet", ".arrow", ".csv", ".jsonl"}  # whose rows get a column for each
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\b[^/]*", re.S)  # TensorFlow's and Hugging Face's
 _SAMPLES = "read_tar", "read_tfrecord"
 _PROBED_FILES, _PROBED_BYTES = 8, 2**20
 
@@ -118,7 +120,7 @@ class Folder:
                     "compression that is read; rename or decompress it, or choose the files with "
                     f"a pattern such as {self.path}/**/*{_ending(names[0]) if names else ''}"
                 )
-        check_whole(f"{self.path}/{name}" for name in names)
+        _check_whole(f"{self.path}/{name}" for name in names)
         return names
 
     def _without_descriptions(self, names: list[str], lines: bool) -> list[str]:
@@ -167,6 +169,26 @@ class Folder:
             f"{self.path} holds the splits {[match[0] for _, match in ordered]}; read one with a "
             f"pattern such as {self.path}/{pattern}, or join them with a list of such patterns"
         )
+
+
+def _check_whole(paths: Iterable[str]) -> None:
+    """Raise if a folder's shards are there twice, or fewer than their names say."""
+    kept: dict[str, str] = {}
+    sets = defaultdict[tuple[str, str], set[int]](set)
+    for path in paths:
+        if kept.setdefault(plain := plain_name(path), path) != path:
+            raise ValueError(
+                f"{kept[plain]} and {path} may hold the same rows; choose with a pattern"
+            )
+        if match := _SHARD.fullmatch(path):
+            sets[match[1], match[3]].add(int(match[2]))
+    for (stem, total), numbers in sets.items():
+        if len(numbers) < int(total):
+            gap = next(n for n in count(int(total) in numbers) if n not in numbers)
+            raise FileNotFoundError(
+                f"{stem}-{gap:0{len(total)}}-of-{total} is missing: the folder has {len(numbers)} "
+                f"of those {int(total)} shards. To read just these, pass the pattern {stem}-*"
+            )
 
 
 def _ending(name: str) -> str:

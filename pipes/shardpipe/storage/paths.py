@@ -10,18 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from shardpipe.execution.cores import for_each as for_each
+from shardpipe.execution.cores import for_each
 from shardpipe.storage.files import File, local_file, remote_file
 from shardpipe.storage.folders import Folder
 from shardpipe.storage.names import HIDDEN, reader_for
 from shardpipe.storage.progress import MARKS, check_finished
 from shardpipe.storage.remote import Store, pin_revisions, redacted
-from shardpipe.storage.shards import check_fetched
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Any] | None  # fsspec's storage_options
 
 _MOST_EXPANDED = 1_000_000
+_POINTER, _POINTER_BYTES = b"version https://git-lfs.", range(120, 200)
 
 
 class Found(list[str]):
@@ -86,8 +86,10 @@ def find_files(
             own = [each for file in own for each in _members(file, suffixes, storage_options)]
         files += own
     check_finished(unnamed)
-    if any(suffixes):
-        check_fetched(files)
+    for file in files if any(suffixes) else ():
+        small = not file.remote and file.size in _POINTER_BYTES
+        if small and file.read(0, len(_POINTER)) == _POINTER:
+            raise ValueError(f"{file.path} is a Git LFS pointer, not the data; run git lfs pull")
     return tuple(files)
 
 
@@ -115,19 +117,15 @@ def _list(suffixes: tuple[str, ...], options: Options, url: str) -> list[File]:
     if store.web:  # which has no folders, and where ? starts a query
         return [remote_file(store, url, store.info(url))]
     name = store.name
-    literal = "[" in name and store.call(url, lambda system: system.exists(name))
-    if glob.has_magic(name) and not literal:
-        store.system().invalidate_cache()
-        matches = store.call(url, lambda system: system.glob(name, detail=True))
-        matches = {path: matches[path] for path in _visible(matches, name)}
-    else:
-        matches = {name: store.info(name)}
+    patterned = glob.has_magic(name) and not ("[" in name and store.ask("exists", name))
+    matches = store.ask("glob", name, detail=True) if patterned else {name: store.info(name)}
+    matches = {path: matches[path] for path in (_visible(matches, name) if patterned else matches)}
     found = {path: info for path, info in matches.items() if info["type"] != "directory"}
-    if glob.has_magic(name) and not literal:
+    if patterned:
         marks = posixpath.join(posixpath.dirname(name), MARKS)
-        check_finished(found, lambda: store.call(url, lambda system: system.glob(marks)))
+        check_finished(found, partial(store.ask, "glob", marks))
     for folder in matches.keys() - found.keys():
-        found |= _remote_data(store, url, folder, suffixes)
+        found |= _remote_data(store, folder, suffixes)
     if not found:
         raise FileNotFoundError(f"no {_kind(suffixes)} matches {redacted(url)}")
     return [remote_file(store, path, info) for path, info in found.items()]
@@ -137,19 +135,13 @@ def _kind(suffixes: tuple[str, ...]) -> str:
     return f"{' or '.join(suffixes) or 'data'} file"
 
 
-def _find(folder: str, system: Any) -> dict[str, Any]:
-    system.invalidate_cache()
-    found = system.find(folder, detail=True)
-    return {path: info for path, info in found.items() if not path.endswith("/")}
-
-
-def _remote_data(store: Store, url: str, root: str, suffixes: tuple[str, ...]) -> dict[str, Any]:
-    inside = store.call(url, partial(_find, root))
+def _remote_data(store: Store, root: str, suffixes: tuple[str, ...]) -> dict[str, Any]:
+    inside = {k: v for k, v in store.ask("find", root, detail=True).items() if k[-1] != "/"}
     paths = {path.removeprefix(root).lstrip("/"): path for path in inside}
 
     def above(levels: int, name: str) -> Any:
         path = posixpath.normpath(posixpath.join(root, "../" * levels, name))
-        return store.call(url, lambda system: system.ls(path, detail=False))
+        return store.ask("ls", path, detail=False)
 
     def file(name: str) -> File:
         return remote_file(store, paths[name], inside[paths[name]])

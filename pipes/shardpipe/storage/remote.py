@@ -197,15 +197,20 @@ class Store:
         url = _PINNED.sub(r"\1", self.system().unstrip_protocol(name))
         return _USER.sub(r"\1", url)  # a key may hold a ?
 
-    def info(self, name: str) -> dict[str, Any]:
-        def fresh(system: Any) -> dict[str, Any]:
-            system.invalidate_cache(name)
-            return dict(system.info(name))
+    def ask(self, method: str, name: str, **options: Any) -> Any:
+        """The file system's answer about `name`, from no listing that it has kept."""
 
+        def fresh(system: Any) -> Any:
+            system.invalidate_cache(name if method == "info" else None)
+            return getattr(system, method)(name, **options)
+
+        return self.call(name, fresh)
+
+    def info(self, name: str) -> dict[str, Any]:
         # An open archive answers from the listing that it began with.
         if self._archive and not same_version(self._identity[1], self._archive._own_version()):
             raise changed(self.shown(name))
-        return self.call(name, fresh)
+        return dict(self.ask("info", name))
 
     @cached_property
     def checks_reads(self) -> bool:
@@ -222,7 +227,7 @@ class Store:
         """Whether a read fails if the object is of another version than this, however old."""
         return self.checks_reads and _protocol(self.url) in READS and is_etag(version)
 
-    def _ask(self, system: Any, name: str, span: range, version: str, generation: str) -> Reply:
+    def _request(self, system: Any, name: str, span: range, version: str, generation: str) -> Reply:
         from fsspec.asyn import sync
 
         if generation:
@@ -238,7 +243,7 @@ class Store:
 
         def whole(system: Any) -> bytes | None:
             try:
-                data, info = self._ask(system, name, range(start, stop), version, generation)
+                data, info = self._request(system, name, range(start, stop), version, generation)
             except FileExistsError:  # gcsfs's word for 412
                 return None
             except Exception as error:

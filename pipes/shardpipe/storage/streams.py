@@ -171,24 +171,20 @@ class Download(Ranges):
             self._start, self._data = self._start + len(self._data), self._coming[0].result()
             self._coming.popleft()
 
-    def _take(self, most: int) -> memoryview:
+    def read(self, size: int = -1) -> Any:
+        """A view, which ends where its range does."""
         if self._at < self._size and not 0 <= self._at - self._start < len(self._data):
             self._advance()
-        part = memoryview(self._data)[self._at - self._start :][:most]
+        part = memoryview(self._data)[self._at - self._start :][: size if size >= 0 else None]
         self._at += len(part)
         return part
-
-    def readinto(self, buffer: Any) -> int:
-        part = self._take(len(buffer))
-        buffer[: len(part)] = part
-        return len(part)
 
     def cut(self, span: slice) -> bytes:
         """A seek and a read, with one copy."""
         if span.start >= self._start and span.stop <= self._start + len(self._data):
             return self._data[span.start - self._start : span.stop - self._start]
         self._at = span.start
-        return b"".join(iter(lambda: self._take(span.stop - self._at), b""))
+        return b"".join(iter(lambda: self.read(span.stop - self._at), b""))
 
     def close(self) -> None:
         self._flowing.discard(self)

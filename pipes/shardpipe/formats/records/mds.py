@@ -20,13 +20,14 @@ from shardpipe.core.block import Block, Columns, Ints, Objects
 from shardpipe.core.errors import add_context
 from shardpipe.core.faults import is_store_fault
 from shardpipe.core.node import stage
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import Records, Spans, SpanSource, chosen, require_columns
 from shardpipe.media.decoders import ImageFile, RawPixels
 from shardpipe.storage.files import File, paths_of
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.indexes.finding import Index, data_files
-from shardpipe.storage.paths import Options, Paths, find_files, for_each, suffixed
+from shardpipe.storage.paths import Options, Paths, find_files, suffixed
 
 _INDEX = "index.json"
 # By the code that an array of no stated dtype starts with.

@@ -16,13 +16,14 @@ from shardpipe.core.block import Block, Columns, Ints, Ragged, offsets_of
 from shardpipe.core.blocks.views import Store, Views
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import stage
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.memory import block_of
 from shardpipe.formats.records.spans import Records, SpanSource
 from shardpipe.storage import cache
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
 from shardpipe.storage.mapped import map_file
-from shardpipe.storage.paths import Options, Paths, entries, find_files, for_each, suffixed
+from shardpipe.storage.paths import Options, Paths, entries, find_files, suffixed
 
 HEADER = struct.Struct("<9sQBQQ")
 MAGIC = b"MMIDIDX\0\0"

@@ -16,10 +16,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
+from shardpipe.execution.cores import for_each
 from shardpipe.formats.records.spans import MOST_RECORD_BYTES, Records, SpanSource, require_columns
 from shardpipe.storage.files import File
 from shardpipe.storage.indexes import Scanned
-from shardpipe.storage.paths import Options, find_files, for_each
+from shardpipe.storage.paths import Options, find_files
 
 _HEAD = struct.Struct("<QI")  # a length, and its checksum
 _NUMBERS = {"floats": np.float32, "ints": np.int64}

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from shardpipe.core.block import Block, Columns, Ints, Mixed, Objects
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.node import stage
-from shardpipe.core.protocols import Context, RowStage
+from shardpipe.core.protocols import Context
 from shardpipe.formats.hive import Folders
 from shardpipe.formats.streamed.interleave import Run
+from shardpipe.formats.streamed.records import ParseLines
 from shardpipe.formats.tables import parquet
 from shardpipe.formats.tables.arrow_columns import common_schema, conformed, to_block
 from shardpipe.formats.tables.base import Partition, partition_of
@@ -151,15 +152,8 @@ class Encoded(Block):
 
 
 @stage
-class DecodeText(RowStage):
-    """A stage of its own, as `ParseLines` is. Making the strings also checks their UTF-8."""
-
-    def describe(self) -> str:
-        return "decode_text()"
-
-    @property
-    def slice_bytes(self) -> int:
-        return 2**20
+class DecodeText(ParseLines):
+    """Making the strings also checks their UTF-8."""
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return _decode(blocks[0])

@@ -53,8 +53,8 @@ class Lines:
 class ParseLines(RowStage):
     """A stage of its own, so that a bad line can be skipped and a shuffle holds only bytes."""
 
-    json: bool
-    columns: tuple[str, ...] | None
+    json: bool = False
+    columns: tuple[str, ...] | None = None
 
     def describe(self) -> str:
         return "parse_json()" if self.json else "decode_text()"

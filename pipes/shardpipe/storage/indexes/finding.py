@@ -47,7 +47,7 @@ def data_files(
 
     def listed() -> Sequence[File]:
         known = paths if isinstance(paths, Found) else given
-        found = find(given) if find else find_files(known, suffixes(reader), options)
+        found = find(known) if find else find_files(known, suffixes(reader), options)
         return in_encoding(found, encoding)
 
     if index is False:

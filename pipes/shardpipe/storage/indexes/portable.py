@@ -115,6 +115,10 @@ class Catalog:
         data = self.arrays.get(member("summary", kind))
         return None if data is None else Summary.loads(data.tobytes())
 
+    def entries(self, kind: str, files: Sequence[File], numbers: Ints) -> Entries | None:
+        summary = self.summary(kind)
+        return StoredEntries(files, self.location, summary.take(numbers)) if summary else None
+
     def misfit(self, problem: str) -> OSError:
         where = self.location
         text = f"the index at {where.path} does not fit the data: {problem}. If the data is right"
@@ -212,14 +216,13 @@ class IndexedFiles(FileList):
         return now
 
     def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
-        if not (summary := self.catalog.summary(kind)):
+        if not (found := self.catalog.entries(kind, self, self.numbers)):
             logging.getLogger("shardpipe").warning(
                 "the index at %s lacks the scan %r, so that runs now. To add it, run %s with a "
                 "TARGET that has this pipe's options and stages",
                 *(self.catalog.location.path, kind, command(self.catalog.location)),
             )
-            return None
-        return StoredEntries(self, self.catalog.location, summary.take(self.numbers))
+        return found
 
     def derived(self, key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         found = self.catalog.arrays.get(member("derived", key))
@@ -244,9 +247,7 @@ class WrittenFiles(list[File]):
         return file
 
     def entries(self, kind: str, scan: Scan, early: Sequence[str]) -> Entries | None:
-        if not (summary := self._catalog.summary(kind)):
-            return None
-        return StoredEntries(self, self._catalog.location, summary.take(self._numbers))
+        return self._catalog.entries(kind, self, self._numbers)
 
 
 class StoredEntries:
