@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -41,7 +40,7 @@ class ImageDecoder:
     def open(self, data: bytes) -> NDArray[Any] | Jpeg:
         """The pixels, or a JPEG that can wait until it is known which rows are needed."""
         jpeg = self.open_jpeg(data)
-        bare = jpeg and self.orient and _METADATA not in dict(_segments(data))
+        bare = jpeg and self.orient and _METADATA not in _find_segments(data)
         turn = pillow.read_orientation(data) if self.orient and not bare else 1
         if jpeg and turn == 1:
             return jpeg
@@ -89,7 +88,7 @@ class Jpeg:
 
         It still finds a file that is cut short. Any such complaint is left to a whole decode.
         """
-        segments = dict(_segments(self.data))
+        segments = _find_segments(self.data)
         if len(out) == self.shape[0] or _BASELINE not in segments or _RESTARTS in segments:
             return False
         shorter, at = bytearray(self.data), segments[_BASELINE] + 5
@@ -123,12 +122,13 @@ def _read_header(jpeg: bytes) -> tuple[int, int, str] | None:
 _recall_header = lru_cache(256)(_read_header)
 
 
-def _segments(jpeg: bytes) -> Iterator[tuple[int, int]]:
-    """The marker and the offset of each segment before the pixels."""
-    at = 2
-    while jpeg[at : at + 1] == b"\xff" and at + 4 <= len(jpeg) and jpeg[at + 1] != _SCAN:
-        yield jpeg[at + 1], at
-        at += 1 if jpeg[at + 1] == 0xFF else 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+def _find_segments(jpeg: bytes) -> dict[int, int]:
+    """The offset of each segment before the pixels, by its marker."""
+    found, at, last = {}, 2, len(jpeg) - 4
+    while at <= last and jpeg[at] == 0xFF and (marker := jpeg[at + 1]) != _SCAN:
+        found[marker] = at
+        at += 1 if marker == 0xFF else 2 + 256 * jpeg[at + 2] + jpeg[at + 3]
+    return found
 
 
 def encode_image(pixels: NDArray[Any], extension: str, quality: int) -> bytes:
