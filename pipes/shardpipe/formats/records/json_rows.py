@@ -129,9 +129,6 @@ class JsonSource(Lines):
         kinds = {(key, type(value)) for own in self.folders for key, value in own.items()}
         return {**super().settings(), "folders": kinds}
 
-    def slice_bytes(self) -> int:
-        return 2**20  # parsed rows are visited again, and should still be in the core's cache
-
     @property
     def _selection(self) -> str:
         return f"; field {list(self.field)}" * bool(self.field) + "; by key" * self.keyed
