@@ -6,7 +6,7 @@ A bare `Node` passes its input on. It does more by taking on the protocols in `p
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, dataclass_transform
 
 from shardpipe.core.errors import call_site
@@ -134,6 +134,11 @@ def rewrite(node: Node, change: Callable[[Node], Node]) -> Node:
 def copy_plan(node: Node) -> Node:
     """The plan for a pass of its own. A source keeps track of what one pass is about to read."""
     return rewrite(node, lambda own: own)
+
+
+def convert_node(node: Node, kind: type[Node], **changes: Any) -> Node:
+    """The node as one of a subclass."""
+    return kind(**{own.name: getattr(node, own.name) for own in fields(node)} | changes)
 
 
 def skip_maps(node: Node) -> Node:

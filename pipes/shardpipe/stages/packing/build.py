@@ -13,22 +13,14 @@ from shardpipe.core.node import Node
 from shardpipe.stages.exclude import EXCLUDED, Exclude
 from shardpipe.stages.filter import Predicate
 from shardpipe.stages.packing.builder import LabelledPackBuilder, PackBuilder
-from shardpipe.stages.packing.documents import (
-    Documents,
-    compacting,
-    lent,
-)
-from shardpipe.stages.packing.excerpts import Excerpts
-from shardpipe.stages.packing.groups import (
-    GroupCache,
-    arranged,
-)
-from shardpipe.stages.packing.lengths import Lengths, keeps
-from shardpipe.stages.packing.missing_column import Presence
+from shardpipe.stages.packing.documents import Documents, compacting, lent
+from shardpipe.stages.packing.excerpts import Excerpts, Parsed
+from shardpipe.stages.packing.fitting import EndedRule, Rule
+from shardpipe.stages.packing.groups import GroupCache, arranged
+from shardpipe.stages.packing.lengths import Lengths, Presence
 from shardpipe.stages.packing.pack import Pack
-from shardpipe.stages.packing.parsed import Parsed
-from shardpipe.stages.packing.rule import EndedRule, Rule
 from shardpipe.stages.packing.streamed_pack import StreamedPack
+from shardpipe.stages.scanning import keeps
 
 _FULL_SHUFFLE = 2**18  # documents whose order is worked out anew in each epoch
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardpipe import kernels
 from shardpipe.core import buffers
-from shardpipe.core.block import Block, Columns, Dense, Ints, join, offsets_of, spans
+from shardpipe.core.block import Block, Columns, Dense, Ints, Ragged, join, offsets_of, spans
 from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import IGNORED
+from shardpipe.stages.exclude import EXCLUDED
 from shardpipe.stages.packing.documents import token_counts, views_of
+
+Flat = dict[str, NDArray[Any]]  # by column, the values of some packs end to end
 
 
 @dataclass(frozen=True)
@@ -27,18 +31,28 @@ class PackBuilder:
     shift: bool
 
     def fill(self, pieces: Block, offsets: Ints) -> Block:
-        """One pack from each run of pieces."""
-        columns = views_of(pieces)
-        dtypes = {name: own.dtypes() for name, own in columns.items()}
-        if len(offsets) > 2 and any(len(own) > 1 for own in dtypes.values()):
+        """One pack from each run of pieces, with lists of their other columns."""
+        if len(offsets) > 2 and any(len(own.dtypes()) > 1 for own in views_of(pieces).values()):
             # A pack's dtype must not depend on which others are made with it.
             runs = pairwise(offsets.tolist())
             return join([self.fill(pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
+        others = dict(cast(Columns, pieces).columns)
+        flat = self._lay_out(Columns({name: others.pop(name) for name in self.pads}), offsets)
+        flags = others.pop(EXCLUDED, None)
+        if flags is not None and (excluded := np.array(flags.rows(), bool)).any():
+            self._blank(flat, token_counts(pieces), offsets, excluded)
+            others = {name: own.take(np.flatnonzero(~excluded)) for name, own in others.items()}
+            offsets = offsets_of(~excluded)[offsets]
+        packs = {
+            k: Dense(torch.from_numpy(own.reshape(-1, self.length))) for k, own in flat.items()
+        }
+        return Columns({**packs, **{name: Ragged(own, offsets) for name, own in others.items()}})
 
-        counts, shape = token_counts(pieces), (len(offsets) - 1, self.length)
+    def _lay_out(self, pieces: Block, offsets: Ints) -> Flat:
+        counts = token_counts(pieces)
         numbers = np.arange(1, len(counts) + 1) - offsets[:-1].repeat(offsets[1:] - offsets[:-1])
         borders, padding = offsets_of(counts), counts[:0]
-        if borders[-1] < shape[0] * self.length:  # a gap is a segment too
+        if borders[-1] < (len(offsets) - 1) * self.length:  # a gap is a segment too
             gaps = self.length - np.diff(borders[offsets])
             short = np.flatnonzero(gaps)
             places, gaps = offsets[1:][short], gaps[short]
@@ -47,9 +61,10 @@ class PackBuilder:
             borders = offsets_of(counts)
 
         flat = {}
-        for name, pad in self.pads.items():
-            own, dtype = columns[name], _dtype(name, dtypes[name], pad)
-            if len(dtypes[name]) > 1:
+        for name, own in views_of(pieces).items():
+            pad, dtypes = self.pads[name], own.dtypes()
+            dtype = _dtype(name, dtypes, pad)
+            if len(dtypes) > 1:
                 own = Views.of([row.astype(dtype) for row in own.rows()])
             flat[name] = (own.with_gaps(places, gaps) if len(padding) else own).laid(dtype)
             flat[name][padding] = np.array(pad).astype(dtype)
@@ -61,22 +76,33 @@ class PackBuilder:
             labels = flat["labels"] = buffers.empty(tokens.shape, tokens.dtype)
             labels[:-1] = tokens[1:]
             labels[borders[1:] - 1] = labels[padding] = IGNORED
-        return Columns({k: Dense(torch.from_numpy(own.reshape(shape))) for k, own in flat.items()})
+        return flat
+
+    def _find_starts(self, counts: Ints, offsets: Ints) -> Ints:
+        """Where each piece starts among the tokens of all the packs."""
+        borders, sizes = offsets_of(counts), np.diff(offsets)
+        shifts = np.arange(len(sizes)) * self.length - borders[offsets[:-1]]
+        return borders[:-1] + shifts.repeat(sizes)
+
+    def _blank(self, flat: Flat, counts: Ints, offsets: Ints, excluded: NDArray[np.bool_]) -> None:
+        """Turn the `excluded` pieces into padding, and number the other segments without them."""
+        starts, kept = self._find_starts(counts, offsets), offsets_of(~excluded)
+        numbers = (kept[1:] - kept[offsets[:-1]].repeat(np.diff(offsets))) * ~excluded
+        flat["segment_ids"][spans(starts, offsets_of(counts))] = numbers.repeat(counts)
+        blanks = spans(starts[excluded], offsets_of(counts[excluded]))
+        made = {"position_ids": 0, "labels": IGNORED} if self.shift else {"position_ids": 0}
+        for name, pad in {**self.pads, **made}.items():
+            flat[name][blanks] = pad
 
 
 class LabelledPackBuilder(PackBuilder):
     """For a model that shifts `labels`, and would learn a segment's first from the one before."""
 
-    def fill(self, pieces: Block, offsets: Ints) -> Block:
-        packs = super().fill(pieces, offsets)
-        if isinstance(packs, Columns) and isinstance(labels := packs.columns["labels"], Dense):
-            counts = token_counts(pieces)
-            starts, sizes = offsets_of(counts), np.diff(offsets)
-            shifts = np.arange(len(sizes)) * self.length - starts[offsets[:-1]]
-            if labels.tensor.dtype == torch.int64:  # floats and bools are no token ids
-                firsts = (starts[:-1] + shifts.repeat(sizes))[counts > 0]
-                labels.tensor.numpy().put(firsts, IGNORED)
-        return packs
+    def _lay_out(self, pieces: Block, offsets: Ints) -> Flat:
+        flat, counts = super()._lay_out(pieces, offsets), token_counts(pieces)
+        if flat["labels"].dtype == np.int64:  # floats and bools are no token ids
+            flat["labels"][self._find_starts(counts, offsets)[counts > 0]] = IGNORED
+        return flat
 
 
 def _dtype(name: str, dtypes: set[np.dtype[Any]], pad: float) -> np.dtype[Any]:

@@ -6,7 +6,7 @@ import logging
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, fields, replace
+from dataclasses import field, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from shardpipe.core.blocks.views import Views
 from shardpipe.core.columns import IGNORED, column
 from shardpipe.core.errors import Interrupted, each
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import INCIDENTAL, Node, format_call, stage
+from shardpipe.core.node import INCIDENTAL, Node, convert_node, format_call, stage
 from shardpipe.core.protocols import Applying, Context, Reading, RowStage
 from shardpipe.core.source import BlockSource
 from shardpipe.formats.arrays.fixed import TokenSource
@@ -172,9 +172,7 @@ class _Tokenise(Map):
 
 def compacting(node: Node) -> Node:
     """The same rows, for a streamed pack alone to see."""
-    if type(node) is not Map:
-        return node
-    return _Tokenise(**{own.name: getattr(node, own.name) for own in fields(node)})
+    return convert_node(node, _Tokenise) if type(node) is Map else node
 
 
 def lent(

@@ -1,39 +1,112 @@
-"""Cutting pieces from documents, and making packs of the pieces."""
+"""Cutting pieces from documents. A long one is made once for all the packs that it is in."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from shardpipe.core.block import (
-    Block,
-    Columns,
-    Dense,
-    Ints,
-    Ragged,
-    join,
-    offsets_of,
-    part_order,
-    spans,
-)
+from shardpipe.core.block import Block, Columns, Ints, join, offsets_of, part_order
 from shardpipe.core.blocks.holes import Holed, join_holed
 from shardpipe.core.blocks.views import Views
-from shardpipe.core.columns import IGNORED, Selection
-from shardpipe.core.errors import Interrupted, add_context
+from shardpipe.core.columns import IGNORED
+from shardpipe.core.errors import Interrupted, add_context, blaming
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import INCIDENTAL, Traits, stage
 from shardpipe.core.protocols import Applying, Context, Indexed, Positions, Request, positions
+from shardpipe.core.source import Wrapper
 from shardpipe.execution.locate import locate
-from shardpipe.stages.exclude import EXCLUDED
-from shardpipe.stages.packing.builder import PackBuilder
-from shardpipe.stages.packing.documents import Documents, token_counts
-from shardpipe.stages.packing.parsed import HeldDocuments
+from shardpipe.stages.packing.documents import Documents, token_counts, views_of
 
 _FEW = 4  # the packs of a document that each have it made anew
+_HELD_TOKENS = 2**24  # besides the latest document, whatever its length
+
+
+@dataclass(eq=False)
+class HeldDocuments:
+    """What one pass remembers, in one process."""
+
+    held: dict[Any, Block] = field(default_factory=dict)  # long documents by row, the latest last
+    announced: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    weight: int = 0  # of the rows that were last read
+    lock: Lock = field(default_factory=Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldDocuments, ()
+
+    def hold(self, row: Any, document: Block) -> None:
+        with self.lock:
+            self.held.pop(row, None)
+            while sum(block.nbytes() for block in self.held.values()) > _HELD_TOKENS:
+                del self.held[next(iter(self.held))]
+            self.held[row] = document
+
+
+@stage
+class Parsed(Wrapper):
+    """A source that can only read whole rows, as one that lends `columns` to packs of `most`."""
+
+    columns: tuple[str, ...]
+    most: int
+    keep: tuple[str, ...] = ()
+
+    reads_ahead = True
+
+    @cached_property
+    def _memory(self) -> HeldDocuments:
+        return HeldDocuments()
+
+    def weight(self, block: Block) -> int:
+        return self._memory.weight
+
+    def expect(self, at: Positions) -> None:
+        # The source keeps a block open until each row that was announced has been read.
+        rows, before = at.positions.numpy(), self._memory.announced
+        self._memory.announced = rows
+        firsts = _firsts(rows)
+        if len(new := firsts[~np.isin(rows[firsts], before)]):
+            self.source.expect(at.select(torch.from_numpy(new)))
+
+    def finish(self) -> None:
+        self._memory.held = {}
+        self.source.finish()
+
+    def read_at(self, at: Positions) -> Block:
+        rows, memory = at.positions.numpy(), self._memory
+        with memory.lock:
+            known = np.intersect1d(rows, np.fromiter(memory.held, np.int64))
+            parts = [memory.held[row] for row in known.tolist()]
+        firsts = _firsts(rows)
+        firsts = firsts[~np.isin(rows[firsts], known)]
+        fresh = self._read(at.select(torch.from_numpy(firsts))) if len(firsts) else join([])
+        if len(fresh):
+            for i in np.flatnonzero(token_counts(fresh) > 2 * self.most)[-64:].tolist():
+                memory.hold(int(rows[firsts[i]]), _copied(fresh.cut(i, i + 1)))
+        found = np.append(known, rows[firsts])
+        order = found.argsort()
+        return join([*parts, fresh]).take(order[found.searchsorted(rows, sorter=order)])
+
+    def _read(self, at: Positions) -> Block:
+        with blaming():  # a failure counts these rows, and not the ones that were asked for
+            block = self.source.read_at(at)
+            self._memory.weight = self.source.weight(block)
+            return Documents((), self.columns, None, keep=self.keep).read(block)
+
+
+def _copied(document: Block) -> Block:
+    """A copy frees its neighbours."""
+    assert isinstance(document, Columns)
+    copies = {name: Views.of(own.rows()) for name, own in views_of(document).items()}
+    return Columns(document.columns | copies)
+
+
+def _firsts(rows: Ints) -> Ints:
+    """Where each distinct row first comes."""
+    return np.sort(np.unique(rows, return_index=True)[1])
 
 
 @stage
@@ -181,34 +254,3 @@ def _append(pieces: Views, last: Views, eos: int | None) -> Views:
         ends = offsets[1:][last.counts > 0] - 1
         values[ends[values[ends] != IGNORED]] = eos
     return Views.over(values, offsets)
-
-
-def fill_packs(form: PackBuilder, pieces: Block, offsets: Ints) -> Block:
-    """One pack from each run of pieces, with lists of their other columns."""
-    others = dict(cast(Columns, pieces).columns)
-    packs = form.fill(Columns({name: others.pop(name) for name in form.pads}), offsets)
-    flags = others.pop(EXCLUDED, None)
-    if flags is not None and (excluded := np.array(flags.rows(), bool)).any():
-        if not isinstance(packs, Columns):  # they differ in dtype
-            runs = zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)
-            return join([fill_packs(form, pieces.cut(a, b), np.array([0, b - a])) for a, b in runs])
-        _blank(form, packs, token_counts(pieces), offsets, excluded)
-        others = {name: own.take(np.flatnonzero(~excluded)) for name, own in others.items()}
-        offsets = offsets_of(~excluded)[offsets]
-    for name, own in others.items():
-        packs = Selection((name,)).write(packs, Ragged(own, offsets))
-    return packs
-
-
-def _blank(form: PackBuilder, packs: Columns, counts: Ints, offsets: Ints, excluded: Any) -> None:
-    """Turn the `excluded` pieces into padding, and number the other segments without them."""
-    owners = np.repeat(np.arange(len(packs)), np.diff(offsets))
-    borders, kept = offsets_of(counts), offsets_of(~excluded)
-    starts = owners * form.length + borders[:-1] - borders[offsets[owners]]
-    flat = {name: cast(Dense, own).tensor.numpy().ravel() for name, own in packs.columns.items()}
-    numbers = (kept[1:] - kept[offsets[owners]]) * ~excluded
-    flat["segment_ids"][spans(starts, borders)] = numbers.repeat(counts)
-    blanks = spans(starts[excluded], offsets_of(counts[excluded]))
-    made = {"position_ids": 0, "labels": IGNORED} if form.shift else {"position_ids": 0}
-    for name, pad in {**form.pads, **made}.items():
-        flat[name][blanks] = pad

@@ -21,19 +21,20 @@ from shardpipe.core.protocols import (
     Positions,
     Reading,
     RowGroups,
+    positions,
     requests_of,
     row_groups_of,
 )
 from shardpipe.execution.failures import fail
+from shardpipe.execution.locate import locate
+from shardpipe.formats.records.spans import SpanSource
 from shardpipe.stages.combine import Concat, Cycle
 from shardpipe.stages.lanes import Lanes
 from shardpipe.stages.memory_cache import MemoryCache
 from shardpipe.stages.order import Reindex, Slice
+from shardpipe.stages.packing.excerpts import Parsed
 from shardpipe.stages.packing.measure import Longest, measure
-from shardpipe.stages.packing.missing_column import Presence
-from shardpipe.stages.packing.parsed import Parsed
-from shardpipe.stages.scanning import keeps as keeps
-from shardpipe.stages.scanning import kept, scan, select_columns
+from shardpipe.stages.scanning import keeps, kept, scan, select_columns
 from shardpipe.stages.shuffle import Shuffle, Split
 from shardpipe.storage.cache import shared
 from shardpipe.storage.files import File
@@ -90,6 +91,44 @@ class _Blocks(Protocol):
 
     def whole_blocks(self, numbers: list[int]) -> Generator[Block, None, None]:
         """Their rows. A pass that announces some of them next does not read those again."""
+
+
+@dataclass(eq=False)
+class Presence:
+    """Tells a file that lacks the packed column from one that has some empty documents.
+
+    A reader with `columns=` gives None for a missing key, which `pack` takes for empty.
+    """
+
+    name: str
+    _passed: set[str] = field(default_factory=set)  # paths
+
+    def doubts(self, node: Reading) -> bool:
+        return isinstance(node.source, SpanSource) and self.name in (node.source.columns or ())
+
+    def check(self, node: Reading, empty: Ints) -> None:
+        """Raise if one of these rows is in a file in which no row has the column."""
+        if isinstance(node.source, SpanSource) and self.doubts(node):
+            spans = node.source.spans
+            for number in np.unique(spans.place(empty)[0]).tolist():
+                if (path := spans.files[number].path) not in self._passed:
+                    whole = replace(node, source=replace(node.source, columns=None))
+                    self._search(whole, path, *spans.firsts[number : number + 2].tolist())
+                    self._passed.add(path)
+
+    def _search(self, whole: Reading, path: str, start: int, stop: int) -> None:
+        step = 1
+        seen: set[str] = set()
+        while start < stop and self.name not in seen:
+            block, _, failure, _ = locate(whole, positions(start, min(start + step, stop), 0)).run()
+            rows = block.rows() + [None] * bool(failure)  # a bad row fails in its own turn
+            seen.update(*(row for row in rows if isinstance(row, dict)))
+            start, step = start + len(rows), min(2 * step, 256)
+        if seen and self.name not in seen:
+            raise ValueError(
+                f"{path} has no column {self.name!r} to pack; it has {sorted(seen)[:20]}. "
+                "Leave that file out, or read it apart and rename its column with map()"
+            )
 
 
 @dataclass(eq=False)

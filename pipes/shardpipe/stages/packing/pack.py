@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field, fields, replace
+from dataclasses import field, replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardpipe.core.block import Block, Ints, offsets_of, spans
 from shardpipe.core.info import PlanInfo, Size
 from shardpipe.core.lazy import cached_property
-from shardpipe.core.node import INCIDENTAL, Node, rewrite, stage
+from shardpipe.core.node import INCIDENTAL, Node, convert_node, copy_plan, stage
 from shardpipe.core.protocols import (
     Context,
     Positions,
@@ -28,21 +28,12 @@ from shardpipe.core.protocols import (
 )
 from shardpipe.execution.locate import locate
 from shardpipe.stages.packing.builder import PackBuilder
-from shardpipe.stages.packing.documents import (
-    too_long,
-)
-from shardpipe.stages.packing.excerpts import Excerpts, FreeExcerpts, fill_packs
-from shardpipe.stages.packing.fitting import Plan
-from shardpipe.stages.packing.groups import (
-    GroupCache,
-    Grouped,
-    GroupShuffle,
-    Order,
-)
+from shardpipe.stages.packing.documents import too_long
+from shardpipe.stages.packing.excerpts import Excerpts, FreeExcerpts, Parsed
+from shardpipe.stages.packing.fitting import Packing, Plan, Rule
+from shardpipe.stages.packing.groups import GroupCache, Grouped, GroupShuffle, Order
 from shardpipe.stages.packing.lengths import Counted
-from shardpipe.stages.packing.parsed import Parsed
 from shardpipe.stages.packing.recut import Recutting
-from shardpipe.stages.packing.rule import Packing, Rule
 from shardpipe.stages.packing.spans import Spans, split_runs
 
 _SAMPLE = 2**16  # documents among which `explain` reads the truncated ones
@@ -149,8 +140,10 @@ class Pack(Grouped, Packing, Recutting):
         gaps = Spans(*(np.minimum(own * self.unit, tokens.size) for own in used)).gaps(tokens.size)
         # What is left of a rest stays in that one's epoch.
         own = new.input.epoch if isinstance(new.input, FreeExcerpts) else epoch
-        excerpts = _converted(new.input, FreeExcerpts, epoch=own)
-        return _converted(new, RestPack, inputs=(excerpts,), left=Spans.of(*tokens.pick(*gaps)[1:]))
+        excerpts = convert_node(new.input, FreeExcerpts, epoch=own)
+        return convert_node(
+            new, RestPack, inputs=(excerpts,), left=Spans.of(*tokens.pick(*gaps)[1:])
+        )
 
     def derive(self, info: PlanInfo) -> PlanInfo:
         # A pack is much work however few its documents, so few are located at a time.
@@ -177,7 +170,7 @@ class Pack(Grouped, Packing, Recutting):
             return
         at = positions(0, min(size, _SAMPLE), 0)
         long = torch.from_numpy(self.tables.lengths.of(self.measured, at) > documents.cut_at)
-        with preparing(plan := rewrite(self.measured, lambda node: node)):
+        with preparing(plan := copy_plan(self.measured)):
             block = locate(plan, at.select(long)).run().block
             if len(block) and (count := documents.count_unlabelled(documents.parse(block))):
                 among = f" of the first {_SAMPLE:,}" * (size > _SAMPLE)
@@ -208,7 +201,7 @@ class Pack(Grouped, Packing, Recutting):
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         assert context.offsets[0] is not None
-        return fill_packs(self.form, blocks[0], context.offsets[0])
+        return self.form.fill(blocks[0], context.offsets[0])
 
 
 @stage
@@ -253,11 +246,6 @@ class RestPack(Pack):
         runs = np.maximum(left.starts.searchsorted(borders, "right") - 1, 0)
         within = (borders - left.starts[runs]).clip(0, np.diff(left.offsets)[runs])
         return RowGroups(-(-(left.offsets[runs] + within) // self.unit), self.groups.nbytes)
-
-
-def _converted(node: Node, kind: type[Node], **changes: Any) -> Node:
-    """The node as one of a subclass."""
-    return kind(**{own.name: getattr(node, own.name) for own in fields(node)} | changes)
 
 
 def cu_seqlens(segment_ids: Tensor | Mapping[str, Tensor]) -> Tensor:

@@ -21,11 +21,10 @@ from shardpipe.stages.expand import Expanding
 from shardpipe.stages.filter import Predicate
 from shardpipe.stages.packing.builder import PackBuilder
 from shardpipe.stages.packing.documents import token_counts
-from shardpipe.stages.packing.excerpts import cut_pieces, fill_packs
-from shardpipe.stages.packing.fitting import Plan
+from shardpipe.stages.packing.excerpts import cut_pieces
+from shardpipe.stages.packing.fitting import Packing, Plan, Rule
 from shardpipe.stages.packing.groups import windows
-from shardpipe.stages.packing.missing_column import Presence
-from shardpipe.stages.packing.rule import Packing, Rule
+from shardpipe.stages.packing.lengths import Presence
 from shardpipe.stages.scanning import keeps
 
 _SLICE = 2**17  # tokens that are laid out at a time
@@ -79,7 +78,7 @@ class StreamedPack(Expanding, Packing, Holding):
         firsts = plan.offsets[:-1]
         pieces = cut_pieces(chunk.block.take(plan.rows), plan.starts, plan.counts, self.rule.eos)
         with blaming(f"{self!r} at {self.site}", lambda _: chunk.where(int(plan.rows[0]))):
-            block = fill_packs(self.form, pieces, plan.offsets)
+            block = self.form.fill(pieces, plan.offsets)
         packs = chunk.derive(block, plan.rows[firsts], lambda i: cursors(start + i))
         return packs.salted(torch.from_numpy(plan.starts[firsts]))
 
