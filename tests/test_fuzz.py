@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import shardpipe as sp
 from formats.records import test_mds, test_megatron, test_tar, test_tfrecord
@@ -23,6 +24,7 @@ from reference import saved
 
 ROUNDS = int(os.environ.get("SHARDPIPE_FUZZ_ROUNDS", "200"))
 pytestmark = [pytest.mark.usefixtures("cache_folder"), pytest.mark.timeout(30 + ROUNDS // 10)]
+TENSOR = torch.arange(1, 13).view(3, 4)
 LENGTHS = [
     b"\xff" * 4,
     b"\xff\xff\xff\x7f",
@@ -123,6 +125,8 @@ FORMATS = {
     "mds": (mds, "*.mds", sp.read_mds, as_many),
     "mds.gz": (lambda f: mds(f, packed=True), "*.gz", sp.read_mds, same),
     "mds index": (mds, "*.json", sp.read_mds, as_many),
+    "npz": (lambda f: np.savez_compressed(f / "a", x=TENSOR), "*", sp.read_npz, same),
+    "safetensors": (lambda f: save_file({"x": TENSOR}, f / "a.safetensors"), "*", sp.read, as_many),
     # It records no total, so a cut between records cannot be seen.
     "tfrecord": (tfrecord, "*", sp.read_tfrecord, lambda rows, clean: rows == clean[: len(rows)]),
 }

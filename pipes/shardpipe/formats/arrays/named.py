@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -91,13 +92,22 @@ class NamedArrays(BuiltIn):
         raise NotImplementedError
 
     def _scan(self, place: Any) -> dict[str, Layout]:
-        try:
+        with self._blaming(place):
             return self.scan(place)
-        except ImportError:
+
+    @contextmanager
+    def _blaming(self, place: Any) -> Iterator[None]:
+        """Each library has its own errors for a damaged file, and other readers give ValueError."""
+        where = f"in {place.path}, which is cut short, damaged or no {self.kind}"
+        try:
+            yield
+        except (ImportError, MemoryError):
             raise
         except Exception as error:
-            add_context(error, f"in {place.path}, which is cut short, damaged or no {self.kind}")
-            raise
+            if place.remote or isinstance(error, OSError | ValueError):
+                add_context(error, where)
+                raise
+            raise ValueError(f"{type(error).__name__}: {error}\n  {where}") from error
 
     def _check(self, path: str, own: dict[str, Layout], first: str) -> None:
         odd = {*_choose_columns(own)} - {*self.names}
@@ -168,7 +178,9 @@ class NamedArrays(BuiltIn):
                 weight = min(max(self._held[number], _HELD_BYTES // MOST_OPEN), _HELD_BYTES)
                 opened = self._opened[number] = _Opened(weight)
         with opened.lock:
-            opened.arrays = opened.arrays or self.open_file(self.places[number])
+            if not opened.arrays:
+                with self._blaming(place := self.places[number]):
+                    opened.arrays = self.open_file(place)
             return opened.arrays
 
     def read(self, rows: Ints) -> dict[str, Any]:
