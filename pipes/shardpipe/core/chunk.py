@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Ints, Ragged, join
+from shardpipe.core.info import ENDLESS
 from shardpipe.index.hashing import Key, extend
 
 # A JSON-safe place in a stream, which only the stage that made it can read. None is the start.
@@ -162,3 +163,38 @@ def window_cursors(
         return [label, used + count, cursor(0)]
 
     return mark
+
+
+class ChunkReader:
+    """Uses a stream a few rows at a time. It pulls no chunk early, so an error waits its turn."""
+
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self._chunks = chunks
+        self._chunk: Chunk | None = None
+        self._used = self._size = 0
+        self.ended = False
+
+    def ready(self) -> int:
+        """The rows in hand, which are none only at the end."""
+        if self._used == self._size:
+            if (chunk := next(self._chunks, None)) is None:
+                self.ended = True
+            else:
+                self._chunk, self._used, self._size = chunk, 0, len(chunk)
+        return self._size - self._used
+
+    def take(self, count: int) -> Chunk:
+        """Some of the rows in hand."""
+        assert self._chunk is not None
+        self._used += count
+        return self._chunk.cut(self._used - count, self._used)
+
+    def upto(self, rows: int = ENDLESS, nbytes: int = ENDLESS) -> Iterator[Chunk]:
+        while rows and nbytes > 0 and (ready := self.ready()):
+            part = self.take(min(rows, ready))
+            rows, nbytes = rows - len(part), nbytes - part.block.nbytes()
+            yield part
+
+    def cursor(self) -> Cursor:
+        """Resumes after the rows taken."""
+        return self._chunk and self._chunk.cursor(self._used)

@@ -17,8 +17,7 @@ from itertools import chain
 from typing import Any, Protocol, TypeVar, cast
 
 from shardpipe.core.block import Block
-from shardpipe.core.chunk import Chunk, Cursor, joined
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader, Cursor, joined
 from shardpipe.core.errors import add_context
 from shardpipe.core.info import ENDLESS
 from shardpipe.core.node import Node, Traits, stage

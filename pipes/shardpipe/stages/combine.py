@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Ints, offsets_of
-from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader, Cursor
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.node import Node, Traits, format_call, stage

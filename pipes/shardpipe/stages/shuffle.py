@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from shardpipe.core.block import Ints, Objects, offsets_of
-from shardpipe.core.chunk import Chunk, Cursor, in_windows, joined, window_cursors
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader, Cursor, in_windows, joined, window_cursors
 from shardpipe.core.errors import integer
 from shardpipe.core.fingerprint import digest, order_of
 from shardpipe.core.info import ENDLESS, Size

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from shardpipe.core.chunk import Chunk
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader
 from shardpipe.execution.ranks.exchange import exchange_among
 from shardpipe.plan.bind import Lockstep
 from shardpipe.plan.filler import Filler, NoRowsError

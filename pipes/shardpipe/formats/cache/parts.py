@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from shardpipe.core.chunk import Chunk, joined
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader, joined
 from shardpipe.core.faults import store_fault
 from shardpipe.execution.cores import for_each
 from shardpipe.execution.sections import convert_rows, gather

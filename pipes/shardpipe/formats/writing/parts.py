@@ -15,8 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from shardpipe.core.chunk import Chunk
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader
 from shardpipe.core.errors import add_context
 from shardpipe.execution.cores import for_each
 from shardpipe.formats.writing.output import OutputFile

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from shardpipe.core.block import Ints, join, offsets_of, part_order
-from shardpipe.core.chunk import Chunk, Cursor
-from shardpipe.core.chunk_reader import ChunkReader
+from shardpipe.core.chunk import Chunk, ChunkReader, Cursor
 from shardpipe.core.errors import Where, integer
 from shardpipe.core.info import ENDLESS, PlanInfo, Size
 from shardpipe.core.lazy import cached_property
