@@ -51,9 +51,8 @@ class TableSource(BlockSource):
 
     def slice_bytes(self) -> int:
         # Each slice costs Python for every column and every open block.
-        return min(
-            max(len(self.tables.schema) * 2**18, self.tables.row_bytes * 2**12, 2**21), 2**23
-        )
+        gathered = 0 if self.tables.lends else self.tables.row_bytes * 2**12
+        return min(max(len(self.tables.schema) * 2**18, gathered, 2**21), 2**23)
 
     def lengths(self, column: str) -> Ints | None:
         return self.tables.lengths(column)
