@@ -26,7 +26,8 @@ def link(folder: Path, files: list[str], count: int, suffix: str, url: str) -> l
     arrays = build.catalog.arrays
     arrays |= {name: arrays[name][numbers] for name in LISTED}
     arrays["names"] = np.array([f"{number:06}.{suffix}".encode() for number in range(count)])
-    arrays["versions"] = np.array([b'"%s"' % own for own in arrays["versions"].tolist()])
+    versions = (own.partition(b"|") for own in arrays["versions"].tolist())  # a pair has two
+    arrays["versions"] = np.array([b'"%s"%s%s' % own for own in versions])
     arrays["inodes"][:], build.catalog.facts["root"] = 0, f"{url}/{folder.name}/"
     for name in [name for name in arrays if name.startswith("summary")]:
         summary = Summary.loads(arrays[name].tobytes())
