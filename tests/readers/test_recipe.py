@@ -84,7 +84,7 @@ def test_yaml_reads_as_it_is_meant():
 
 
 def test_a_json_file_of_data_is_no_recipe():
-    Path("row.json").write_text('{"name": "x", "stages": [1]}')
+    Path("row.json").write_text('{"name": "x", "stages": 1}')
     assert json.loads(run("dump row.json").out)["name"] == "x"
 
 
