@@ -35,7 +35,7 @@ def server(tmp_path, monkeypatch):
 def test_silence_fails_a_request_and_slowness_does_not(server):
     server.faults = ["stall", "slow"]
     url, size = f"{server.url}/a.jsonl", (server.folder / "a.jsonl").stat().st_size
-    assert remote.Store(url, None).read(url, 0, 5, size) == b'{"id"'
+    assert remote.Store(url, None).read(url, 0, 5, size, "", "") == b'{"id"'
     assert not server.faults and len(server.gets()) == 2
 
 
@@ -46,7 +46,7 @@ def test_a_stalled_server_is_given_up(server, monkeypatch, store):
     url, options = ("s3://b/a.jsonl", options) if store == "s3" else (f"{server.url}/a.jsonl", {})
     server.faults = ["stall"] * 100
     with pytest.raises(OSError, match=r"a\.jsonl.*(?i:timeout).*tried 2 times"):
-        remote.Store(url, options).read(url, 0, 5, 9)
+        remote.Store(url, options).read(url, 0, 5, 9, "", "")
     assert len(server.requests) == 2
 
 
