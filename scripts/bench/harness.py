@@ -113,9 +113,9 @@ def _running(contender: Contender) -> Iterator[Batches]:
     gc.collect()  # some loaders stop their workers only when collected
 
 
-def on_two_threads(make: Callable[[int], Any], ahead: int = 4) -> Batches:
+def on_threads(make: Callable[[int], Any], ahead: int = 4, threads: int = 2) -> Batches:
     """`make(0)`, `make(1)` and so on, for a sketch. It may use `ahead + 1` buffers in turn."""
-    with one_thread(), ThreadPoolExecutor(2) as pool:
+    with one_thread(), ThreadPoolExecutor(threads) as pool:
         calls = deque(pool.submit(make, number) for number in range(ahead))
         for number in itertools.count(ahead):
             yield calls.popleft().result()

@@ -22,7 +22,7 @@ from bench.harness import (
     Contender,
     Job,
     epochs,
-    on_two_threads,
+    on_threads,
     our_ways,
     race,
     require,
@@ -149,7 +149,7 @@ def bare(paths: list[str]) -> Batches:
             decoder.flush_buffers()
         return torch.from_numpy(batches[number % 5])
 
-    return on_two_threads(make)
+    return on_threads(make)
 
 
 def prepare(folder: Path) -> Job:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from bench.against import ROOT, start_version
-from bench.harness import Job, epochs, time_job
+from bench.harness import Batches, Job, epochs, time_job
 from bench.report import Result
 
 NAMES = "tokens", "images", "table", "jsonl", "jpeg", "packing"
@@ -47,20 +47,29 @@ def time_loop(batches: Iterator[Any], step: Callable[[], None], count: int) -> t
     return time.perf_counter() - start, worst
 
 
-def measure_slowdown(pipe: Any, step: Callable[[], None]) -> tuple[float, float]:
-    """The median slowdown and the worst wait of some rounds, each across the end of an epoch."""
+def measure_slowdown(
+    start: Callable[[int], Batches], step: Callable[[], None]
+) -> tuple[float, float]:
+    """The median slowdown and the worst wait of some rounds.
+
+    `start(count)` gives batches, with the end of any epoch after so many.
+    """
     seconds = time_loop(repeat(None), step, 5)[0] / 5
     warm, count = max(int(WARM_SECONDS / seconds), 8), max(int(SECONDS / seconds), 20)
     slowdowns, waits = [], []
     for _ in range(ROUNDS):
-        pipe.seek(max(len(pipe) - warm - count // 2, 0))
-        with closing(epochs(pipe)) as batches:
+        with closing(start(warm + count // 2)) as batches:
             time_loop(batches, step, warm)
             fed, worst = time_loop(batches, step, count)
         alone = time_loop(repeat(None), step, count)[0]
         slowdowns.append(fed / alone - 1)
         waits.append(worst)
     return statistics.median(slowdowns), max(waits)
+
+
+def start_near_end(pipe: Any, count: int) -> Batches:
+    pipe.seek(max(len(pipe) - count, 0))
+    return epochs(pipe)
 
 
 def launch_operations(then: float) -> None:
@@ -98,9 +107,16 @@ def measure_kept(job: Job, cache: Path) -> tuple[float, float]:
 
 def judge(name: str, job: Job) -> list[Result]:
     step = max(LEAST_STEP, 2 * time_batch(pipe := job.plan()))
-    sleeping, worst = measure_slowdown(pipe, partial(time.sleep, step))
+    start, launch = partial(start_near_end, pipe), partial(launch_operations, step)
+    sleeping, worst = measure_slowdown(start, partial(time.sleep, step))
     label, most = f"{name}, sleeping {step * 1e3:.0f} ms a step", f"{step * 1e3:.0f} ms"
-    slower, _ = measure_slowdown(pipe, partial(launch_operations, step))
+    slower, _ = measure_slowdown(start, launch)
+    ceiling = []
+    if name == "pixels":
+        bare = importlib.import_module("bench.workloads.pixels").bare
+        least, _ = measure_slowdown(lambda count: bare(), launch)
+        share = f"{least:.1%} slower; our loop has {(1 + least) / (1 + slower):.0%} of its rate"
+        ceiling.append(Result(f"{name}, a bare sketch beside those operations", share))
     beside, single = measure_kept(job, Path(os.environ["SHARDPIPE_CACHE"]))
     return [
         Result(label, f"{sleeping:.1%} slower", "", "3%", sleeping <= 0.03),
@@ -108,6 +124,7 @@ def judge(name: str, job: Job) -> list[Result]:
         Result(
             f"{name}, {OPERATIONS:,} operations", f"{slower:.1%} slower", "", "10%", slower <= 0.1
         ),
+        *ceiling,
         Result(f"{name}, beside a busy process", f"{beside:.0%} kept", "", "50%", beside >= 0.5),
         Result(f"{name}, OMP_NUM_THREADS=1", f"{single:.0%} kept", "", "", None),
     ]

@@ -23,7 +23,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, Job, epochs, on_two_threads, our_ways, race, require
+from bench.harness import Batches, Contender, Job, epochs, on_threads, our_ways, race, require
 from bench.report import Result
 from shardpipe import kernels, vision
 
@@ -174,7 +174,7 @@ def bare(paths: list[Path]) -> Batches:
             kernels.pixels.normalise(small.reshape(1, -1, 3), line, planes.reshape(1, 3, -1))
         return batch
 
-    return on_two_threads(make)
+    return on_threads(make)
 
 
 def prepare(folder: Path) -> Job:

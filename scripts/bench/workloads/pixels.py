@@ -1,19 +1,23 @@
 """The job of `photos`, from images that were decoded once and stored at 256 x 256."""
 
+import random
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import turboloader
 from nvidia import dali
 from PIL import Image
+from torch.nn.functional import interpolate
 
 import shardpipe as sp
-from bench.harness import Batches, Contender, Job, epochs, race
+from bench.harness import Batches, Contender, Job, epochs, on_threads, race
 from bench.report import Result
 from bench.workloads import photos
-from shardpipe.vision import Resize
+from shardpipe import kernels
+from shardpipe.vision import RandomResizedCrop, Resize
 
 STORED, ROWS = 256, 2048
 
@@ -43,6 +47,25 @@ def dali_crops(arrays: Path) -> Any:
 
 def open_array(path: Path) -> Image.Image:
     return Image.fromarray(np.load(path))
+
+
+def bare() -> Batches:
+    """It crops, resizes and normalises from memory, on one thread that is two batches ahead."""
+    rng, crop, side = np.random.default_rng(0), RandomResizedCrop(photos.SIDE), photos.SIDE
+    images = rng.integers(0, 256, (ROWS, 1, STORED, STORED, 3), np.uint8)
+    batches, line = np.ones((3, photos.BATCH, 1, 3, side**2), "f4"), np.ones((2, 3), "f4")
+
+    def make(number: int) -> np.ndarray:
+        batch = batches[number % 3]
+        for planes, draws in zip(batch, rng.random((len(batch), crop.draws)).tolist(), strict=True):
+            top, left, rows, columns = crop.place(STORED, STORED, draws)
+            box = random.choice(images)[:, top : top + rows, left : left + columns].copy()
+            stack = torch.from_numpy(box).permute(0, 3, 1, 2)
+            small = interpolate(stack, side, mode="bilinear", antialias=True).numpy()
+            kernels.pixels.normalise(small.transpose(0, 2, 3, 1).reshape(1, -1, 3), line, planes)
+        return batch
+
+    return on_threads(make, ahead=2, threads=1)
 
 
 def prepare(folder: Path) -> Job:

@@ -22,7 +22,7 @@ from bench.harness import (
     Contender,
     Job,
     epochs,
-    on_two_threads,
+    on_threads,
     our_ways,
     race,
     require,
@@ -121,7 +121,7 @@ def bare(rows: list[dict[str, Any]]) -> Batches:
             out[len(samples) :] = 0
         return batches[number % 5]
 
-    return on_two_threads(make)
+    return on_threads(make)
 
 
 def prepare(folder: Path) -> Job:
