@@ -44,7 +44,8 @@ def test_slices_go_by_all_their_bytes_and_not_by_a_sample(suffix, reads):
     assert len(list(sp.read(f"a.{suffix}"))) == len(texts)
     # The second slice has only the first row to go by.
     sizes = [sum(len(texts[i]) for i in rows) for rows in reads[2:]]
-    assert len(sizes) > 3 and all(size < 7 * 2**20 for size in sizes)
+    most = (7 if suffix == "tar" else 5) * 2**20  # a tar's slices have 6 MB
+    assert len(sizes) > 3 and all(size < most for size in sizes)
     assert len(reads) < 40
 
 

@@ -14,7 +14,7 @@ from shardpipe.core.block import Block, Ints, Objects
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.faults import store_fault
 from shardpipe.execution.cores import IO, REQUESTS
-from shardpipe.execution.read_ahead import AHEAD_BYTES, ReadAhead, count_rows
+from shardpipe.execution.read_ahead import AHEAD_BYTES, ReadAhead, count_rows, number_groups
 from shardpipe.execution.threads import pause
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
@@ -56,16 +56,15 @@ class RangeCache:
 
     def get(self, blocks: Ints) -> tuple[list[Buffer], Ints]:
         """The bytes for a row in each of these blocks: some buffers, and which is each row's."""
-        reader, counts = self._reader(), count_rows(blocks)
-        needed, found = list(counts), list[Buffer]()
+        reader, (distinct, which) = self._reader(), number_groups(blocks)
+        needed, found = distinct.tolist(), list[Buffer]()
         try:
             found.extend(reader.get(needed))
         except Exception as error:
-            raise _Unfetched(int((blocks == needed[len(found)]).argmax()), error) from None
+            raise _Unfetched(int((which == len(found)).argmax()), error) from None
         finally:
-            reader.used(counts)
-        order = np.argsort(needed)
-        return found, order[np.searchsorted(needed, blocks, sorter=order)]
+            reader.used(dict(zip(needed, np.bincount(which).tolist(), strict=True)))
+        return found, which
 
     def fetch(self, block: int) -> Buffer:
         """One block, which does not count against the rows that a pass has announced."""

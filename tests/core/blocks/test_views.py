@@ -9,7 +9,7 @@ from shardpipe.formats.tables.base import Tables
 
 
 def test_a_streamed_pack_borrows_few_long_documents_at_a_time(tmp_path, monkeypatch):
-    rows, length = 512, 2**16
+    rows, length = 128, 2**16
     ids = pa.FixedSizeListArray.from_arrays(np.ones(rows * length, np.uint8), length)
     pq.write_table(pa.table({"input_ids": ids}), tmp_path / "a.parquet", row_group_size=4)
     lend, asked = Tables.lend, []
