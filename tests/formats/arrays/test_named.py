@@ -146,7 +146,7 @@ def test_cut_and_changed_files_are_named(tmp_path, kind):
     data = path.read_bytes()
     for size in len(data) - 9, len(data) // 2, 5, 0:
         path.write_bytes(data[:size])
-        with pytest.raises(Exception, match=f"10-{kind}, which is cut short"):
+        with pytest.raises(Exception, match=f"10-{kind}, which may be cut short"):
             sp.read(tmp_path)
     with pytest.raises(OSError, match=f"10-{kind} has changed"):
         list(pipe.skip_errors(100))
@@ -163,6 +163,25 @@ def test_a_damaged_chunk_costs_only_its_rows(tmp_path):
         list(sp.read_hdf5(path))
     good = checked_ids(sp.read_hdf5(path).shuffle().skip_errors(8))
     assert sorted(good) == [*range(16), *range(24, 40)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zarr_format": 2},
+        {"compressors": zarr.codecs.BloscCodec()},
+        {"compressors": zarr.codecs.BloscCodec(), "shards": (8,)},
+        {},
+    ],
+)
+def test_a_zarr_chunk_that_is_cut_costs_only_its_rows(tmp_path, options):
+    zarr.create_array(tmp_path, data=np.arange(24), chunks=(8,), **options)
+    (chunk,) = tmp_path.rglob("1")
+    data = chunk.read_bytes()
+    for size in len(data) - 1, len(data) // 2, 0:
+        chunk.write_bytes(data[:size])
+        rows = sp.read_zarr(tmp_path).skip_errors(8)
+        assert [row["value"] for row in rows] == [*range(8), *range(16, 24)]
 
 
 @pytest.mark.parametrize(("where", "value"), [("disk", 2), ("disk", 0), ("web", 2), ("s3", 2)])
@@ -183,13 +202,17 @@ def test_a_zarr_chunk_that_is_rewritten_is_refused(tmp_path, s3_endpoint, where,
             list(pipe.skip_errors(9))
 
 
-def test_a_zarr_store_that_is_gone_is_not_read_as_fill_values(tmp_path):
-    save_zarr(path := tmp_path / "a.zarr", {"x": np.ones((64, 2**14))}, rows=1)
-    rows = iter(sp.read_zarr(path).skip_errors(99))
-    next(rows)
-    shutil.rmtree(path)
-    with pytest.raises(OSError, match=r"a\.zarr/zarr\.json"):
-        list(rows)
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_zarr_store_that_is_gone_is_not_read_as_fill_values(tmp_path, remote):
+    values = np.ones((64, 2**17))
+    values[0] = 0  # which leaves no chunk
+    zarr.create_array(path := tmp_path / "a.zarr", data=values, chunks=(1, 2**17))
+    with serving(tmp_path, 0) as server:
+        pipe = sp.read_zarr(f"{server.url}/a.zarr" if remote else path)
+        assert not pipe[0]["value"].any()
+        shutil.rmtree(path)
+        with pytest.raises(OSError, match=r"a\.zarr/(zarr\.json|c/6./0 has changed)"):
+            pipe[63]
 
 
 @pytest.mark.parametrize(
@@ -328,13 +351,25 @@ def test_workers_decode_each_group_once_and_see_a_new_chunk(tmp_path, monkeypatc
     assert firsts() == sorted(values[:, 0].tolist())
 
 
-def test_workers_see_new_values_behind_a_link(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["id"] = h5py.ExternalLink("b.h5", "id")
+@pytest.mark.parametrize("virtual", [False, True])
+def test_values_in_another_hdf5_file_are_watched(tmp_path, virtual):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        if virtual:
+            layout = h5py.VirtualLayout((20,), int)
+            layout[:] = h5py.VirtualSource("b.h5", "id", (20,))
+            file.create_virtual_dataset("id", layout)
+        else:
+            file["id"] = h5py.ExternalLink("b.h5", "id")
     for start in 0, 20:
         save_hdf5(tmp_path / "b.h5", arrays(start, start + 20), 8)
-        rows = loader(sp.read(tmp_path / "a.h5"))
-        assert [row["id"] for row in rows] == list(range(start, start + 20))
+        for rows in loader(pipe := sp.read(path)), pipe.cache(tmp_path / "cache", key="k"):
+            assert [row["id"] for row in rows] == list(range(start, start + 20))
+    save_hdf5(tmp_path / "b.h5", arrays(0, 21))
+    with pytest.raises(OSError, match=r"b\.h5 has changed"):
+        list(pipe.skip_errors(99))
+    (tmp_path / "b.h5").unlink()
+    with pytest.raises((OSError, ValueError), match=r"a\.h5"):
+        sp.read(path)
 
 
 CUTS = {

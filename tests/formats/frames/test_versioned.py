@@ -105,6 +105,38 @@ def test_a_file_that_is_gone_is_never_skipped(kind, path):
         list(pipe)
 
 
+def test_a_damaged_log_names_its_table(kind, path):
+    newest = (
+        min(path.glob("_versions/*.manifest")) if kind == "lance" else max(path.rglob("*.json"))
+    )
+    data = newest.read_bytes()
+    for damaged in data[:-9], bytes(len(data)), b"":
+        newest.write_bytes(damaged)
+        with pytest.raises((OSError, ValueError), match=f"{path}, which may be cut short"):
+            sp.read(path)
+
+
+def test_a_delta_file_that_the_log_does_not_describe_is_refused(tmp_path):
+    write("delta", tmp_path, table(0, 10))
+    pq.write_table(table(0, 5), next(tmp_path.glob("*.parquet")))
+    with pytest.raises(ValueError, match=r"\.parquet has \d+ bytes, and the log states"):
+        sp.read(tmp_path)
+
+
+def test_a_panic_in_lance_is_an_error_of_the_rows(tmp_path):
+    lance.write_dataset(table(0, 10), tmp_path).delete("id = 3")
+    (file,) = tmp_path.glob("_deletions/*")
+    with pa.ipc.open_file(file.read_bytes()) as whole:
+        stored = whole.read_all()
+    with pa.ipc.new_file(file, stored.schema) as writer:
+        writer.write(stored)
+    data = file.read_bytes()
+    # The length of the buffer that holds the one number, which Arrow's Rust code trusts.
+    file.write_bytes(data.replace(struct.pack("<qq", 0, 4), struct.pack("<qq", 0, 4000)))
+    with pytest.raises(ValueError, match=f"(?s)PanicException.*{tmp_path}, row 0"):
+        list(sp.read_lance(tmp_path))
+
+
 def test_a_table_in_s3(path, s3_endpoint):
     options = {"key": "dummy", "secret": "dummy", "endpoint_url": s3_endpoint}
     options["client_kwargs"] = {"region_name": "eu-west-1"}

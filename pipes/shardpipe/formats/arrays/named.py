@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,6 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from shardpipe.core.block import Ints, offsets_of
-from shardpipe.core.errors import add_context
 from shardpipe.core.faults import blaming_the_store
 from shardpipe.core.fingerprint import digest
 from shardpipe.execution.cores import for_each
@@ -22,7 +20,7 @@ from shardpipe.formats.custom.builtin import BuiltIn
 from shardpipe.formats.memory import read_rows
 from shardpipe.formats.records.spans import require_columns
 from shardpipe.formats.tables.gathering import Groups
-from shardpipe.storage.files import version_of
+from shardpipe.storage.files import File, check_local, version_of
 
 # These decide the row groups, and so the order of a shuffle.
 MOST_OPEN = 128  # files
@@ -62,10 +60,9 @@ class NamedArrays(BuiltIn):
     A place is a `File`, or anything else that has a `path` and knows whether it is `remote`.
     """
 
-    kind: str  # what errors call a file
-
     def __init__(self, places: Sequence[Any], columns: Sequence[str] | None) -> None:
         self.places, self.columns = places, columns
+        self.relied_on: dict[str, list[File]] = {}  # by a place's path, other local files
         found = for_each(self._scan, places, any(place.remote for place in places))
         # A file with no rows has whatever types its writer fell back on.
         first = next((n for n, own in enumerate(found) if _count_rows(own, columns)), 0)
@@ -92,22 +89,8 @@ class NamedArrays(BuiltIn):
         raise NotImplementedError
 
     def _scan(self, place: Any) -> dict[str, Layout]:
-        with self._blaming(place):
+        with self.blaming(place):
             return self.scan(place)
-
-    @contextmanager
-    def _blaming(self, place: Any) -> Iterator[None]:
-        """Each library has its own errors for a damaged file, and other readers give ValueError."""
-        where = f"in {place.path}, which is cut short, damaged or no {self.kind}"
-        try:
-            yield
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:
-            if place.remote or isinstance(error, OSError | ValueError):
-                add_context(error, where)
-                raise
-            raise ValueError(f"{type(error).__name__}: {error}\n  {where}") from error
 
     def _check(self, path: str, own: dict[str, Layout], first: str) -> None:
         odd = {*_choose_columns(own)} - {*self.names}
@@ -179,7 +162,7 @@ class NamedArrays(BuiltIn):
                 opened = self._opened[number] = _Opened(weight)
         with opened.lock:
             if not opened.arrays:
-                with self._blaming(place := self.places[number]):
+                with self.blaming(place := self.places[number]):
                     opened.arrays = self.open_file(place)
             return opened.arrays
 
@@ -198,10 +181,13 @@ class NamedArrays(BuiltIn):
         return {name: _join([own[name] for own in (first, *others)])[order] for name in first}
 
     def read_file(self, number: int, rows: Ints, region: tuple[slice, ...]) -> dict[str, Any]:
-        with blaming_the_store():
-            arrays, layouts = self._arrays(number), self.layouts
-            cuts = {name: region[: len(layouts[name].shape) - 1] for name in self.names}
-            return {name: _take(arrays[name], rows, cut) for name, cut in cuts.items()}
+        try:
+            with blaming_the_store():
+                arrays, layouts = self._arrays(number), self.layouts
+                cuts = {name: region[: len(layouts[name].shape) - 1] for name in self.names}
+                return {name: _take(arrays[name], rows, cut) for name, cut in cuts.items()}
+        finally:
+            check_local(self.relied_on.get(self.places[number].path, ()))
 
 
 class _Opened:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import posixpath
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,18 +15,18 @@ from typing import Any
 
 import numpy as np
 import zarr
+from numpy.typing import NDArray
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore, WrapperStore
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
-from shardpipe.core.block import Ints
 from shardpipe.core.faults import changed
 from shardpipe.core.fingerprint import digest
 from shardpipe.formats.arrays.named import Layout, NamedArrays
 from shardpipe.storage.directories import Directory
-from shardpipe.storage.files import File, check_local, local_file, remote_file, version_of
+from shardpipe.storage.files import File, local_file, remote_file, version_of
 
 _BARE = "value"  # the column of a store that is one array
-_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+_METADATA = {2: ".zarray", 3: "zarr.json"}  # of an array, by format
 _MOST_SKEW = 60  # seconds by which a store's clock may be ahead
 
 
@@ -35,7 +36,8 @@ class Zarr(NamedArrays):
     def __init__(self, places: Sequence[Directory], columns: Sequence[str] | None) -> None:
         self._built = time.time()
         super().__init__(places, columns)
-        self._metadata = [_find_metadata(place, self.names) for place in places]
+        # A chunk that is gone reads as fill values, so the arrays must still be there.
+        self.relied_on = {place.path: _find_metadata(place, self.names) for place in places}
 
     def scan(self, place: Directory) -> dict[str, Layout]:
         root = zarr.open(_find_store(place), mode="r")
@@ -44,15 +46,12 @@ class Zarr(NamedArrays):
         return {name: _layout(arrays[name]) for name in sorted(arrays)}
 
     def open_file(self, place: Directory) -> dict[str, Any]:
-        root = zarr.open(_Watched(_find_store(place), place.path, self._built), mode="r")
-        return {name: root[name] if isinstance(root, zarr.Group) else root for name in self.names}
-
-    def read_file(self, number: int, rows: Ints, region: tuple[slice, ...]) -> dict[str, Any]:
-        """A chunk that is gone reads as fill values, so the arrays must still be there."""
-        try:
-            return super().read_file(number, rows, region)
-        finally:
-            check_local(self._metadata[number])
+        root, arrays = zarr.open(store := _find_store(place), mode="r"), {}
+        for name in self.names:
+            own: Any = root[name] if isinstance(root, zarr.Group) else root
+            watched = StorePath(_Watched(store, place.path, self._built, own), own.path)
+            arrays[name] = zarr.Array(zarr.AsyncArray(own.metadata, watched))
+        return arrays
 
     def files(self) -> list[str]:
         return [place.path for place in self.places]
@@ -89,17 +88,21 @@ def _find_store(place: Directory) -> Store:
 
 
 class _Watched(WrapperStore[Any]):
-    """It refuses a chunk that was written after `built`. Listing them all would take too long."""
+    """One array's chunks. It refuses those that are cut short, or were written after `built`.
 
-    def __init__(self, store: Store, path: str, built: float) -> None:
+    Listing them all would take too long.
+    """
+
+    def __init__(self, store: Store, path: str, built: float, array: Any) -> None:
         super().__init__(store)
         self.inner: Any = store
         self.path, self.built = path, built
+        self.metadata = posixpath.join(array.path, _METADATA[array.metadata.zarr_format])
+        outermost = () if array.shards else array.compressors[-1:]
+        self.is_blosc = any(type(own).__name__ in ("Blosc", "BloscCodec") for own in outermost)
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         reading = self.inner.get(key, prototype, byte_range)
-        if key.endswith(_METADATA):
-            return await reading
         if isinstance(self.inner, LocalStore):
             data, written = await reading, _find_time(f"{self.path}/{key}")
         else:
@@ -107,7 +110,14 @@ class _Watched(WrapperStore[Any]):
         # A time far in the future is that of a copy from a machine with another clock.
         if self.built < written < time.time() + _MOST_SKEW:
             raise changed(f"{self.path}/{key}")
+        if data is not None and not self._is_whole(data.as_numpy_array()):
+            raise ValueError(f"{self.path}/{key} is cut short or damaged")
         return data
+
+    def _is_whole(self, data: NDArray[np.uint8]) -> bool:
+        """zarr takes an empty shard for a missing one. Blosc reads as far as its header says."""
+        stated = int.from_bytes(data[12:16].tobytes(), "little") if self.is_blosc else 1
+        return 0 < stated <= len(data)
 
     async def _ask_time(self, key: str) -> float:
         self.inner.fs.invalidate_cache(path := f"{self.inner.path}/{key}")
@@ -116,7 +126,8 @@ class _Watched(WrapperStore[Any]):
             stamp = info.get("LastModified") or info.get("Last-Modified") or info.get("mtime")
             stamp = parsedate_to_datetime(stamp) if "Last-Modified" in info else stamp
             return stamp.timestamp() if isinstance(stamp, datetime) else 0
-        return 0
+        # Nothing tells when a chunk was removed, but it may have gone with its array.
+        return time.time() if key == self.metadata else await self._ask_time(self.metadata)
 
 
 def _find_time(path: str) -> float:
@@ -129,7 +140,7 @@ def _find_time(path: str) -> float:
 
 def _find_metadata(place: Directory, names: Sequence[str]) -> list[File]:
     folders = (f"{place.path}/{name}" for name in ("", *names))
-    paths = (os.path.join(own, name) for own in folders for name in ("zarr.json", ".zarray"))
+    paths = (os.path.join(own, name) for own in folders for name in _METADATA.values())
     return [local_file(path) for path in paths if os.path.isfile(path)]
 
 

@@ -5,6 +5,7 @@ deltalake cannot run in a forked process, and its own scans have no fixed order.
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -30,19 +31,24 @@ from shardpipe.storage.indexes import Scanned, indexed
 class Delta(BuiltIn):
     """Its row numbers count the rows that are not deleted."""
 
+    kind = "Delta table"
+
     def __init__(
         self, place: Directory, columns: Sequence[str] | None, version: int | None
     ) -> None:
-        table = DeltaTable(place.url, version, place.library_options())
+        with self.blaming(place):
+            table = DeltaTable(place.url, version, place.library_options())
+            _check_log(place, table.version())
+            schema = pa.schema(table.schema().to_arrow())
+            adds = pa.table(table.get_add_actions()).to_pylist()
+            adds.sort(key=lambda add: (add["modification_time"], add["path"]))
+            self._files = for_each(partial(_find_added, place), adds, place.remote)
+            deleted = _list_deleted(table, place, self._files)
         self._key = f"version={table.version()}, table {table.metadata().id}"
-        schema = pa.schema(table.schema().to_arrow())
         require_columns(columns, schema.names, place.path)
         self._schema, self.names = schema, list(columns or schema.names)
-        adds = pa.table(table.get_add_actions()).to_pylist()
-        adds.sort(key=lambda add: (add["modification_time"], add["path"]))
         self._partitions = [add.get("partition") or {} for add in adds]
-        self._files = for_each(partial(_find, place), [add["path"] for add in adds], place.remote)
-        self._index_groups(_list_deleted(table, place, self._files))
+        self._index_groups(deleted)
 
     @property
     def _fields(self) -> list[pa.Field]:
@@ -112,6 +118,24 @@ def _stored(field: pa.Field) -> pa.Field:
     elif pa.types.is_list(kind):
         kind = pa.list_(_stored(kind.value_field))
     return pa.field(name.decode() if name else field.name, kind)
+
+
+def _check_log(place: Directory, version: int) -> None:
+    """deltalake takes a commit that has lost its bytes for one that changes nothing."""
+    entries = place.store.ask("ls", f"{place.url}/_delta_log", detail=True)
+    for entry in sorted(entries, key=lambda entry: entry["name"])[::-1]:
+        number, _, suffix = posixpath.basename(entry["name"]).partition(".")
+        if number.isdigit() and int(number) <= version:
+            if suffix == "json" and not entry["size"]:
+                raise ValueError(f"the commit _delta_log/{number}.json is empty")
+            if suffix.startswith("checkpoint"):  # the commits before it are not read
+                return
+
+
+def _find_added(place: Directory, add: dict[str, Any]) -> File:
+    if (file := _find(place, add["path"])).size != (size := add["size_bytes"]):
+        raise ValueError(f"{file.path} has {file.size} bytes, and the log states {size}")
+    return file
 
 
 def _find(place: Directory, uri: str) -> File:

@@ -25,15 +25,19 @@ _LONG_ROW_BYTES = 2**14  # such rows cost little more one by one than in runs
 class Lance(BuiltIn):
     """Its row numbers count the rows that are not deleted."""
 
+    kind = "Lance data set"
+
     def __init__(
         self, place: Directory, columns: Sequence[str] | None, version: int | str | None
     ) -> None:
         self.place = place
-        dataset = self._open(version)
+        with self.blaming(place):
+            dataset = self._open(version)
+            fragments = [fragment.metadata for fragment in dataset.get_fragments()]
+            counts = [own.num_rows for own in fragments]
         self.number, self.names = dataset.version, list(columns or dataset.schema.names)
         require_columns(self.names, dataset.schema.names, place.path)
-        fragments = [fragment.metadata for fragment in dataset.get_fragments()]
-        self._starts = offsets_of(np.array([own.num_rows for own in fragments], np.int64))
+        self._starts = offsets_of(np.array(counts, np.int64))
         files = [file for fragment in fragments for file in fragment.files]
         self._key = digest([file.path for file in files])[:12]  # their names are random
         # The oldest writers left out the sizes.
@@ -66,9 +70,10 @@ class Lance(BuiltIn):
 
     def read(self, rows: Ints) -> pa.Table:
         try:
-            if len(rows) > 1 and (np.diff(rows) == 1).all():
-                return self._dataset.to_table(self.names, offset=int(rows[0]), limit=len(rows))
-            return self._dataset.take(pa.array(rows), self.names)
+            with self.blaming(self.place):
+                if len(rows) > 1 and (np.diff(rows) == 1).all():
+                    return self._dataset.to_table(self.names, offset=int(rows[0]), limit=len(rows))
+                return self._dataset.take(pa.array(rows), self.names)
         except (OSError, ValueError) as error:
             if "LanceError(IO)" in str(error) or "not found" in str(error).lower():
                 store_fault(error)  # a file is gone or out of reach, and no row is bad
