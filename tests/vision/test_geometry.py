@@ -90,6 +90,15 @@ def test_a_random_crop_is_any_window_of_the_padded_image_equally_often(mode):
     assert counts.sum() == 2000 and len(counts) == 16 and 85 < counts.min() <= counts.max() < 165
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+@pytest.mark.parametrize("shape", [(5, 7), (5, 7, 3), (3, 5, 7), (2, 5, 7, 3)])
+def test_a_stack_is_cropped_as_its_images_are(mode, shape):
+    crop = RandomCrop((4, 20), (1, 9), True, 3, mode, mask_fill=8)
+    stack, seeds = torch.from_numpy(noise(50, *shape)), np.arange(50)
+    apart = crop(list(stack), list(stack), seeds=seeds)
+    torch.testing.assert_close(crop(stack, stack, seeds=seeds), apart, rtol=0, atol=0)
+
+
 def test_a_small_image_is_padded_only_on_request():
     with pytest.raises(ValueError, match=r"height 5 and width 9 is smaller.*pad_if_needed"):
         once(RandomCrop(8), places(5, 9))

@@ -44,5 +44,5 @@ class Transform:
     @staticmethod
     def uniform(seeds: NDArray[np.int64], count: int) -> Tensor:
         """(rows, count) float64 draws from [0, 1), on the CPU. Each row's come from its seed."""
-        bits = extend(torch.tensor(seeds, device="cpu")[:, None], torch.arange(count, device="cpu"))
-        return (bits & (2**53 - 1)).double() / 2**53
+        bits = extend(np.asarray(seeds, np.int64)[:, None], np.arange(count))
+        return torch.from_numpy((bits & (2**53 - 1)) / 2**53)

@@ -1,10 +1,13 @@
-"""One 64-bit hash for ints and int64 tensors. Its values are part of the state format."""
+"""One 64-bit hash for ints and for int64 tensors and arrays. Its values are in the state format."""
 
-from typing import overload
+from typing import Any, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 Key = int | Tensor
+_Ints = NDArray[np.int64]  # on few values, NumPy takes a fraction of torch's time
 
 
 def wrap(value: Key) -> Key:
@@ -39,7 +42,9 @@ def extend(key: Key, part: Tensor) -> Tensor: ...
 def extend(key: Tensor, part: Key) -> Tensor: ...
 @overload
 def extend(key: Key, part: Key) -> Key: ...
-def extend(key: Key, part: Key) -> Key:
+@overload
+def extend(key: int | _Ints, part: _Ints) -> _Ints: ...
+def extend(key: Any, part: Any) -> Any:
     """The key of one more part after those that made `key`."""
     key = wrap(wrap(key) + wrap(wrap(part + 1) * wrap(0x9E3779B97F4A7C15)))
     key = wrap(_fold(key, 30) * wrap(0xBF58476D1CE4E5B9))

@@ -52,6 +52,11 @@ class Apply(KeyedMap):
         return self.movable
 
     @property
+    def slice_bytes(self) -> int:
+        """The built-in transforms make many small calls for each slice."""
+        return 2**22 * self._built_in
+
+    @property
     def _built_in(self) -> bool:
         return type(self.fn).__module__.startswith("shardpipe.")
 
@@ -67,7 +72,7 @@ class Apply(KeyedMap):
     def seeds(self, keys: Tensor) -> Ints:
         if not self.fn.random:
             return np.zeros(len(keys), np.int64)
-        return (extend(self._salt, keys) & (2**63 - 1)).numpy(force=True)
+        return extend(self._salt, keys.numpy(force=True)) & (2**63 - 1)
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         return self.transform(blocks[0], self.seeds(context.keys))

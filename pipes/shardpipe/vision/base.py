@@ -5,6 +5,7 @@ A transform by itself is a pass of one, so fusing them can change no value.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import partial
@@ -31,27 +32,28 @@ from shardpipe.vision.arrays import (
 )
 
 Column = Tensor | Sequence[Any]
-_SMALL = 2**14  # values in an image that is quicker to edit as one of a stack
+SMALL = 2**14  # values in an image
 
 
 @stage
 class ImageTransform(Checked):
     """The first `images` columns are pictures. The others are masks, such as ids or depths.
 
-    A subclass defines `edit`, or `edit_stack`, which lets it run on a device, or both. All columns
-    of a row have one size and get the same draws, which keeps them aligned.
+    A subclass defines `edit`, or `edit_stack`, which a device needs, or both. All columns of a row
+    have one size and get the same draws, which keeps them aligned.
     """
 
     images: int = field(default=1, kw_only=True)
 
+    runs_on_device: ClassVar[bool] = False
+    most_stacked: ClassVar[int] = 0  # values in an image that is quicker to edit as one of a stack
     draws: ClassVar[int] = 0  # the uniform numbers that it takes for each row
     edits_masks: ClassVar[bool] = True
     gives_planes: ClassVar[bool] = False  # `store` puts the channels first, which ends a pass
 
     def __post_init__(self) -> None:
         self._settle(images=integer(self.images, self._label("images"), 0), random=self.draws > 0)
-        stacks = type(self).edit_stack is not ImageTransform.edit_stack
-        self._settle(cost="device" if stacks else "nogil")
+        self._settle(cost="device" if self.runs_on_device else "nogil")
 
     def __call__(self, *columns: Column, seeds: Ints) -> tuple[Column, ...]:
         return edit_columns([self], columns, [seeds])
@@ -67,10 +69,10 @@ class ImageTransform(Checked):
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
         """One sample. The result may be a view of it."""
         stack = torch.from_numpy(contiguous(pixels)[None])
-        return self.edit_stack(stack, np.array([draws]))[0].numpy()
+        return self.edit_stack(stack, np.array([draws]), mask)[0].numpy()
 
-    def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
-        """Many samples, with their channels last, on any device."""
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
+        """Many samples, with their channels last."""
         raise NotImplementedError
 
     def store(self, pixels: Pixels, layout: Layout, results: Results, row: int) -> None:
@@ -97,11 +99,8 @@ def edit_columns(
     """
     draws = [own.uniform(given, own.draws).numpy() for own, given in zip(chain, seeds, strict=True)]
     stacks = [column for column in columns if isinstance(column, Tensor)]
-    stackable = all(own.cost == "device" for own in chain)
-    if not all(
-        _is_plain(column if isinstance(column, Tensor) else column[0]) for column in columns
-    ):
-        if not stackable:
+    if not all(is_plain(column if isinstance(column, Tensor) else column[0]) for column in columns):
+        if not all(own.runs_on_device for own in chain):
             raise TypeError(
                 "crops and resizes take CPU tensors, not bfloat16; put them before to()"
             )
@@ -112,7 +111,8 @@ def edit_columns(
             for i, row in enumerate(zip(*columns, strict=True))
         ]
         return tuple([cell[0] for cell in column] for column in zip(*rows, strict=True))
-    if stackable and len(stacks) == len(columns) and stacks[0][0].numel() <= _SMALL:
+    most = min(own.most_stacked for own in chain)
+    if len(stacks) == len(columns) and 0 < math.prod(stacks[0].shape[1:]) <= most:
         return _edit_stacks(chain, stacks, draws)
 
     count, fixed = len(seeds[0]), any(own.fixes_size for own in chain)
@@ -125,7 +125,7 @@ def edit_columns(
     return tuple(own.finish() for own in results)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether NumPy can view it."""
     return not isinstance(value, Tensor) or (value.is_cpu and value.dtype != torch.bfloat16)
 
@@ -165,7 +165,8 @@ def _edit_stacks(
         image = _check_size(stack.shape[1:], image)
         for own, given in zip(chain, draws, strict=True):
             if own.touches(number):
-                stack, layout = own.edit_stack(stack, given), "chw" if own.gives_planes else layout
+                stack = own.edit_stack(stack, given, number >= own.images)
+                layout = "chw" if own.gives_planes else layout
         results.append(laid_out(stack, layout).contiguous())
     return tuple(results)
 

@@ -16,7 +16,7 @@ from shardpipe.core import buffers
 from shardpipe.core.block import beside
 from shardpipe.core.node import stage
 from shardpipe.vision.arrays import Layout, Pixels, Results, contiguous, laid_out
-from shardpipe.vision.base import ImageTransform
+from shardpipe.vision.base import SMALL, ImageTransform, is_plain
 from shardpipe.vision.geometry import TRIES, draw_sides, pick
 
 _WHITE = {torch.uint8: 255, torch.uint16: 65535}
@@ -42,6 +42,7 @@ class Normalize(ImageTransform):
     std: Any
     dtype: torch.dtype = field(default=torch.float32, kw_only=True)
 
+    runs_on_device, most_stacked = True, 8 * SMALL
     edits_masks, gives_planes = False, True
 
     def __post_init__(self) -> None:
@@ -72,7 +73,7 @@ class Normalize(ImageTransform):
         if pixels.dtype == np.uint8 and self.dtype == torch.float32:
             self._write(pixels, out)
         else:
-            made = self.edit_stack(torch.from_numpy(contiguous(pixels)), np.empty(0))
+            made = self.edit_stack(torch.from_numpy(contiguous(pixels)), np.empty(0), False)
             torch.from_numpy(out).view(self.dtype).copy_(made.movedim(-1, -3))
 
     def _write(self, pixels: Pixels, out: Pixels) -> None:
@@ -83,7 +84,7 @@ class Normalize(ImageTransform):
         )
         kernels.pixels.normalise(frames, line, out.reshape(-1, channels, area))
 
-    def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
         planes = images.movedim(-1, -3)
         if images.is_cpu and images.dtype == torch.uint8:
             self._write(images.numpy(), out := buffers.empty(planes.shape, np.float32))
@@ -105,6 +106,7 @@ class ColorJitter(ImageTransform):
     saturation: Any = None
     hue: Any = None
 
+    runs_on_device, most_stacked = True, SMALL
     draws, edits_masks = 8, False
 
     def __post_init__(self) -> None:
@@ -130,7 +132,7 @@ class ColorJitter(ImageTransform):
         kernels.pixels.jitter(frames, steps, factors, results := np.empty_like(frames))
         return results.reshape(pixels.shape)
 
-    def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
         if (channels := images.shape[-1]) not in (1, 3):
             raise ValueError(f"ColorJitter takes 1 or 3 channels, got {channels}")
         if images.is_cpu and images.dtype == torch.uint8 and channels == 3:
@@ -210,6 +212,7 @@ class RandomErasing(ImageTransform):
     ratio: Any = (0.3, 3.3)
     value: Any = 0.0
 
+    runs_on_device, most_stacked = True, 8 * SMALL
     draws, edits_masks = 4 + 2 * TRIES, False
 
     def __post_init__(self) -> None:
@@ -223,20 +226,27 @@ class RandomErasing(ImageTransform):
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
         if found := self._place(pixels.shape, draws):
             pixels = pixels.copy("K")
-            pixels[found[0]] = found[1]
+            pixels[found[0]] = found[1].astype(pixels.dtype)  # or each value would be cast
         return pixels
 
-    def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
-        images = images.clone()
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
+        images, shape = images.clone(), tuple(images.shape)
+        pixels = (
+            images.detach().numpy() if is_plain(images) else None
+        )  # which is far quicker to index
         for row, own in enumerate(draws.tolist()):
-            if found := self._place(images.shape, own):
+            if not (found := self._place(shape, own)):
+                continue
+            if pixels is None:
                 images[row][found[0]] = beside(torch.from_numpy(found[1]), images.device)
+            else:
+                pixels[row][found[0]] = found[1].astype(pixels.dtype)
         return images
 
     def _place(self, shape: tuple[int, ...], draws: list[float]) -> tuple[Any, Pixels] | None:
         """The box as an index, and what goes there; None if nothing is erased."""
         height, width, channels = shape[-3:]
-        if np.size(self.value) not in (1, channels):
+        if isinstance(self.value, tuple) and len(self.value) != channels:
             raise ValueError(f"an image has {channels} channels, and value has {len(self.value)}")
         for at in range(4, self.draws, 2) if draws[0] < self.p else ():
             rows, columns = draw_sides(height * width, self.scale, self.ratio, *draws[at : at + 2])

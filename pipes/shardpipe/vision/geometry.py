@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from shardpipe.core.block import beside
 from shardpipe.core.node import stage
 from shardpipe.vision.arrays import Pixels, contiguous
-from shardpipe.vision.base import ImageTransform
+from shardpipe.vision.base import SMALL, ImageTransform
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 TRIES = 10  # to draw a box that fits, as in torchvision
@@ -120,6 +121,8 @@ class Cropping(ImageTransform):
 
     size: Any
 
+    most_stacked = 2 * SMALL
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._settle(size=self._size())
@@ -137,7 +140,23 @@ class Cropping(ImageTransform):
 
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
         height, width = pixels.shape[-3:-1]
-        top, left, rows, columns = self.place(height, width, draws)
+        return self._cut(pixels, self.place(height, width, draws), mask)
+
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
+        """One gather, from the part that holds all the boxes."""
+        height, width = images.shape[-3:-1]
+        boxes = [self.place(height, width, own) for own in draws.tolist()]
+        tops, lefts, _, _ = zip(*boxes, strict=True)
+        top, left = min(tops), min(lefts)
+        whole = top, left, max(tops) - top + self.size[0], max(lefts) - left + self.size[1]
+        part = self._cut(images.numpy(force=True), whole, mask)
+        windows = sliding_window_view(part, self.size, (-3, -2))
+        windows = np.moveaxis(windows, (-5, -4, -3), (1, 2, -1))  # (row, top, left, ..., h, w, c)
+        chosen = np.arange(len(boxes)), np.subtract(tops, top), np.subtract(lefts, left)
+        return torch.from_numpy(windows[chosen])
+
+    def _cut(self, pixels: Pixels, box: Box, mask: bool) -> Pixels:
+        (height, width), (top, left, rows, columns) = pixels.shape[-3:-1], box
         down, across = (-top, top + rows - height), (-left, left + columns - width)
         if max(*down, *across) > 0:
             widths = [(max(before, 0), max(after, 0)) for before, after in (down, across)]
@@ -223,7 +242,7 @@ class RandomResizedCrop(Cropping, Resizing):
     interpolation: Any = "bilinear"
     antialias: bool = True
 
-    draws = 2 + 2 * TRIES
+    draws, most_stacked = 2 + 2 * TRIES, 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -255,7 +274,7 @@ def draw_sides(
 class RandomHorizontalFlip(ImageTransform):
     p: float = 0.5
 
-    draws = 1
+    runs_on_device, most_stacked, draws = True, SMALL, 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -264,7 +283,7 @@ class RandomHorizontalFlip(ImageTransform):
     def edit(self, pixels: Pixels, draws: list[float], mask: bool) -> Pixels:
         return pixels[..., ::-1, :] if draws[0] < self.p else pixels
 
-    def edit_stack(self, images: Tensor, draws: np.ndarray) -> Tensor:
+    def edit_stack(self, images: Tensor, draws: np.ndarray, mask: bool) -> Tensor:
         chosen = beside(torch.from_numpy(draws[:, 0] < self.p), images.device)
         signed = images.view(torch.int16) if images.dtype == torch.uint16 else images  # for `flip`
         chosen = chosen.view(-1, *[1] * (images.ndim - 1))

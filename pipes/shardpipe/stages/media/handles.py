@@ -20,7 +20,7 @@ from shardpipe.storage.streams import Ranges
 
 T = TypeVar("T")
 _FIRST_READ, _LARGEST_READ = 2**16, 2**23  # bytes
-_SLICE, _REMOTE_SLICE = 2**22, 2**27
+_REMOTE_SLICE = 2**27
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +63,7 @@ class Loading(Apply):
     @property
     def slice_bytes(self) -> int:
         # A store gets requests for one slice's files at a time.
-        return _REMOTE_SLICE if "://" in self.fn.fetcher.root else _SLICE
+        return _REMOTE_SLICE if "://" in self.fn.fetcher.root else super().slice_bytes
 
     def finish(self) -> None:
         self.fn.pool.close()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from shardpipe.core.block import Block, Columns, Dense, Ints, Objects, Ragged, join
@@ -95,8 +94,8 @@ class ApplyToImages(Apply):
             return [Dense(own) if isinstance(own, Tensor) else Objects(list(own)) for own in made]
 
         def edit_batch(row: int) -> Block:
-            samples = torch.arange(len(columns[0][row]), device="cpu")
-            drawn = [extend(int(own[row]), samples).numpy() for own in seeds]
+            samples = np.arange(len(columns[0][row]))
+            drawn = [extend(int(own[row]), samples) for own in seeds]
             made, offsets = edit([own[row] for own in columns], drawn), np.array([0, len(samples)])
             return _tuples([Ragged(own, offsets, isinstance(own, Dense)) for own in made])
 
