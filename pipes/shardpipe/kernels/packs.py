@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import carray  # type: ignore[attr-defined]
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from shardpipe.kernels.compiling import kernel
@@ -12,6 +13,15 @@ from shardpipe.kernels.memory import LINE_BYTES, pointer_at, prefetch, stream_li
 Ints = NDArray[np.int64]
 _STREAMED_BYTES = 2**23  # a result this large would only push everything else out of the cache
 _STREAMED_RUN = 2**13  # bytes; around the ends of a shorter one, that is slower
+_STEP = 256  # items copied, for as many of the next run that are prefetched
+
+
+@register_jitable(inline="always")
+def _part(array: NDArray[Any], start: int, count: int) -> Any:
+    """A slice that counts no references, which takes an atomic instruction."""
+    return carray(
+        pointer_at(np.int64(array.ctypes.data) + start * array.itemsize), count, array.dtype
+    )
 
 
 @kernel
@@ -20,12 +30,17 @@ def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray
     start, line = 0, LINE_BYTES // result.itemsize
     for run, count in enumerate(counts):
         source = carray(pointer_at(addresses[run]), count, like.dtype)
-        target, coming = result[start : start + count], addresses[min(run + 1, len(counts) - 1)]
-        for offset in range(0, 8 * LINE_BYTES, LINE_BYTES):
-            prefetch(coming + offset)
-        head = count
-        if result.nbytes >= _STREAMED_BYTES and target.nbytes >= _STREAMED_RUN:
-            head = min(-np.int64(target.ctypes.data) % LINE_BYTES // result.itemsize, count)
+        target, coming = _part(result, start, count), addresses[min(run + 1, len(counts) - 1)]
+        start += count
+        if result.nbytes < _STREAMED_BYTES or target.nbytes < _STREAMED_RUN:
+            for low in range(0, count, _STEP):
+                for offset in range(0, _STEP * like.itemsize, LINE_BYTES):
+                    prefetch(coming + low * like.itemsize + offset)
+                given, made = source[low : low + _STEP], target[low : low + _STEP]
+                for item in range(len(made)):
+                    made[item] = given[item]
+            continue
+        head = min(-np.int64(target.ctypes.data) % LINE_BYTES // result.itemsize, count)
         tail = count - (count - head) % line
         for item in range(head):
             target[item] = source[item]
@@ -34,19 +49,19 @@ def copy_runs(addresses: Ints, counts: Ints, like: NDArray[Any], result: NDArray
             stream_line(source, target, item)
         for item in range(tail, count):
             target[item] = source[item]
-        start += count
 
 
 @kernel
 def number_tokens(counts: Ints, numbers: Ints, positions: Ints, segments: Ints) -> None:
     """Each token's place in its segment, and the segment's number. Segment 0 is padding."""
     start = 0
-    for run in range(len(counts)):
-        own, step = positions[start : start + counts[run]], min(numbers[run], 1)
-        for token in range(len(own)):
-            own[token] = token * step
-        segments[start : start + counts[run]] = numbers[run]
-        start += counts[run]
+    for run, count in enumerate(counts):
+        places, own = _part(positions, start, count), _part(segments, start, count)
+        number = numbers[run]
+        for token in range(count):
+            places[token] = token if number else 0
+            own[token] = number
+        start += count
 
 
 @kernel

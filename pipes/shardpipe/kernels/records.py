@@ -36,6 +36,8 @@ def transpose(columns: Ints, sizes: Ints, records: Ints, into_records: bool) -> 
                 for offset in range(0, width + LINE_BYTES - 1, LINE_BYTES):
                     prefetch(record + min(offset, width - 1))
             column = columns[number] + low * size
+            for offset in range(0, _TILE * size * into_records, LINE_BYTES):
+                prefetch(column + _TILE * size + offset)  # a CPU follows fewer streams by itself
             if size == 4:
                 _move(column, tile, field, np.uint32, into_records)
             elif size == 8:

@@ -26,7 +26,7 @@ class Widen(RowStage):
 
     @property
     def slice_bytes(self) -> int:
-        return 2**24  # its outputs are written once, and never read here
+        return 2**25  # its outputs are written once, and never read here
 
     def apply(self, blocks: Sequence[Block], context: Context) -> Block:
         block = blocks[0]
