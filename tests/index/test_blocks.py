@@ -19,7 +19,8 @@ def test_runs_give_the_order_that_a_whole_table_gives(monkeypatch, count, odd, t
     layout = blocks.PermutedBlocks(sizes.astype(np.int8).__getitem__, count, 7)
     everything = np.arange(len(expected))
     for positions in everything[:2], everything[-2:], random.choice(everything, 5), everything:
-        assert np.array_equal(np.stack(layout.find(positions), 1), expected[positions])
+        found, which, rows = layout.find(positions)
+        assert np.array_equal(np.stack([found[which], rows], 1), expected[positions])
     offsets = np.append(0, sizes[order].cumsum())
     for places in 0, -1, random.choice(count + 1, 5), np.arange(count + 1):
         assert np.array_equal(layout[places], offsets[places])

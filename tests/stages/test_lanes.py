@@ -75,7 +75,7 @@ def test_resumes():
 def test_a_row_lands_anywhere_in_its_block(size):
     count = 300 * size
     which, offsets = np.arange(count), np.arange(count + 1) * size
-    first, second = (within_blocks(which * 0 + row, which, offsets, 7) for row in (0, 1))
+    first, second = (within_blocks(which, which, which * 0 + row, offsets, 7) for row in (0, 1))
     for places, choices in (first % size, size), ((second - first) % size, size - 1):
         counts = np.array(list(Counter(places.tolist()).values()))
         assert len(counts) == choices and abs(counts * choices / count - 1).max() < 0.25

@@ -12,9 +12,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-import numpy as np
-
-from shardpipe.core.block import Ints
 from shardpipe.core.faults import is_store_fault
 from shardpipe.execution.threads import Call, Pool, Threads, help_with, pause
 
@@ -44,27 +41,6 @@ def has_room(reader: object, nbytes: int) -> bool:
 def leave_budget(key: int) -> None:
     """The reader with this `id` holds nothing now."""
     _readers.pop(key, None)
-
-
-def number_groups(groups: Ints) -> tuple[Ints, Ints]:
-    """The distinct groups in order of first use, and each entry's place among those."""
-    count, low, high = len(groups), groups.min(initial=2**62), groups.max(initial=0)
-    if 0 <= high - low < 4 * count:
-        known, codes = np.arange(low, high + 1), groups - low
-    else:  # a sort costs several times as much
-        known, codes = np.unique(groups, return_inverse=True)
-    firsts = np.full(len(known), count)
-    np.minimum.at(firsts, codes, np.arange(count))
-    used = codes[np.sort(firsts[firsts < count])]
-    places = np.empty_like(known)
-    places[used] = np.arange(len(used))
-    return known[used], places.take(codes)
-
-
-def count_rows(groups: Ints) -> dict[int, int]:
-    """How often each group occurs, in order of first use."""
-    distinct, which = number_groups(groups)
-    return dict(zip(distinct.tolist(), np.bincount(which).tolist(), strict=True))
 
 
 class ReadAhead(Generic[T]):

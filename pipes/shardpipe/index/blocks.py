@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardpipe.index.groups import find_groups
 from shardpipe.index.permutation import permute
 
 Ints = NDArray[np.int64]
@@ -29,11 +30,11 @@ class PermutedBlocks:
         self._before = self._sum_runs() if count > TABLED else np.zeros(1, np.int64)
         self._table = (np.zeros(0, np.int64),) * 3  # runs, their blocks, and the rows before each
 
-    def find(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The block that each is in, and its row there."""
+    def find(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """The blocks that they are in, which is each one's, and its row there."""
         _, order, starts = self._laid_out(lambda: self._before.searchsorted(positions, "right") - 1)
-        places = starts.searchsorted(positions, "right") - 1
-        return order[places], positions - starts[places]
+        places, which, rows = find_groups(starts, positions)
+        return order[places], which, rows
 
     def __len__(self) -> int:
         return self._count + 1

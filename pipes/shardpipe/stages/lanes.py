@@ -72,21 +72,17 @@ def _by_segment(count: int) -> Ints:
     return np.arange(count).reshape(*[2] * twos, count >> twos).T.flatten()
 
 
-def within_blocks(rows: Ints, which: Ints, offsets: Ints, key: int) -> Ints:
-    """Where row `rows[i]` of block `which[i]` goes when each block is permuted in place.
+def within_blocks(blocks: Ints, which: Ints, rows: Ints, offsets: Ints, key: int) -> Ints:
+    """Where row `rows[i]` of block `blocks[which[i]]` goes when each block is permuted in place.
 
     This rotates rows and columns as `permute` does, but takes blocks of all sizes in one call.
     """
-    first, last = int(which.min()), int(which.max())
-    if last - first < len(which):
-        blocks, which = np.arange(first, last + 1), which - first
-    else:
-        blocks, which = np.unique(which, return_inverse=True)
     sizes = offsets[blocks + 1] - offsets[blocks]
     bits = np.frexp(sizes)[1] // 2
     keys = extend(key, torch.from_numpy(blocks)).numpy()
     shift, full, rest, seed = (
-        each.astype(np.uint32)[which] for each in (bits, sizes >> bits, sizes % (1 << bits), keys)
+        each.astype(np.uint32).take(which)
+        for each in (bits, sizes >> bits, sizes % (1 << bits), keys)
     )
     mask = (np.uint32(1) << shift) - np.uint32(1)
     row, column = (rows >> shift).astype(np.uint32), rows.astype(np.uint32) & mask
@@ -100,5 +96,5 @@ def within_blocks(rows: Ints, which: Ints, offsets: Ints, key: int) -> Ints:
             row = (row + amount) % (full + (column < rest))
         else:
             column = (column + amount * (row < full)) & mask  # the short row stays put
-    located: Ints = offsets[blocks][which] + (row.astype(np.int64) << shift) + column
+    located: Ints = offsets[blocks].take(which) + (row.astype(np.int64) << shift) + column
     return located

@@ -34,6 +34,7 @@ from shardpipe.core.protocols import (
 )
 from shardpipe.formats.streamed.interleave import Interleave
 from shardpipe.index.blocks import PermutedBlocks
+from shardpipe.index.groups import find_groups
 from shardpipe.index.hashing import Key, combine, extend
 from shardpipe.index.permutation import MAX_SIZE, permute
 from shardpipe.plan.changes import Holding
@@ -159,9 +160,8 @@ class BlockShuffle(Shuffle):
         return layout
 
     def _rows(self, positions: Ints, epoch: int) -> Ints:
-        blocks, rows = self.layout(epoch).find(positions)
         key = extend(int(self._key(epoch)), _ROWS)
-        return within_blocks(rows, blocks, self.stored.offsets, key)
+        return within_blocks(*self.layout(epoch).find(positions), self.stored.offsets, key)
 
     @cached_property
     def traits(self) -> Traits:
@@ -355,9 +355,9 @@ class BlockSplit(Split, Stored):
     def locate(self, at: Positions) -> Sequence[Request]:
         (order, taken, _), starts = self._shares, self.row_groups.offsets
         positions, key = at.positions.numpy(), combine(self.seed, _SPLIT, _ROWS)
-        slot = starts.searchsorted(positions, "right") - 1
-        rows = positions - starts[slot] + taken[slot]
-        rows = within_blocks(rows, order[slot], self.stored.offsets, key)
+        slots, which, rows = find_groups(starts, positions)
+        rows += taken[slots].take(which)
+        rows = within_blocks(order[slots], which, rows, self.stored.offsets, key)
         return [Request(at.moved(torch.from_numpy(rows)))]
 
 

@@ -14,8 +14,9 @@ from shardpipe.core.block import Block, Ints, Objects
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.faults import store_fault
 from shardpipe.execution.cores import IO, REQUESTS
-from shardpipe.execution.read_ahead import AHEAD_BYTES, ReadAhead, count_rows, number_groups
+from shardpipe.execution.read_ahead import AHEAD_BYTES, ReadAhead
 from shardpipe.execution.threads import pause
+from shardpipe.index.groups import count_rows, number_groups
 from shardpipe.storage import cache
 from shardpipe.storage.cache import Buffer
 from shardpipe.storage.files import File, version_of

@@ -23,7 +23,7 @@ from shardpipe.core.errors import Interrupted
 from shardpipe.core.faults import blaming_the_store, is_store_fault
 from shardpipe.core.lazy import cached_property
 from shardpipe.core.protocols import RowGroups
-from shardpipe.execution.read_ahead import ReadAhead, count_rows
+from shardpipe.execution.read_ahead import ReadAhead
 from shardpipe.execution.threads import Pool
 from shardpipe.formats.cache.pieces import Piece, decoded, encoded, read_pieces, write_piece
 from shardpipe.formats.custom.calls import as_block
@@ -172,7 +172,7 @@ class ScheduledGroups(RecentGroups):
         self._turn = lambda number: (number - own.id) % own.num_workers if own else 0
 
     def expect(self, rows: Ints) -> None:
-        counts = count_rows(self.offsets.searchsorted(rows, "right") - 1)
+        counts = Groups(self.offsets[:-1], rows).counts()
         self.ahead.expect({number: counts[number] for number in sorted(counts, key=self._turn)})
 
     def get(self, numbers: Collection[int]) -> list[Group]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardpipe.core.block import Ints, offsets_of
 from shardpipe.core.lazy import cached_property
-from shardpipe.execution.read_ahead import number_groups
+from shardpipe.index.groups import find_groups
 
 _SCANNED_RUN = 16  # consecutive rows, on average
 
@@ -23,9 +23,8 @@ class Groups:
     """Positions by the run of rows that they are in. Groups come in order of first use."""
 
     def __init__(self, starts: Ints, positions: Ints) -> None:
-        self._runs, self.which = number_groups(starts.searchsorted(positions, "right") - 1)
+        self._runs, self.which, self.within = find_groups(starts, positions)
         self.sizes = np.bincount(self.which)
-        self.within = positions - starts[self._runs].take(self.which)  # its row in its run
 
     def counts(self) -> dict[int, int]:
         return dict(zip(self._runs.tolist(), self.sizes.tolist(), strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -56,6 +57,11 @@ def _known(source: Reading, name: Hashable) -> NDArray[Any] | None:
     names = _plain_names(name)
     known = [own for own in map(source.source.lengths, names) if own is not None]
     return np.maximum.reduce(known) if names and len(known) == len(names) else None
+
+
+def _read_whole(handle: BinaryIO, size: int) -> bytes:
+    """For a few pages that is much cheaper than a mapping."""
+    return os.pread(handle.fileno(), size, 0)
 
 
 def stored(node: Node, name: Hashable) -> bool:
@@ -231,7 +237,7 @@ class Lengths:
             for turn, (low, high) in enumerate(pairwise(cuts.tolist())):
                 start = int(offsets[numbers[turn]])
                 key = f"lengths {_FORMAT} {(node.version, self.name, start)!r}"
-                known = np.frombuffer(shared(key, partial(write, turn)), "<u4")
+                known = np.frombuffer(shared(key, partial(write, turn), _read_whole), "<u4")
                 lengths[low:high] = known[rows[low:high] - start]
         return lengths
 
