@@ -877,9 +877,9 @@ class Pipe(IterableDataset[T]):
     ) -> list[Pipe[T]]:
         """One pipe for each class, like `fork` with a filter on each."""
         classify = function(classifier_fn, "demux(classifier_fn)")
-        belongs = partial(datapipes.belongs, classify=classify, count=num_instances, drop=drop_none)
+        belongs = partial(datapipes.belongs, classify, num_instances, drop_none)
         numbers = range(integer(num_instances, "demux(num_instances)", 1))
-        classes = (self.filter(partial(belongs, number=number)) for number in numbers)
+        classes = (self.filter(partial(belongs, number)) for number in numbers)
         return [Pipe(datapipes.forked(pipe._node)) for pipe in classes]
 
     def unzip(
@@ -944,7 +944,7 @@ class Pipe(IterableDataset[T]):
     ) -> Pipe[Any]:
         """Pair each row with `map_datapipe[key]`; a dict or a Dataset will do."""
         matcher = datapipes.Matcher(function(key_fn, "zip_with_map(key_fn)"), merge_fn, keep_key)
-        return self.map(partial(matcher.with_map, table=map_datapipe))
+        return self.map(partial(matcher.with_map, map_datapipe))
 
     def set_length(self, length: int) -> Pipe[T]:
         """What `len` is to say where it cannot know; -1 for no claim. It changes no output."""

@@ -1,5 +1,6 @@
 """The global generators of torch (on the CPU), NumPy and `random`."""
 
+import ctypes
 import os
 import pickle
 import random
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 T = TypeVar("T")
+_TWISTER_BYTES = 625 * 4  # 624 words, and a place among them
 _busy: set[int] = set()  # the pools' threads that are running a user's code
 _finished = [object()]  # a new object whenever one has
 os.register_at_fork(after_in_child=_busy.clear)
@@ -53,7 +55,11 @@ def may_draw(fn: Callable[..., T], *args: Any) -> T:
 
 def generator_states() -> tuple[Any, ...]:
     """A value that changes whenever one of the generators is used."""
-    own = pickle.dumps(np.random.get_state(legacy=False))
+    bits = np.random.get_bit_generator()
+    if type(bits) is np.random.MT19937:  # its `state` is built a word at a time
+        own = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    else:
+        own = pickle.dumps(np.random.get_state(legacy=False))
     return torch.get_rng_state().numpy().tobytes(), own, random.getstate()
 
 

@@ -109,7 +109,7 @@ def build_mux(nodes: tuple[Node, ...]) -> Node:
     return Mux(nodes) if all(node.info.indexed for node in nodes) else Flatten((Zip(nodes),), "mux")
 
 
-def belongs(row: Any, classify: Callable[[Any], Any], number: int, count: int, drop: bool) -> bool:
+def belongs(classify: Callable[[Any], Any], count: int, drop: bool, number: int, row: Any) -> bool:
     if (found := classify(row)) == number:
         return True
     if found not in range(count) and not (drop and found is None):
@@ -130,7 +130,7 @@ class Matcher:
     merge: Callable[[Any, Any], Any] | None
     keep_key: bool
 
-    def with_map(self, row: Any, table: Any) -> Any:
+    def with_map(self, table: Any, row: Any) -> Any:
         key = self.key(row)
         try:
             other = table[key]
