@@ -47,6 +47,13 @@ def test_a_fault_in_a_later_stream_is_an_error(tmp_path, suffix, way):
                 way(path)
 
 
+def test_zstd_with_a_long_window_is_read_after_another_stream(tmp_path):
+    zstd, path = codec("zstd"), tmp_path / "a.txt.zst"
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    path.write_bytes(zstd.compress(TEXT * 500) + packer.compress(TEXT) + packer.flush())
+    assert read(path) == LINES * 501
+
+
 def test_joined_streams_seek_as_a_file_does():
     file = io.BufferedReader(Joined(io.BytesIO(bz2.compress(TEXT) * 2), "bz2"), 16)
     plain = io.BytesIO(TEXT * 2)
