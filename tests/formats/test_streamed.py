@@ -5,12 +5,14 @@ import io
 import itertools
 import json
 import os
+import pickle
 import random
 import tarfile
 import threading
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from reference import assert_resumes, leaves, saved
 from shardpipe.formats.streamed import parquet, records
+from shardpipe.formats.streamed.encoded import Encoded
 from shardpipe.storage import remote, streams
 from webserver import serving
 
@@ -231,6 +234,24 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)bad JSON.*a\.jsonl, line 41"):
         rows.extend(pipe)
     assert len(rows) == 20 and len(list(pipe.shuffle().skip_errors(1))) == 21
+
+
+@pytest.mark.parametrize("suffix", ["txt", "jsonl"])
+def test_lines_of_any_length_and_ending_pass_a_shuffle(tmp_path, suffix):
+    ends = ["\n", "\r\n", "\n\n", "\n \t\r\n"]
+    text = "".join(f'{" " * (i % 2)}"{"é" * i}"{ends[i % 4]}' for i in range(60))
+    for name in "ab":
+        (tmp_path / f"{name}.{suffix}").write_bytes(text.encode().rstrip())
+    shuffled = sp.read(tmp_path, index=False).shuffle(buffer_size=50)
+    assert sorted(map(repr, shuffled)) == sorted(map(repr, sp.read(tmp_path)))
+
+
+def test_a_few_texts_do_not_keep_the_others_in_memory():
+    texts = [b"%100d" % i for i in range(100)]
+    few = Encoded.of(pa.array(texts)).take(np.array([7, 3]))
+    for block in few, pickle.loads(pickle.dumps(few)):
+        assert block.rows() == [texts[7], texts[3]]
+        assert sum(buffer.size for buffer in block.buffers) == 200
 
 
 def test_texts_of_parquet_pass_a_shuffle_and_a_bad_one_is_named(tmp_path):

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Self, final
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from shardpipe.core.block import Block, Columns, Ints, Mixed, Objects
+from shardpipe.core.block import Block, Columns, Mixed, Objects
 from shardpipe.core.errors import Interrupted
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context
 from shardpipe.formats.hive import Folders
+from shardpipe.formats.streamed.encoded import Encoded
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.formats.streamed.records import ParseLines
 from shardpipe.formats.tables import parquet
@@ -105,7 +104,7 @@ class Groups:
 def _unpack(batches: list[pa.RecordBatch], schema: pa.Schema) -> Block:
     def column(array: pa.Array) -> Block:
         plain = array.type == pa.large_string() and not array.null_count
-        return Encoded(array.cast(pa.binary_view())) if plain else to_block(array)
+        return Encoded.of(array) if plain else to_block(array)
 
     if not batches:
         return Objects([])
@@ -113,42 +112,6 @@ def _unpack(batches: list[pa.RecordBatch], schema: pa.Schema) -> Block:
     with suppress(ValueError, OverflowError, pa.ArrowException):
         return Columns(dict(zip(schema.names, map(column, batch.columns), strict=True)))
     return Packing(schema, gathered=False).unpack(batch)  # which finds the bad row
-
-
-@final
-@dataclass(slots=True, eq=False)
-class Encoded(Block):
-    """Texts as views of unchecked bytes, so that a shuffle copies none of them."""
-
-    array: pa.BinaryViewArray
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Encoded, (pa.array(self.rows(), self.array.type),)
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def _views(self) -> NDArray[np.int32]:
-        """(rows, 4), of which the first is the length. Arrow cannot `take` them."""
-        views = np.frombuffer(self.array.buffers()[1], np.int32).reshape(-1, 4)
-        return views[self.array.offset :][: len(self)]
-
-    def rows(self) -> list[Any]:
-        return self.array.to_pylist()  # type: ignore[no-any-return]
-
-    def cut(self, start: int, stop: int) -> Block:
-        return Encoded(self.array.slice(start, stop - start))
-
-    def take(self, index: Ints) -> Block:
-        buffers = [None, pa.py_buffer(self._views().take(index, 0)), *self.array.buffers()[2:]]
-        return Encoded(pa.Array.from_buffers(self.array.type, len(index), buffers))
-
-    def nbytes(self) -> int:
-        return int(self._views()[:, 0].sum()) + 48 * len(self)
-
-    @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Block:
-        return Encoded(pa.concat_arrays([block.array for block in blocks]))
 
 
 @stage
@@ -162,7 +125,7 @@ class DecodeText(ParseLines):
 def _decode(block: Block) -> Block:
     match block:
         case Encoded():
-            texts = block.array.view(pa.string_view()).to_pylist()
+            texts = block.gathered().view(pa.large_string()).to_pylist()
             return Objects(texts, made_of=block.nbytes(), text=True)
         case Columns():
             return Columns({name: _decode(own) for name, own in block.columns.items()}, block.kind)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import compress, filterfalse, repeat
+from itertools import repeat
 from typing import Any
+
+import numpy as np
 
 from shardpipe.core.block import Block, Columns, Objects
 from shardpipe.core.node import stage
 from shardpipe.core.protocols import Context, RowStage
 from shardpipe.formats.hive import Folders
 from shardpipe.formats.records import json_rows, lines, tar, tar_headers
+from shardpipe.formats.streamed.encoded import Encoded
 from shardpipe.formats.streamed.interleave import Run
 from shardpipe.storage.files import File
 
-_RUN_BYTES, _LINES_BYTES = 2**21, 2**20
+_RUN_BYTES = _LINES_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,24 @@ class Lines:
 
     def runs(self, file: File, number: int, mark: Sequence[int] | None) -> Iterator[Run]:
         row, start, line = mark or (0, 0, 1)
-        for at, run in lines.whole_lines(file, _LINES_BYTES, start):
-            # Each call into NumPy would let go of the GIL, and then have to wait for it.
-            items = io.BytesIO(run).readlines()
-            numbers: Sequence[int] = range(line, after := line + len(items))
-            if not self.json:
-                for end in b"\n", b"\r":
-                    items = list(map(bytes.removesuffix, items, repeat(end)))
-            elif any(map(bytes.isspace, items)):
-                numbers = list(compress(numbers, map(bytes.strip, items)))
-                items = list(filterfalse(bytes.isspace, items))
-            if self.json and not row:
-                json_rows.refuse_document(file, items[:3], first=not number)
-            block: Block = Objects(items, made_of=len(run), text=True)
+        for run in lines.whole_lines(file, _LINES_BYTES, start):
+            numbers: Any = range(line, after := line + len(run.borders) - 1)
+            if self.json:
+                block: Block = Encoded.over(run.data, run.borders)
+                if len(blanks := run.blanks()):
+                    numbers = np.delete(numbers, blanks)
+                    block = block.take(numbers - line)
+                if not row:
+                    head = block.cut(0, min(len(block), 3)).rows()
+                    json_rows.refuse_document(file, head, first=not number)
+            else:
+                borders = np.insert(run.borders, np.arange(len(numbers)) + 1, run.stops())
+                texts_and_ends = Encoded.over(run.data, borders)
+                block = texts_and_ends.take(np.arange(0, len(texts_and_ends), 2))
             if self.folders:
-                block = Columns({0: block, 1: Objects([self.folders[number]] * len(items))}, tuple)
-            yield Run(block, [row, at, line], numbers)
-            row, line = row + len(items), after
+                block = Columns({0: block, 1: Objects([self.folders[number]] * len(block))}, tuple)
+            yield Run(block, [row, run.at, line], numbers)
+            row, line = row + len(block), after
 
 
 @stage
