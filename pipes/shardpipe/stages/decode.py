@@ -27,7 +27,7 @@ from shardpipe.media.images import MODES, ImageDecoder, Jpeg
 from shardpipe.stages.shapes.samples import ROW, picked, written
 
 _MOST_SHARED = 2**30  # bytes in one buffer of images
-_SLICE_BYTES, _SLICE_ROWS = 2**25, 2**11
+_SLICE_BYTES, _SLICE_ROWS = 2**24, 2**11
 _LEAST_THREADED = 48 * 48  # pixels; a smaller JPEG takes less time than passing the GIL on
 _STRUCT = {"bytes", "path"}  # a Hugging Face image
 
