@@ -55,7 +55,7 @@ def may_draw(fn: Callable[..., T], *args: Any) -> T:
 
 def generator_states() -> tuple[Any, ...]:
     """A value that changes whenever one of the generators is used."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:  # its `state` is built a word at a time
         own = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
     else:
