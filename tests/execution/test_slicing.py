@@ -50,7 +50,7 @@ def test_slices_go_by_all_their_bytes_and_not_by_a_sample(suffix, reads):
 
 
 @pytest.mark.parametrize(
-    ("side", "count", "most"), [(512, 380, 2**26 // (3 * 512**2)), (8, 9000, 2048)]
+    ("side", "count", "most"), [(512, 380, 2**25 // (3 * 512**2)), (8, 9000, 2048)]
 )
 def test_decode_bounds_its_slices_and_cuts_them_evenly(side, count, most, reads):
     Image.new("RGB", (side, side)).save(file := io.BytesIO(), "JPEG")
