@@ -7,6 +7,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,21 @@ def test_a_kill_an_interrupt_or_a_break_leaves_nothing(way, ending):
         with pytest.raises(RuntimeError if ending == "kill" else KeyboardInterrupt):
             run(rows)
     assert held() <= before
+
+
+def test_an_interrupt_that_does_not_wake_the_consumer_ends_its_wait():
+    interrupted, gave_up = threading.Event(), threading.Event()
+
+    def step(row):
+        time.sleep(0.2)  # until the consumer sleeps
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if not interrupted.wait(30):
+            gave_up.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        list(sp.from_arrays(np.arange(1)).map(step).prefetch(threads=1))
+    interrupted.set()
+    assert not gave_up.is_set()
 
 
 def write_lines(folder):

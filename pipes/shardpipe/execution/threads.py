@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import CancelledError, Executor, Future, TimeoutError
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _GRACE_SECONDS = 3  # from a call's start, so that the waits for many pools do not add up
 _IDLE_SECONDS = 2  # after which a thread ends, unless it is pinned
+_WAKE_SECONDS = 0.25  # a signal that comes just before a wait, or to another thread, ends none
 
 
 class Call(Future[T]):
@@ -67,6 +68,9 @@ class Call(Future[T]):
         if not self.owner.pool.pinned and _current_worker():
             self.run()  # all of the pool's threads may be waiting, as this one is about to
         try:
+            while timeout is None and not self.done():
+                with suppress(TimeoutError):
+                    self.exception(_WAKE_SECONDS)
             return super().result(timeout)
         finally:
             del self  # the traceback holds this frame
