@@ -248,36 +248,6 @@ class Joined(_Unpacking):
         return len(data)
 
 
-class Zstd(_Unpacking):
-    """Arrow's decoder, which writes straight into the buffer and seldom needs the GIL.
-
-    `Joined` has the last word on what that refuses, such as a file that was made with --long.
-    """
-
-    def __init__(self, raw: BinaryIO) -> None:
-        import pyarrow as pa
-
-        self._raw, self._arrow = raw, pa.input_stream(raw, "zstd", _FIRST_BYTES)
-        self._stream = self._arrow
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            count: int = self._stream.readinto(buffer)
-        except OSError as error:
-            if _store_failed(error) or self._stream is not self._arrow:
-                raise
-            self._raw.seek(0)
-            self._stream = Joined(self._raw, "zstd")
-            self._stream.seek(self._at)
-            count = self._stream.readinto(buffer)
-        self._at += count
-        return count
-
-
-def _store_failed(error: Exception) -> bool:
-    return bool(is_store_fault(error) or (isinstance(error, OSError) and error.errno))
-
-
 class Recoded(_Unpacking):
     """Text in another encoding, as UTF-8."""
 
@@ -325,7 +295,7 @@ class Decompressed(_Unpacking):
         elif compression == "gzip":
             self._stream = codec(compression).open(raw)
         else:
-            self._stream = Zstd(raw) if compression == "zstd" else Joined(raw, compression)
+            self._stream = Joined(raw, compression)
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -333,8 +303,8 @@ class Decompressed(_Unpacking):
             if not count and not self._raw.tell():
                 raise EOFError("it is empty")  # which gzip would let pass
         except Exception as error:
-            if _store_failed(error):
-                raise
+            if is_store_fault(error) or (isinstance(error, OSError) and error.errno):
+                raise  # the store failed, not the data
             raise ValueError(
                 f"{self._path} is cut short, damaged or no {self._compression} file, "
                 f"near byte {self._raw.tell()}: {error}"
