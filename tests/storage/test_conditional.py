@@ -22,6 +22,10 @@ class Gcs(Handler):
         if "alt" in query:
             self.path = "/a.txt"
             return super().do_GET()
+        if "prefix" in query:
+            # gcsfs races each lookup with a listing. An answer would bring more requests, late.
+            self.close_connection = True
+            return self.server.closing.wait()
         self.server.requests.append(("HEAD", self.path, None))
         facts = {"name": "a.txt", "size": str(status.st_size), "generation": generation}
         body = json.dumps({"kind": "storage#object", "etag": f"C{generation}=", **facts}).encode()
