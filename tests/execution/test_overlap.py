@@ -99,6 +99,21 @@ def test_the_next_epoch_is_ready_before_it_is_asked_for(path, reads):
     assert [rows for _, rows in reads].count(expected[1][0]) == 1
 
 
+def test_the_border_of_an_epoch_looks_at_no_file_of_a_folder(tmp_path, monkeypatch):
+    for number in range(ROWS):
+        (tmp_path / f"{number:02}.bin").write_bytes(bytes([number]) * 2**18)
+    pipe, looks, stat = sp.read_files(tmp_path).shuffle().batch(4), [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **how: looks.append(path) or stat(path, **how))
+    assert len(list(training(pipe))) == 24
+    assert eventually(lambda: pipe.stats()["bytes_read"] > ROWS * 2**18)
+    assert len(list(training(pipe))) == 24
+    assert not [path for path in looks if str(path).endswith(".bin")]
+
+    (tmp_path / "07.bin").write_bytes(b"other")
+    with pytest.raises(OSError, match=r"07\.bin has changed"):
+        list(pipe), list(pipe)  # the first pass may have read it ahead
+
+
 def test_a_later_pass_is_made_ahead_from_its_first_step():
     outputs = sp.from_sequence(list(range(2**16))).batch(2**12)
     assert len(list(training(outputs))) == 16

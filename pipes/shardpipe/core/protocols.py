@@ -240,6 +240,7 @@ class Reading(Applying, Stored, Sizing, OnDevice):
     fingerprint, describe, content = map(forward, ["fingerprint", "describe", "content"])
     prepare, expect, finish = map(forward, ["prepare", "expect", "finish"])
     origin, where, weight = map(forward, ["origin", "where", "weight"])
+    read_version = forward("read_version")
 
     @cached_property
     def traits(self) -> Traits:

@@ -85,6 +85,10 @@ class BlockSource:
         """A key for what is cached about it. It changes whenever its rows may have."""
         return None
 
+    def read_version(self) -> str | None:
+        """It changes whenever a read may give other rows, and not an error. Each epoch asks."""
+        return self.version()
+
     def content(self) -> Any:
         """What stands for its rows in the names of caches."""
         return self.fingerprint(), self.version()

@@ -38,7 +38,7 @@ class NextEpoch:
             return
         with suppress(Exception):  # the real pass will meet it too
             guess = make_pass()
-            if all(source.version for source in readers_of(guess.plan)):
+            if all(source.read_version() for source in readers_of(guess.plan)):
                 facts = _collect_facts(guess)
                 guess.begin()
                 assert guess.overlap
@@ -65,7 +65,7 @@ def _collect_facts(run: Pass) -> Any:
         run.start,
         layout_of(run.plan, elastic=False),
         [(repr(node), node.info) for node in run.plan.walk()],
-        [source.version for source in readers_of(run.plan)],
+        [source.read_version() for source in readers_of(run.plan)],
         torch.cuda.is_initialized() and torch.cuda.current_device(),
         os.getpid(),
     )

@@ -86,6 +86,10 @@ class FileSource(BlockSource):
         files = [file if file.remote else file.current() for file in self.listing.files]
         return f"{self.reader} {self.columns} {version_of(files)}"
 
+    def read_version(self) -> str:
+        """A read refuses a file that has changed, so there is no need to look at millions."""
+        return self.reader
+
     def files(self) -> Sequence[File]:
         return self.listing.files
 
