@@ -28,7 +28,8 @@ LEAST_STEP, SECONDS, WARM_SECONDS, OPERATIONS, ROUNDS = 0.005, 1.5, 0.7, 4000, 3
 def time_batch(pipe: Any) -> float:
     """The seconds that a batch takes when the loop does nothing else."""
     with closing(epochs(pipe)) as batches:
-        next(batches)
+        for _ in range(20):  # the first load kernels, which can take seconds
+            next(batches)
         count, start = 0, time.perf_counter()
         while (seconds := time.perf_counter() - start) < 1:
             next(batches)
