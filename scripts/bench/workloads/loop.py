@@ -28,7 +28,7 @@ LEAST_STEP, SECONDS, WARM_SECONDS, OPERATIONS, ROUNDS = 0.005, 1.5, 0.7, 4000, 3
 def time_batch(pipe: Any) -> float:
     """The seconds that a batch takes when the loop does nothing else."""
     with closing(epochs(pipe)) as batches:
-        for _ in range(20):  # the first load kernels, which can take seconds
+        for _ in range(20):  # an early batch may wait seconds for a kernel to load
             next(batches)
         count, start = 0, time.perf_counter()
         while (seconds := time.perf_counter() - start) < 1:
